@@ -1,0 +1,120 @@
+"""A model's files, from a folder or the hub: its configuration, generation defaults and tokenizer."""
+
+import json
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from headrace.config import EngineConfig
+
+# Architecture -> transformers' configuration class, which fills defaults and unifies old and new keys.
+CONFIG_CLASSES = {
+    "LlamaForCausalLM": "LlamaConfig",
+    "MistralForCausalLM": "MistralConfig",
+    "Qwen2ForCausalLM": "Qwen2Config",
+    "Qwen3ForCausalLM": "Qwen3Config",
+    "GraniteForCausalLM": "GraniteConfig",
+}
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+
+
+class Checkpoint:
+    def __init__(self, options: EngineConfig) -> None:
+        self.options = options
+        self._is_local = Path(options.model).expanduser().is_dir()
+        self.folder = Path(options.model).expanduser() if self._is_local else self._download(_SMALL_FILES)
+        self.architecture, self.config = self._read_config()
+        has_generation = (self.folder / "generation_config.json").exists()
+        self.generation = self._read_json("generation_config.json") if has_generation else {}
+
+    def weight_files(self) -> dict[Path, set[str] | None]:
+        """Each weight file with the tensors that the index assigns to it, or None for all that it holds."""
+        files: dict[str, Any] = {}
+        if (self.folder / _INDEX).exists():
+            for tensor, file in self._read_json(_INDEX).get("weight_map", {}).items():
+                files.setdefault(file, set()).add(tensor)
+        else:
+            files["model.safetensors"] = None
+        if not self._is_local and not all((self.folder / file).exists() for file in files):
+            self._download(list(files), revision=self.folder.name)  # A snapshot is named for its commit.
+        for file in files:
+            if not (self.folder / file).is_file():
+                raise ValueError(f"{self.options.model} lacks {file}; only safetensors weights are loaded")
+        return {self.folder / file: tensors for file, tensors in files.items()}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.options.skip_tokenizer_init:
+            return None
+        from transformers import AutoTokenizer
+
+        # Without its files, transformers builds an empty tokenizer and says nothing.
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise ValueError(f"{self.options.model} lacks tokenizer.json; set skip_tokenizer_init to use token ids")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise ValueError(f"cannot load the tokenizer files of {self.options.model}: {error}") from error
+
+    @cached_property
+    def num_real_tokens(self) -> int:
+        """Rows of the output layer past this one are padding that the tokenizer cannot spell."""
+        if self.tokenizer is None:
+            return self.config.vocab_size
+        return min(self.config.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.generation.get("eos_token_id", self.config.eos_token_id)
+        ids = [*(ids if isinstance(ids, list) else [ids]), getattr(self.tokenizer, "eos_token_id", None)]
+        if not all(isinstance(token, int | None) for token in ids):
+            raise ValueError(f"eos_token_id of {self.options.model} must be a token id or a list of them")
+        return frozenset(token for token in ids if token is not None and 0 <= token < self.config.vocab_size)
+
+    @property
+    def context_length(self) -> int:
+        rope, trained = self.config.rope_parameters, self.config.max_position_embeddings
+        if rope["rope_type"] == "linear":
+            return int(trained * rope["factor"])
+        if rope["rope_type"] == "yarn" and rope["factor"]:
+            return max(trained, int(rope["original_max_position_embeddings"] * rope["factor"]))
+        return trained
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        from huggingface_hub import snapshot_download, utils
+
+        model = self.options.model
+        try:
+            revision = revision or self.options.revision
+            with utils.disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
+                return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{model} is not a folder, and the hub did not supply it: {error}") from error
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot read {name} of {self.options.model}: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"{name} of {self.options.model} must hold a JSON object")
+        return content
+
+    def _read_config(self) -> tuple[str, Any]:
+        import transformers
+
+        raw = self._read_json("config.json")
+        architecture = str((raw.get("architectures") or ["(none given)"])[0])
+        if architecture not in CONFIG_CLASSES:
+            raise ValueError(
+                f"the architecture {architecture} is not supported; these are: {', '.join(CONFIG_CLASSES)}"
+            )
+        if quantization := raw.get("quantization_config"):
+            raise ValueError(f"quantised checkpoints are not supported: {quantization.get('quant_method')}")
+        raw.pop("model_type", None)
+        try:
+            return architecture, getattr(transformers, CONFIG_CLASSES[architecture])(**raw)
+        except Exception as error:  # Its validators raise classes of their own.
+            raise ValueError(f"config.json of {self.options.model} is not valid: {error}") from error

@@ -1,0 +1,62 @@
+"""The engine's options. `LLM`'s keywords and the command line's flags both come from here."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1)]
+DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
+    dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], _help("dummy draws random weights")] = "auto"
+    skip_tokenizer_init: Annotated[bool, _help("work on token ids alone")] = False
+    device: Annotated[str, _help("auto, cpu, cuda or cuda:N")] = "auto"
+    kernels: Annotated[Literal["auto", "torch"], _help("torch runs each op's PyTorch definition")] = "auto"
+    enforce_eager: Annotated[bool, _help("capture no CUDA graphs")] = False
+    max_model_len: Annotated[Count | None, _help("most tokens in a prompt and its output together")] = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=4096), _help("most sequences that run at once")] = 256
+    max_num_batched_tokens: Annotated[
+        Count | None, _help("most tokens in a step (default: 8192 on a GPU, 1024 on a CPU)")
+    ] = None
+    block_size: Annotated[int, Meta(ge=1, le=1024), _help("tokens in a cache page")] = 64
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("share of the GPU's memory to use")] = 0.9
+    num_gpu_blocks_override: Annotated[Count | None, _help("pages in the cache, on a CPU too")] = None
+    enable_prefix_caching: Annotated[bool, _help("reuse the pages of prefixes seen before")] = True
+    seed: Annotated[
+        int, Meta(ge=0, le=2**63 - 1), _help("seeds dummy weights, and requests without a seed of their own")
+    ] = 0
+
+    @classmethod
+    def from_options(cls, **options: Any) -> "EngineConfig":
+        """Check a user's options. None stands for the default, as it does in vLLM."""
+        given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() - set(cls.__struct_fields__):
+            value, harmless = given.pop(name), _HARMLESS_VLLM_OPTIONS.get(name, ())
+            if value not in harmless:
+                raise ValueError(f"Headrace does not support the option {name}={value!r}")
+        if "dtype" in given:
+            given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"invalid option: {error}".replace("`$.", "`")) from None
+
+
+# Values that ask for what Headrace does anyway. A checkpoint's code never runs, trusted or not.
+_HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "tensor_parallel_size": (1,),
+    "data_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "kv_cache_dtype": ("auto",),
+    "enable_chunked_prefill": (True,),
+    "trust_remote_code": (False, True),
+}

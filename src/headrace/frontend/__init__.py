@@ -1,0 +1,1 @@
+"""Between users and the engine: checks requests, and turns text into tokens and back."""

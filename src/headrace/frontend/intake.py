@@ -1,0 +1,149 @@
+"""Checks a prompt and its parameters, and makes the engine's requests. Nothing unchecked gets past here."""
+
+import itertools
+import random
+from array import array
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from headrace.checkpoint import Checkpoint
+from headrace.frontend.choice import Choice
+from headrace.frontend.detokenizer import Detokenizer
+from headrace.messages import Request, Sampling
+from headrace.sampling_params import NEUTRAL, SamplingParams
+
+_GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+
+
+@dataclass
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None
+    cache_salt: str = ""
+
+
+class Intake:
+    def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
+        self.max_model_len = max_model_len
+        self._checkpoint = checkpoint
+        self._ids, self._seeds = itertools.count(), random.Random(checkpoint.options.seed)
+        generation = checkpoint.generation
+        self._defaults = {name: generation[name] for name in NEUTRAL if generation.get(name) is not None}
+        try:
+            self.default_params = SamplingParams(max_tokens=generation.get("max_new_tokens") or 16, **self._defaults)
+        except ValueError as error:
+            raise ValueError(f"generation_config.json: {error}") from None
+        self._eos_ids = checkpoint.eos_token_ids
+        if checkpoint.tokenizer is not None:
+            added = self.tokenizer.added_tokens_decoder
+            self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
+            self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+
+    @property
+    def tokenizer(self) -> Any:
+        if self._checkpoint.tokenizer is None:
+            raise ValueError("text needs a tokenizer, and skip_tokenizer_init is set")
+        return self._checkpoint.tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self.tokenizer
+        if len(text) > self.max_model_len * self._longest_token:
+            raise ValueError(f"a prompt of {len(text)} characters cannot fit the limit of {self.max_model_len} tokens")
+        _check_unicode("the prompt", text)
+        return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def read_prompt(self, prompt: str | dict[str, Any]) -> Prompt:
+        """From vLLM's forms: text, or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
+        fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, dict):
+            raise ValueError(f'a prompt is text or {{"prompt_token_ids": [...]}}, not {type(prompt).__name__}')
+        if unknown := fields.keys() - _PROMPT_KEYS:
+            raise ValueError(f"Headrace does not support the prompt field {', '.join(map(str, unknown))}")
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if token_ids is None:
+            if not isinstance(text, str):
+                raise ValueError("a prompt needs text under `prompt`, or `prompt_token_ids`")
+            token_ids = self.encode(text)
+        return Prompt(token_ids, text, fields.get("cache_salt") or "")
+
+    def open(self, prompt: Prompt, params: SamplingParams) -> list[Choice]:
+        """One `Choice`, with its engine request, for each of the `n` outputs."""
+        params = params.with_defaults(self._defaults)
+        tokens = self._checked_tokens(prompt.token_ids)
+        _check_unicode("cache_salt", prompt.cache_salt)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        if params.stop and self._checkpoint.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and skip_tokenizer_init is set")
+        room = self.max_model_len - len(tokens)
+        if params.min_tokens > room:
+            raise ValueError(f"min_tokens is {params.min_tokens}, and the context has room for {room}")
+        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
+        sampling, packed = self._sampling(params), tokens.tobytes()
+        # As text, since `Random` drops an integer's sign.
+        seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
+        choices = []
+        for index in range(params.n):
+            request = Request(
+                id=next(self._ids),
+                prompt=packed,
+                max_tokens=min(params.max_tokens or room, room),
+                sampling=msgspec.structs.replace(sampling, seed=seeds.getrandbits(63)),
+                stop_token_ids=stop_ids,
+                logprobs=params.logprobs,
+                prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+                cache_salt=prompt.cache_salt,
+            )
+            choices.append(Choice(request, params, self._detokenizer(tokens, params)))
+        return choices
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        fields = {name: getattr(params, name) for name in Sampling.__struct_fields__}
+        if fields["temperature"] < _GREEDY_BELOW:
+            fields |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        if not 0 < fields["top_k"] < self._checkpoint.num_real_tokens:
+            fields["top_k"] = 0
+        fields |= {"seed": 0, "logit_bias": params.logit_bias or {}}
+        return Sampling(**fields)
+
+    def _detokenizer(self, prompt: array, params: SamplingParams) -> Detokenizer | None:
+        if not params.detokenize or self._checkpoint.tokenizer is None:
+            return None
+        skipped = self._special_ids if params.skip_special_tokens else ()
+        return Detokenizer(self.tokenizer.backend_tokenizer, prompt, skipped)
+
+    def _checked_tokens(self, token_ids: list[int]) -> array:
+        try:
+            if len(token_ids) >= self.max_model_len:
+                raise ValueError(
+                    f"the prompt has {len(token_ids)} tokens, which leaves no room for output "
+                    f"within the context limit of {self.max_model_len}"
+                )
+            tokens = array("i", list(token_ids))
+        except (TypeError, OverflowError) as error:
+            raise ValueError(f"prompt_token_ids must be a list of token ids: {error}") from None
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        ids = np.frombuffer(tokens, np.int32)
+        self._check_ids("the prompt", (int(ids.min()), int(ids.max())))
+        return tokens
+
+    def _check_ids(self, where: str, tokens: Collection[int]) -> None:
+        vocab_size = self._checkpoint.config.vocab_size
+        for token in tokens:
+            if not 0 <= token < vocab_size:
+                raise ValueError(f"token id {token} in {where} is outside the vocabulary of {vocab_size}")
+
+
+def _check_unicode(name: str, text: str) -> None:
+    if not isinstance(text, str):
+        raise ValueError(f"{name} must be a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} holds a lone surrogate at character {error.start}") from None

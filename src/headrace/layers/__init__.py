@@ -1,0 +1,1 @@
+"""The parts of a transformer. Each takes its own tensors from a `Weights` as it is built."""

@@ -1,0 +1,12 @@
+"""A layer's share of the paged cache."""
+
+from torch import Tensor
+
+
+class CacheField:
+    """Declares `width` values for each token and head. The runner supplies `pages` once it knows how many fit."""
+
+    pages: Tensor  # [pages, heads, page size, width], strided over pages and heads
+
+    def __init__(self, heads: int, width: int) -> None:
+        self.heads, self.width = heads, width

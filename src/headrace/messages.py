@@ -1,0 +1,112 @@
+"""What the frontend, the scheduler and the runner say to each other. None of it holds a tensor."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "error"]
+FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
+
+
+class Sampling(Struct, frozen=True):
+    """The checked settings that the device samples one sequence with."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalised or self.logit_bias or self.min_tokens)
+
+    @property
+    def is_argmax(self) -> bool:
+        return self.temperature == 0 and not self.adjusts_logits
+
+
+class Request(Struct, frozen=True):
+    """One sequence to generate. The frontend has checked it and fitted it to the context limit."""
+
+    id: int
+    prompt: bytes  # int32 token ids
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    cache_salt: str = ""
+
+
+class TokenLogprobs(Struct, array_like=True):
+    """One position's token with its logprob and rank, and the likeliest tokens there, best first."""
+
+    token: int
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Update(Struct, array_like=True):
+    """What one step added to one sequence."""
+
+    id: int
+    tokens: list[int]
+    num_cached_tokens: int
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+
+class Join(Struct):
+    """A sequence takes a row on the device, on arrival or after a preemption."""
+
+    row: int
+    tokens: bytes  # int32: the prompt, then any output so far
+    prompt_length: int
+    pages: list[int]
+    sampling: Sampling
+    stop_token_ids: frozenset[int]
+
+
+class PromptScoring(Struct):
+    """Prompt positions `first` to `end`, exclusive, of the plan's entry `index` need logprobs."""
+
+    index: int
+    first: int
+    end: int
+    top: int
+
+
+class Plan(Struct):
+    """One step. Entry i computes `counts[i]` tokens of `rows[i]`, from position `starts[i]`.
+
+    Entries are ordered decode (one token), extend (more, after cached ones), prefill (from position 0).
+    """
+
+    rows: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    last_pages: list[int] = []  # The page of each entry's last token: a row grows by no other.
+    num_decodes: int = 0
+    num_tokens: int = 0
+    joins: list[Join] = []
+    all_argmax: bool = True
+    logprobs: dict[int, int] = {}  # entry -> how many of the likeliest tokens it wants
+    scorings: list[PromptScoring] = []
+
+
+class StepResult(Struct):
+    """A token for every entry of a plan, and the logprobs that it asked for, by entry."""
+
+    tokens: list[int]
+    logprobs: dict[int, TokenLogprobs] = {}
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}

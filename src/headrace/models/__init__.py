@@ -1,0 +1,45 @@
+"""Builds a checkpoint's model from the shared layers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint import Checkpoint
+from headrace.layers.rope import rope_table
+from headrace.layers.weights import Weights
+from headrace.models import llama
+from headrace.models.decoder import Decoder
+from headrace.models.sources import open_weights
+from headrace.progress import progress_bar
+
+FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
+    "LlamaForCausalLM": llama.build,
+    "MistralForCausalLM": llama.build,
+    "Qwen2ForCausalLM": partial(llama.build, qkv_bias=True),
+    "Qwen3ForCausalLM": partial(llama.build, qk_norm=True),
+    "GraniteForCausalLM": partial(llama.build, granite=True),
+}
+
+
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, max_len: int) -> Decoder:
+    config = checkpoint.config
+    if config.hidden_act not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
+    window = getattr(config, "sliding_window", None)
+    if (
+        window
+        and window < max_len
+        and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    ):
+        raise ValueError(
+            f"sliding_window attention is not supported; with max_model_len={window} or less the window never slides"
+        )
+    rope = rope_table(config, max_len, device)
+    with (
+        open_weights(checkpoint, device) as source,
+        progress_bar("Loading", config.num_hidden_layers) as advance,
+    ):
+        return FAMILIES[checkpoint.architecture](Weights(source, dtype, device, advance), config, rope)

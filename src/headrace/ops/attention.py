@@ -1,0 +1,121 @@
+"""Grouped-query attention on a paged cache of [pages, kv heads, page size, key | value]."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.ops.dispatch import Op
+from headrace.ops.norm import Norm, rms_norm
+from headrace.ops.rope import rotate
+from headrace.ops.step import Span, Step
+
+_QUERY_TILE = 256  # bounds the mask of an extend
+
+
+class GqaSpec(NamedTuple):
+    heads: int
+    scale: float
+    rope: Tensor
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+
+class _Geometry(NamedTuple):
+    """A cache's strides, counted in rows of one key and value. They are the same in every layer."""
+
+    page_stride: int
+    head_stride: int
+    heads: int
+    page_size: int
+
+
+@Op
+def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
+    """QK-norm, RoPE, the cache write and causal attention: [tokens, q | k | v] -> [tokens, heads * width]."""
+    pages, kv_heads, page_size, pair = cache.shape
+    tokens, width = qkv.shape[0], pair // 2
+    qk, v = qkv.view(tokens, -1, width).split_with_sizes([spec.heads + kv_heads, kv_heads], 1)
+    if spec.q_norm and spec.k_norm:
+        q, k = qk.split_with_sizes([spec.heads, kv_heads], 1)
+        qk = torch.cat([rms_norm.definition(q, spec.q_norm), rms_norm.definition(k, spec.k_norm)], 1)
+    q, k = rotate(qk, spec.rope, step).split_with_sizes([spec.heads, kv_heads], 1)
+
+    # Seen as one matrix, the cache is read and written by row number, which is fast on a CPU.
+    geometry = _Geometry(cache.stride(0) // pair, cache.stride(1) // pair, kv_heads, page_size)
+    height = (pages - 1) * geometry.page_stride + (kv_heads - 1) * geometry.head_stride + page_size
+    matrix = cache.as_strided((height, pair), (pair, 1))
+    matrix.index_copy_(0, step.shared(_written_rows, geometry), torch.cat([k, v], -1).view(-1, pair))
+
+    groups, out = step.shared(_decode_groups, geometry, q.dtype), None
+    if step.shape.prompts or len(groups) > 1:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    for requests, rows, mask in groups:
+        queries = (q if out is None else q[requests]).view(len(requests), kv_heads, -1, width)
+        keys, values = matrix.index_select(0, rows).view(len(requests), kv_heads, -1, pair).chunk(2, -1)
+        result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale)
+        if out is None:
+            return result.reshape(tokens, -1)
+        out[requests] = result.reshape(-1, spec.heads, width)
+    assert out is not None
+    for span, rows in step.shared(_prompt_rows, geometry):
+        keys, values = matrix.index_select(0, rows).view(kv_heads, -1, pair).chunk(2, -1)
+        out[span.tokens] = causal_attention(q[span.tokens], keys, values, spec.scale)
+    return out.view(tokens, -1)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The last queries of one sequence, [tokens, heads, width], against its [kv heads, length, width]."""
+
+    def attend(queries: Tensor, end: int, mask: Tensor | None) -> Tensor:
+        operands = queries.transpose(0, 1)[None], k[None, :, :end], v[None, :, :end]
+        out = F.scaled_dot_product_attention(*operands, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+
+    end, parts = k.shape[1] - len(q), []
+    if end == 0:
+        return attend(q, len(q), None)
+    for queries in q.split(_QUERY_TILE):
+        start, end = end, end + len(queries)
+        parts.append(attend(queries, end, q.new_full((len(queries), end), -torch.inf).triu_(start + 1)))
+    return torch.cat(parts)
+
+
+def _rows(geometry: _Geometry, pages: Tensor, positions: Tensor) -> Tensor:
+    """[n, positions] -> the matrix rows of every head, in the order [n, heads, positions]."""
+    first = pages.long() * geometry.page_stride + positions % geometry.page_size
+    heads = torch.arange(geometry.heads, device=pages.device) * geometry.head_stride
+    return (first[:, None] + heads[:, None]).flatten()
+
+
+def _written_rows(step: Step, geometry: _Geometry) -> Tensor:
+    return _rows(geometry, step.slots[:, None] // geometry.page_size, step.slots[:, None])
+
+
+def _context_rows(step: Step, geometry: _Geometry, requests: list[int], positions: Tensor) -> Tensor:
+    return _rows(geometry, step.page_table[requests].gather(1, positions // geometry.page_size), positions)
+
+
+def _decode_groups(step: Step, geometry: _Geometry, dtype: torch.dtype) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+    """Decodes of similar length run as one padded batch: its requests, cache rows and mask."""
+    similar, groups, device = defaultdict(list), [], step.slots.device
+    for request, start in enumerate(step.starts[: step.shape.decodes]):
+        similar[max(start, 255).bit_length()].append(request)
+    for requests in similar.values():
+        starts = [step.starts[request] for request in requests]
+        positions, last = torch.arange(max(starts) + 1, device=device), step.positions[requests, None]
+        mask = None
+        if min(starts) < max(starts):
+            mask = torch.where(positions > last, -torch.inf, 0.0).to(dtype)[:, None, None]
+        # Padding repeats the last real row: unwritten memory may hold NaN, which a mask does not hide.
+        rows = _context_rows(step, geometry, requests, positions.minimum(last))
+        groups.append((torch.tensor(requests, device=device), rows, mask))
+    return groups
+
+
+def _prompt_rows(step: Step, geometry: _Geometry) -> list[tuple[Span, Tensor]]:
+    spans = list(step.spans())[step.shape.decodes :]
+    positions = [torch.arange(span.end, device=step.slots.device)[None] for span in spans]
+    return [(span, _context_rows(step, geometry, [span.request], at)) for span, at in zip(spans, positions)]

@@ -1,0 +1,162 @@
+"""The pieces that every attention kernel is built from. Scores and log-sum-exps are in base 2.
+
+A tile's rows run over tokens, and within a token over GROUP heads that share their keys.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.ops.kernels.launch import stages_that_fit
+from headrace.ops.kernels.work_list import Cut, item_queries, item_split
+
+LOG2_E = math.log2(math.e)
+_NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row with no keys yet subtracts no infinity from itself.
+
+
+@triton.jit
+def tile_rows(head_tile, tokens, ROWS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr):
+    """Each row's token within the tile, its head, and whether it is real."""
+    row = tl.arange(0, ROWS)
+    token, head = row // GROUP, head_tile * GROUP + row % GROUP
+    return token, head, (token < tokens) & (head < HEADS)
+
+
+@triton.jit
+def cache_offsets(pages, positions, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    page = tl.load(pages + positions // PAGE, live, other=0)
+    return page.to(tl.int64) * PAGE_STRIDE + positions % PAGE * WIDTH
+
+
+@triton.jit
+def slot_offset(slot, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    return (slot // PAGE).to(tl.int64) * PAGE_STRIDE + slot % PAGE * WIDTH
+
+
+@triton.jit
+def load_rotated(starts, live, gain, eps, angles, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Rows of WIDTH values from the pointers `starts`, RMS-normalised if `gain` is given, then under RoPE."""
+    HALF: tl.constexpr = WIDTH // 2
+    d = tl.arange(0, BLOCK)
+    partner, mask = (d + HALF) % WIDTH, live[:, None] & (d < WIDTH)[None, :]
+    x = tl.load(starts[:, None] + d[None, :], mask, other=0.0).to(tl.float32)
+    y = tl.load(starts[:, None] + partner[None, :], mask, other=0.0).to(tl.float32)
+    if gain is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+        x *= inverse * tl.load(gain + d, d < WIDTH, other=0.0).to(tl.float32)[None, :]
+        y *= inverse * tl.load(gain + partner).to(tl.float32)[None, :]
+    cos, sin = tl.load(angles + d % HALF), tl.load(angles + HALF + d % HALF)
+    return x * cos[None, :] + y * tl.where(d < HALF, -sin, sin)[None, :]
+
+
+@triton.jit
+def start_softmax(ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """The running state: each row's top score, its sum of weights, and its weighted sum of values."""
+    return (
+        tl.full((ROWS,), _NO_SCORE, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+        tl.zeros((ROWS, BLOCK), tl.float32),
+    )
+
+
+@triton.jit
+def update_softmax(top, total, acc, scores, scale, values):
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, kept = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    acc = tl.dot(weights.to(values.dtype), values, acc * kept[:, None], input_precision="ieee")
+    return new_top, total * kept + tl.sum(weights, 1), acc
+
+
+@triton.jit
+def end_softmax(top, total, acc):
+    """The output and its log-sum-exp: 0 and a hugely negative number for a row that saw no keys."""
+    total = tl.where(total == 0, 1.0, total)
+    return acc / total[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _store_rows(out, item, head_tile, result, column, GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    tokens, _, first_token, _ = item_queries(item)
+    token, head, live = tile_rows(head_tile, tokens, result.shape[0], GROUP, HEADS)
+    at = ((first_token + token) * HEADS + head) * WIDTH
+    tl.store(out + at[:, None] + column[None, :], result, live[:, None] & (column < WIDTH)[None, :])
+
+
+@triton.jit
+def finish_item(
+    out, partials, partial_lses, arrivals, item, head_tile, top, total, acc,
+    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, LIVE_ROWS: tl.constexpr,
+):  # fmt: skip
+    """Write a tile's output to [tokens, HEADS, WIDTH], by way of scratch if its keys were split."""
+    BLOCK: tl.constexpr = acc.shape[1]
+    HEAD_TILES: tl.constexpr = (HEADS + GROUP - 1) // GROUP
+    result, lse = end_softmax(top, total, acc)
+    part, parts, slot = item_split(item)
+    d = tl.arange(0, BLOCK)
+    if parts == 1:
+        _store_rows(out, item, head_tile, result, d, GROUP, HEADS, WIDTH)
+    else:
+        first, row = slot * HEAD_TILES + head_tile, tl.arange(0, acc.shape[0])
+        at = (first + part * HEAD_TILES) * LIVE_ROWS + row
+        tl.store(partials + at[:, None] * BLOCK + d[None, :], result, (row < LIVE_ROWS)[:, None])
+        tl.store(partial_lses + at, lse, row < LIVE_ROWS)
+        tl.debug_barrier()  # All this program's stores come before the one thread that announces them.
+        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == parts - 1:
+            tl.store(arrivals + first, 0)
+            _merge_parts(
+                out,
+                partials,
+                partial_lses,
+                item,
+                head_tile,
+                first,
+                parts,
+                GROUP,
+                HEADS,
+                WIDTH,
+                LIVE_ROWS,
+                BLOCK,
+            )
+
+
+@triton.jit
+def _merge_parts(
+    out, partials, partial_lses, item, head_tile, first, parts,
+    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Loads 8,192 values at a time, since one program does this alone and each load is a round trip."""
+    HEAD_TILES: tl.constexpr = (HEADS + GROUP - 1) // GROUP
+    COLUMNS: tl.constexpr = min(BLOCK, 8192 // ROWS)
+    PARTS: tl.constexpr = min(32, 8192 // (ROWS * COLUMNS))
+    for first_column in range(0, BLOCK, COLUMNS):
+        column = first_column + tl.arange(0, COLUMNS)
+        top, total, acc = start_softmax(ROWS, COLUMNS)
+        for first_part in range(0, parts, PARTS):
+            part = first_part + tl.arange(0, PARTS)
+            at = (first + part * HEAD_TILES)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
+            live = (part < parts)[:, None]
+            # Other processors wrote these, so this one's L1 cache must not answer.
+            lses = tl.load(partial_lses + at, live, other=-float("inf"), cache_modifier=".cg")
+            pointers = partials + at[:, :, None] * BLOCK + column[None, None, :]
+            values = tl.load(pointers, live[:, :, None], other=0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, tl.max(lses, 0))
+            weights, kept = tl.exp2(lses - new_top[None, :]), tl.exp2(top - new_top)
+            acc = acc * kept[:, None] + tl.sum(weights[:, :, None] * values, 0)
+            top, total = new_top, total * kept + tl.sum(weights, 0)
+        _store_rows(out, item, head_tile, acc / total[:, None], column, GROUP, HEADS, WIDTH)
+
+
+def paged_stages(tile_bytes: int, other_bytes: int) -> int:
+    """`num_stages` for up to three key tiles in flight. Triton spends every other stage on the page table."""
+    return 2 * stages_that_fit(3, tile_bytes, other_bytes) - 1
+
+
+def split_scratch(cut: Cut, rows: int, block: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The `partials` and `partial_lses` of `finish_item`."""
+    size = cut.scratch_slots * cut.head_tiles * rows
+    return torch.empty(size * block, dtype=torch.float32, device=device), torch.empty(
+        size, dtype=torch.float32, device=device
+    )

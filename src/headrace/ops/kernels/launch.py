@@ -1,0 +1,73 @@
+"""How every kernel is launched: chained to its predecessor on Hopper, and compiled ahead in parallel."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compile_only = ContextVar("compile_only", default=False)
+
+
+class Hardware(NamedTuple):
+    has_pdl: bool
+    processors: int
+    shared_memory: int  # bytes for one program
+
+
+@cache
+def hardware() -> Hardware:
+    if triton.knobs.runtime.interpret:
+        return Hardware(has_pdl=False, processors=8, shared_memory=2**18)
+    driver = triton.runtime.driver.active
+    target, properties = (
+        driver.get_current_target(),
+        driver.utils.get_device_properties(driver.get_current_device()),
+    )
+    has_pdl = target.backend == "cuda" and target.arch >= 90
+    return Hardware(has_pdl, properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Every kernel takes `PDL`, and must call `wait_for_inputs` before it touches anything but weights."""
+    if pdl := hardware().has_pdl:
+        options["launch_pdl"] = True
+    kernel.run(*args, grid=grid, warmup=_compile_only.get(), PDL=pdl, **options)
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Within this, launches run nothing; on leaving it, all their kernels are compiled."""
+    token = _compile_only.set(True)
+    try:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compile_only.reset(token)
+
+
+def stages_that_fit(most: int, stage_bytes: int, other_bytes: int = 0) -> int:
+    return max(1, min(most, (hardware().shared_memory - other_bytes - 4096) // stage_bytes))
+
+
+def padded(size: int, least: int = 16) -> int:
+    """A tile side that covers `size`. `tl.dot` needs at least 16."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def cdiv(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr):
+    """With programmatic dependent launch, a kernel starts while the one before it still runs."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,69 @@
+"""The device's record of each running sequence: one row of settings, pages and tokens."""
+
+import math
+import struct
+from array import array
+
+import torch
+
+from headrace.messages import Join
+
+# A row's settings, a 32-bit word each. Those from TEMPERATURE on are floats.
+TOP_K, SEED_LOW, SEED_HIGH, JOIN_LENGTH, MIN_LENGTH, ADJUSTS = range(6)
+TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(6, 12)
+_SETTINGS = struct.Struct("iIIiii6f16x")
+_SETTINGS_WORDS = _SETTINGS.size // 4
+
+# A token's entry in `Rows.seen`: two flags, and above them its count in the output.
+IN_PROMPT, IS_STOP, PER_OUTPUT = 1, 2, 4
+
+
+class Rows:
+    def __init__(self, count: int, max_len: int, page_size: int, vocab_size: int, device: torch.device) -> None:
+        self.page_size, self.max_pages = page_size, -(-max_len // page_size)
+        # Left unwritten until used, so that on a CPU they take no memory.
+        self._table = torch.empty(count, _SETTINGS_WORDS + self.max_pages + max_len, dtype=torch.int32, device=device)
+        self.settings, self.pages, self.tokens = self._table.split([_SETTINGS_WORDS, self.max_pages, max_len], 1)
+        self.float_settings = self.settings.view(torch.float32)
+        # Read only for rows with ADJUSTS set.
+        self.seen = torch.empty(count, vocab_size, dtype=torch.int32, device=device)
+        self.bias = torch.empty(count, vocab_size, dtype=torch.float32, device=device)
+
+    def join(self, join: Join) -> None:
+        """Overwrite all that the row's last owner could have left behind, without waiting for the device."""
+        sampling, length = join.sampling, len(join.tokens) // 4
+        settings = _SETTINGS.pack(
+            sampling.top_k,
+            sampling.seed & 0xFFFFFFFF,
+            sampling.seed >> 32,
+            length,
+            join.prompt_length + sampling.min_tokens,
+            sampling.adjusts_logits,
+            sampling.temperature,
+            sampling.top_p,
+            math.log(sampling.min_p) if sampling.min_p else -math.inf,
+            sampling.repetition_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+        pages = array("i", join.pages).tobytes().ljust(4 * self.max_pages, b"\0")
+        words = torch.frombuffer(bytearray(settings + pages + join.tokens), dtype=torch.int32)
+        self._table[join.row, : len(words)].copy_(self._staged(words), non_blocking=True)
+        if sampling.adjusts_logits:
+            self._reset_adjustments(join, length)
+
+    def _reset_adjustments(self, join: Join, length: int) -> None:
+        tokens, biases = self.tokens[join.row, :length].long(), join.sampling.logit_bias
+        seen, bias = self.seen[join.row].zero_(), self.bias[join.row].zero_()
+        seen.index_fill_(0, tokens[: join.prompt_length], IN_PROMPT)
+        stops = self.upload(list(join.stop_token_ids), torch.int64)
+        for ids, amount in ((stops, IS_STOP), (tokens[join.prompt_length :], PER_OUTPUT)):
+            seen.index_add_(0, ids, torch.full_like(ids, amount, dtype=torch.int32))
+        bias.index_copy_(0, self.upload(list(biases), torch.int64), self.upload(list(biases.values()), bias.dtype))
+
+    def upload(self, values: list, dtype: torch.dtype) -> torch.Tensor:
+        return self._staged(torch.tensor(values, dtype=dtype)).to(self._table.device, non_blocking=True)
+
+    def _staged(self, host: torch.Tensor) -> torch.Tensor:
+        # PyTorch does not reuse pinned memory until the copies that read it are done.
+        return host.pin_memory() if self._table.is_cuda else host

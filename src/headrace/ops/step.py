@@ -1,0 +1,111 @@
+"""`Step`: all that the layers need to know about a batch, built once from the rows on the device."""
+
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from headrace.messages import Plan
+from headrace.ops.dispatch import Op
+from headrace.ops.rows import Rows
+
+T = TypeVar("T")
+
+
+class StepShape(NamedTuple):
+    """Upper bounds that fix every tensor's size. A graph's are padded, an eager step's exact."""
+
+    tokens: int
+    decodes: int  # requests with one token
+    prompts: int  # requests with more
+
+    @property
+    def requests(self) -> int:
+        return self.decodes + self.prompts
+
+
+class Span(NamedTuple):
+    """A request's place in a step, as the host knows it."""
+
+    request: int
+    tokens: slice
+    start: int  # the position of its first token
+    end: int
+
+
+@dataclass
+class Step:
+    """Requests are ordered decode, extend, prefill. Padding has length 0 and slot -1. All tensors are int32."""
+
+    shape: StepShape
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: page * page size + offset
+    query_starts: Tensor  # [requests + 1]
+    last_tokens: Tensor  # [requests]: where in `tokens` each request ends
+    lengths: Tensor  # [requests], with this step's tokens
+    page_table: Tensor  # [requests, pages]; undefined past each length
+    # Host copies of each request's first position and token count. Empty in a graph, which replays for any.
+    starts: list[int]
+    counts: list[int]
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def shared(self, derive: Callable[..., T], *args: Hashable) -> T:
+        """`derive(step, *args)`, computed by the first layer that asks and reused by the rest."""
+        key = (derive, *args)
+        if key not in self._derived:
+            self._derived[key] = derive(self, *args)
+        return self._derived[key]
+
+    def spans(self) -> Iterator[Span]:
+        for request, (start, count, end) in enumerate(zip(self.starts, self.counts, accumulate(self.counts))):
+            yield Span(request, slice(end - count, end), start, start + count)
+
+
+def pack_batch(plan: Plan, batch: Tensor) -> None:
+    """Upload the one buffer that a step needs: n, then n each of rows, starts, counts and last pages."""
+    n = len(plan.rows)
+    staged = torch.empty(len(batch), dtype=torch.int32, pin_memory=batch.is_cuda)
+    struct.pack_into(
+        f"{1 + 4 * n}i", staged.numpy().data, 0, n, *plan.rows, *plan.starts, *plan.counts, *plan.last_pages
+    )
+    batch.copy_(staged, non_blocking=True)
+
+
+def unpack_batch(batch: Tensor) -> Tensor:
+    n = int(batch[0])
+    return batch[1 : 1 + 4 * n].view(4, n)
+
+
+@Op
+def build_step(rows: Rows, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
+    """Also enters each row's newest page in its table. Definitions never run in graphs, so none pads."""
+    row, start, count, last_page = unpack_batch(batch)
+    lengths, size = start + count, rows.page_size
+    rows.pages[row, (lengths - 1) // size] = last_page
+    query_starts = torch.nn.functional.pad(count.cumsum(0, dtype=torch.int32), (1, 0))
+    if shape.prompts:
+        owner = torch.repeat_interleave(count)
+        token_rows = row[owner]
+        positions = (
+            torch.arange(len(owner), dtype=torch.int32, device=batch.device) + (start - query_starts[:-1])[owner]
+        )
+        pages = rows.pages[token_rows, positions // size]
+    else:
+        token_rows, positions, pages = row, start, last_page
+    return Step(
+        shape,
+        tokens=rows.tokens[token_rows, positions],
+        positions=positions,
+        slots=pages * size + positions % size,
+        query_starts=query_starts,
+        last_tokens=query_starts[1:] - 1,
+        lengths=lengths,
+        page_table=rows.pages[:, : -(-int(lengths.max()) // size)].index_select(0, row),
+        starts=plan.starts,
+        counts=plan.counts,
+    )

@@ -1,0 +1,27 @@
+"""Made-up steps that take as much working memory as any real one. All their pages are page 0."""
+
+from headrace.messages import Join, Plan, PromptScoring, Sampling
+from headrace.sampling_params import MAX_LOGPROBS
+
+_CONTEXT = 16_384  # Past this, no op's workspace grows.
+_SAMPLING = Sampling(temperature=1.0)
+
+
+def heaviest_plans(tokens: int, max_seqs: int, max_len: int, page_size: int) -> list[Plan]:
+    """The longest prompts, then the widest batch, each with every kind of logprob."""
+    longest = max(max_len - 1, 1)
+    prompts = [min(longest, tokens - first) for first in range(0, tokens, longest)][:max_seqs]
+    batches = sorted(prompts), [1] * min(max_seqs, tokens)
+    return [_plan(counts, longest, page_size) for counts in batches]
+
+
+def _plan(counts: list[int], longest: int, page_size: int) -> Plan:
+    rows = list(range(len(counts)))
+    starts = [min(_CONTEXT, longest - count) if count > 1 else 0 for count in counts]
+    plan = Plan(rows, starts, counts, [0] * len(rows), counts.count(1), sum(counts), all_argmax=False)
+    for row, start, count in zip(rows, starts, counts):
+        end = start + count
+        plan.joins.append(Join(row, bytes(4 * end), end, [0] * -(-end // page_size), _SAMPLING, frozenset()))
+        plan.logprobs[row] = MAX_LOGPROBS
+    plan.scorings.append(PromptScoring(rows[-1], starts[-1] + 1, starts[-1] + min(counts[-1], 512), MAX_LOGPROBS))
+    return plan

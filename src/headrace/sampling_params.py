@@ -1,0 +1,107 @@
+"""How one request is sampled and when it stops."""
+
+import numbers
+from typing import Any
+
+import msgspec
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+# A field left as None takes the checkpoint's value, or else this one.
+NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_CHOICES),
+    "temperature": (float, 0, 1e6),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, 2**63 - 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**63 - 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 1e-6, 1e6),
+    "max_tokens": (int, 1, 2**63 - 1),
+    "min_tokens": (int, 0, 2**63 - 1),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+}
+_OPTIONAL = {*NEUTRAL, "seed", "max_tokens", "logprobs", "prompt_logprobs"}
+
+
+def _checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral if kind is int else numbers.Real):
+        raise ValueError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
+    if not low <= kind(value) <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+    return kind(value)
+
+
+class SamplingParams(msgspec.Struct, kw_only=True):
+    """vLLM's fields, with vLLM's meanings."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name not in _OPTIONAL:
+                setattr(self, name, _checked_number(name, value, *limits))
+        if self.top_p == 0:
+            raise ValueError("top_p must be above 0")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        self._check_stops()
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, dict):
+                raise ValueError("logit_bias must map token ids to numbers")
+            self.logit_bias = {
+                _token_id("logit_bias", token): _checked_number("a logit_bias value", bias, float, -100, 100)
+                for token, bias in self.logit_bias.items()
+            }
+
+    def _check_stops(self) -> None:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if not isinstance(stop, list | tuple) or len(stop) > MAX_STOP_STRINGS:
+            raise ValueError(f"stop must be a string or a list of at most {MAX_STOP_STRINGS} strings")
+        if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stop):
+            raise ValueError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters")
+        if stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        if not isinstance(self.stop_token_ids, list | tuple | set | None):
+            raise ValueError("stop_token_ids must be a list of token ids")
+        self.stop = list(stop)
+        self.stop_token_ids = [_token_id("stop_token_ids", token) for token in self.stop_token_ids or []]
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "SamplingParams":
+        """A checked copy in which the fields left as None are filled in."""
+        fields = msgspec.structs.asdict(self)
+        fields |= {name: defaults.get(name, NEUTRAL[name]) for name in NEUTRAL if fields[name] is None}
+        return SamplingParams(**fields)
+
+
+def _token_id(field: str, token: Any) -> int:
+    # JSON object keys are always strings.
+    token = int(token) if isinstance(token, str) and token.isdecimal() else token
+    return _checked_number(f"a token id in {field}", token, int, 0, 2**31 - 1)

@@ -1,0 +1,5 @@
+"""Decides what each step computes. It sees only integers, so its tests need no model."""
+
+from headrace.scheduler.scheduler import Scheduler
+
+__all__ = ["Scheduler"]

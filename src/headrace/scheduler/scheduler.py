@@ -1,0 +1,211 @@
+"""Continuous batching: each step narrows the gap between tokens known and tokens computed.
+
+`plan` may run ahead of `complete`, because it needs to know how many tokens a step yields, not which.
+"""
+
+from collections import OrderedDict, deque
+from itertools import islice
+
+from headrace.messages import FAILED, Join, Plan, PromptScoring, Request, StepResult, Update
+from headrace.scheduler.pages import PagePool
+from headrace.scheduler.sequence import Sequence
+
+Chunk = tuple[Sequence, int]
+
+
+class Scheduler:
+    def __init__(
+        self, *, num_pages: int, page_size: int, max_seqs: int, max_tokens: int, prefix_caching: bool = True
+    ) -> None:
+        self.pages = PagePool(num_pages)
+        self.page_size, self.max_tokens, self.prefix_caching = page_size, max_tokens, prefix_caching
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.preemptions = 0
+        self._free_rows = list(reversed(range(min(max_seqs, max_tokens))))
+        self._in_flight: deque[tuple[int, list[Sequence], Plan]] = deque()
+        self._step = 0
+        # Most batches need neither, and then planning looks at no request's settings.
+        self._not_argmax: set[Sequence] = set()
+        self._want_logprobs: set[Sequence] = set()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running or self._in_flight)
+
+    def add(self, request: Request) -> None:
+        sequence, capacity = Sequence(request), self.pages.size * self.page_size
+        if sequence.final_length > capacity:
+            raise ValueError(f"the request needs {sequence.final_length} tokens and the cache holds {capacity}")
+        self.waiting[request.id] = sequence
+
+    def abort(self, request_id: int) -> None:
+        if request_id in self.running:
+            self._finish(self.running[request_id])
+        else:
+            self.waiting.pop(request_id, None)
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can run until a step in flight completes."""
+        preemptions = self.preemptions
+        if not self._grow():
+            return None
+        self._step += 1
+        plan = Plan()
+        batch = [s for s in self.running.values() if s.known - s.computed == 1 and s.known < s.final_length]
+        budget = self.max_tokens - len(batch)
+        chunks: list[Chunk] = []
+        if len(batch) < len(self.running):
+            for sequence in self.running.values():
+                if budget and (gap := sequence.known - sequence.computed) > 1:
+                    chunks.append((sequence, min(gap, budget)))
+                    budget -= chunks[-1][1]
+        if self.waiting and self.preemptions == preemptions:
+            chunks += self._admit(budget, plan)
+        if not batch and not chunks:
+            return None
+        chunks.sort(key=lambda chunk: (chunk[1] > 1, chunk[0].computed == 0))
+        plan.counts = [1] * len(batch) + [count for _, count in chunks]
+        batch += [sequence for sequence, _ in chunks]
+        self._describe(batch, plan)
+        self._in_flight.append((self._step, batch, plan))
+        return plan
+
+    def complete(self, result: StepResult) -> list[Update]:
+        """Take in the result of the oldest step in flight."""
+        step, batch, plan = self._in_flight.popleft()
+        updates, page_size = [], self.page_size
+        for index, (sequence, token) in enumerate(zip(batch, result.tokens)):
+            if sequence.finished:  # It ended with this step already launched: the token is surplus.
+                if sequence.last_step == step:
+                    self._release(sequence)
+                continue
+            request, end = sequence.request, plan.starts[index] + plan.counts[index]
+            update = Update(request.id, [], sequence.num_cached_tokens)
+            if token == FAILED:
+                update.finish_reason = "error"
+            else:
+                if end // page_size > sequence.published and self.prefix_caching:
+                    self._publish(sequence, end // page_size)
+                if result.prompt_logprobs:
+                    update.prompt_logprobs = result.prompt_logprobs.get(index)
+                if end == len(sequence.tokens):
+                    sequence.tokens.append(token)
+                    update.tokens.append(token)
+                    if request.logprobs is not None:
+                        update.logprobs = [result.logprobs[index]]
+                    if token in request.stop_token_ids:
+                        update.finish_reason = "stop"
+                    elif end + 1 == sequence.final_length:
+                        update.finish_reason = "length"
+                elif not update.prompt_logprobs:
+                    continue
+            if update.finish_reason:
+                self._finish(sequence)
+            updates.append(update)
+        return updates
+
+    def _grow(self) -> bool:
+        """Give a page to each sequence that has filled its last one, preempting the youngest if need be."""
+        for sequence in [s for s in self.running.values() if s.computed == s.room and s.known < s.final_length]:
+            while sequence.pages and not self.pages.available:
+                if self._in_flight:  # Its result may free pages, and a victim must have no token on the way.
+                    return False
+                self._preempt(next(reversed(self.running.values())))
+            if sequence.pages:
+                sequence.pages += self.pages.acquire([], 1) or []
+                sequence.room += self.page_size
+        return True
+
+    def _admit(self, budget: int, plan: Plan) -> list[Chunk]:
+        """Start waiting sequences in order, each with pages for all its known tokens."""
+        chunks: list[Chunk] = []
+        if not budget or not self._free_rows:
+            return chunks
+        size = self.page_size
+        coming = {page_hash for s in self.running.values() for page_hash in self._unwritten_hashes(s)}
+        for sequence in list(islice(self.waiting.values(), len(self._free_rows))):
+            reusable = sequence.reusable_tokens // size if self.prefix_caching else 0
+            hashes = sequence.page_hashes(reusable, size)[:reusable]
+            found = self.pages.find(hashes)
+            if len(found) < reusable and hashes[len(found)] in coming:
+                continue  # Another sequence is computing this prefix, so it will soon be a hit.
+            pages = self.pages.acquire(found, -(-sequence.known // size) - len(found))
+            if pages is None:
+                break
+            plan.joins.append(self._start(sequence, pages, len(found)))
+            coming.update(self._unwritten_hashes(sequence))
+            chunks.append((sequence, min(sequence.known - sequence.computed, budget)))
+            if not (budget := budget - chunks[-1][1]):
+                break
+        return chunks
+
+    def _unwritten_hashes(self, sequence: Sequence) -> list[bytes]:
+        full = sequence.prompt_length // self.page_size
+        if sequence.published >= full or not self.prefix_caching:
+            return []
+        return sequence.page_hashes(full, self.page_size)[sequence.published : full]
+
+    def _start(self, sequence: Sequence, pages: list[int], hits: int) -> Join:
+        request = sequence.request
+        self.running[request.id] = self.waiting.pop(request.id)
+        sequence.row = self._free_rows.pop()
+        sequence.pages, sequence.room = pages, len(pages) * self.page_size
+        sequence.published, sequence.computed = hits, hits * self.page_size
+        if sequence.num_cached_tokens < 0:
+            sequence.num_cached_tokens = sequence.computed
+        if not request.sampling.is_argmax:
+            self._not_argmax.add(sequence)
+        if request.logprobs is not None or request.prompt_logprobs is not None:
+            self._want_logprobs.add(sequence)
+        tokens = sequence.tokens.tobytes()
+        return Join(sequence.row, tokens, sequence.prompt_length, pages[:], request.sampling, request.stop_token_ids)
+
+    def _describe(self, batch: list[Sequence], plan: Plan) -> None:
+        """Fill in the plan, and advance each sequence as if the step had run."""
+        plan.rows = [sequence.row for sequence in batch]
+        plan.starts = [sequence.computed for sequence in batch]
+        plan.num_decodes, plan.num_tokens = plan.counts.count(1), sum(plan.counts)
+        plan.all_argmax = not self._not_argmax
+        last_pages, page_size, step = plan.last_pages, self.page_size, self._step
+        for sequence, count in zip(batch, plan.counts):
+            sequence.computed = end = sequence.computed + count
+            sequence.last_step = step
+            last_pages.append(sequence.pages[(end - 1) // page_size])
+            if end == sequence.known:
+                sequence.known += 1
+        if self._want_logprobs:
+            for index, sequence in enumerate(batch):
+                request, end = sequence.request, min(sequence.computed + 1, sequence.prompt_length)
+                if request.logprobs is not None:
+                    plan.logprobs[index] = request.logprobs
+                if sequence.unscored < end:
+                    plan.scorings.append(PromptScoring(index, sequence.unscored, end, request.prompt_logprobs or 0))
+                    sequence.unscored = end
+
+    def _publish(self, sequence: Sequence, count: int) -> None:
+        hashes = sequence.page_hashes(count, self.page_size)
+        for index in range(sequence.published, count):
+            self.pages.publish(sequence.pages[index], hashes[index])
+        sequence.published = count
+
+    def _preempt(self, sequence: Sequence) -> None:
+        request_id = sequence.request.id
+        self.waiting[request_id] = self.running.pop(request_id)
+        self.waiting.move_to_end(request_id, last=False)
+        self._release(sequence)
+        self.preemptions += 1
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        del self.running[sequence.request.id]
+        # A step in flight can still write its pages; `complete` releases them after that step.
+        if not self._in_flight or sequence.last_step < self._in_flight[0][0]:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pages.release(sequence.pages)
+        sequence.pages = []
+        self._free_rows.append(sequence.row)
+        self._not_argmax.discard(sequence)
+        self._want_logprobs.discard(sequence)

@@ -1,0 +1,1 @@
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,54 @@
+"""Small random checkpoints of every family, written by transformers. No size is a power of two."""
+
+import torch
+import transformers
+
+VOCAB = 203
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def _rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **settings}}
+
+
+_LLAMA3 = _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+
+FAMILIES = {
+    "llama": ("Llama", {"tie_word_embeddings": True}),
+    "llama3": ("Llama", {"attention_bias": True, "mlp_bias": True, **_LLAMA3}),
+    "mistral": ("Mistral", {"sliding_window": None, "num_key_value_heads": 6, **_rope("linear", factor=2.0)}),
+    "qwen2": ("Qwen2", _rope("yarn", factor=16.0, original_max_position_embeddings=32)),
+    "qwen3": ("Qwen3", {"head_dim": 24}),
+    "granite": ("Granite", _GRANITE),
+}
+
+
+def save(family, folder, **overrides):
+    name, settings = FAMILIES[family]
+    config = getattr(transformers, f"{name}Config")(**_COMMON | settings | overrides)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    # Fresh norms of 1 and biases of 0 would hide mistakes, and so would attention that is nearly uniform.
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim > 1:
+            tensor.normal_(0, 1.5 * tensor.shape[-1] ** -0.5)
+        else:
+            tensor.normal_(0 if key.endswith("bias") else 1, 0.2)
+    model.save_pretrained(folder)
+    return model

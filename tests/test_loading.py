@@ -1,0 +1,148 @@
+"""Checkpoints as they are published, and as they get damaged."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import tiny_models
+from support.reference import assert_matches, greedy, load, random_prompts, tokens_of
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from headrace import SamplingParams
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def copy_of(tiny, tmp_path):
+    def copy(family, config=(), tensors=()):
+        """A value of None removes a config key or a tensor."""
+        shutil.copytree(tiny(family)[0], tmp_path, dirs_exist_ok=True)
+        settings = json.loads((tmp_path / "config.json").read_text()) | dict(config)
+        removed = [key for key, value in dict(config).items() if value is None]
+        (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in settings.items() if k not in removed}))
+        weights = load_file(tiny(family)[0] / "model.safetensors") | dict(tensors)
+        save_file(
+            {k: v for k, v in weights.items() if v is not None},
+            tmp_path / "model.safetensors",
+            {"format": "pt"},
+        )
+        return tmp_path
+
+    return copy
+
+
+def assert_loads_as(model, folder, **options):
+    assert_matches(model, load(folder, **options).generate(random_prompts(90), greedy(3, logprobs=3)))
+
+
+@pytest.mark.parametrize(
+    "family, config, tensors, cause",
+    [
+        ("llama", {}, {UP: None}, f"lacks the tensor {UP}"),
+        ("qwen2", {}, {"model.layers.0.self_attn.k_proj.bias": None}, "lacks the tensor .*k_proj.bias"),
+        ("llama", {}, {UP: torch.zeros(1, 72)}, rf"{UP} has shape \[1, 72\]"),
+        ("llama", {}, {UP: torch.zeros(88, 72, dtype=torch.int8)}, f"{UP} is quantised"),
+        ("llama", {"tie_word_embeddings": False}, {}, "lacks the tensor lm_head.weight"),
+        ("llama", {"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "awq"),
+        ("llama", {"hidden_act": "gelu"}, {}, "gelu"),
+        ("llama", {"hidden_size": "wide"}, {}, "hidden_size"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            {},
+            "'dynamic' is not supported",
+        ),
+        ("mistral", {"sliding_window": 100}, {}, "sliding_window"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": None},
+            {},
+            "sliding",
+        ),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(copy_of, family, config, tensors, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(copy_of(family, config, tensors))
+
+
+def test_a_window_that_never_slides_is_served(tiny, copy_of):
+    assert_loads_as(tiny("mistral")[1], copy_of("mistral", {"sliding_window": 100}), max_model_len=100)
+
+
+def test_a_file_cut_short_is_named(copy_of):
+    file = copy_of("llama") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut short"):
+        load(file.parent)
+
+
+def test_pickled_weights_are_never_opened(copy_of):
+    folder = copy_of("llama")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="only safetensors"):
+        load(folder)
+
+
+def test_a_head_in_the_file_wins_over_a_config_that_says_tied(copy_of):
+    folder = copy_of("llama", tensors={"lm_head.weight": torch.randn(tiny_models.VOCAB, 72) / 8})
+    assert_loads_as(transformers.AutoModelForCausalLM.from_pretrained(folder), folder)
+
+
+def test_old_rope_keys(tiny, copy_of):
+    scaling = {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+    old = {"rope_parameters": None, "rope_theta": 1000, "rope_scaling": scaling}
+    assert_loads_as(tiny("qwen2")[1], copy_of("qwen2", old))
+
+
+def test_only_what_the_index_names_is_loaded(tiny, tmp_path):
+    model = tiny("qwen3")[1]
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    save_file({UP: torch.zeros(88, 72)}, tmp_path / "consolidated.safetensors")
+    assert_loads_as(model, tmp_path)
+    shard = sorted(tmp_path.glob("model-*"))[1]
+    shard.unlink()
+    with pytest.raises(ValueError, match=shard.name):
+        load(tmp_path)
+
+
+def test_dummy_weights_need_only_a_config(tiny, tmp_path):
+    shutil.copy(tiny("qwen2")[0] / "config.json", tmp_path)
+    model = load(tmp_path, load_format="dummy").engine.runner.model
+    assert model.embedding.std() == pytest.approx(0.02, rel=0.05) and (model.final_norm.weight == 1).all()
+
+
+def test_a_missing_tokenizer_is_named(tiny):
+    with pytest.raises(ValueError, match=r"lacks tokenizer\.json"):
+        load(tiny("llama")[0], skip_tokenizer_init=False)
+
+
+@pytest.fixture
+def with_tokenizer(copy_of):
+    """Fifty words, so most of the output layer is padding. Encoding adds BOS, and so does the template."""
+    folder = copy_of("llama")
+    words = {word: token for token, word in enumerate(["?", "<s>", "</s>", *(f"w{n}" for n in range(47))])}
+    tokenizer = Tokenizer(models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    template = "\ufeff{{ bos_token }} {{ messages[0].content }}"
+    wrapped = transformers.TokenizersBackend(tokenizer_object=tokenizer, bos_token="<s>", chat_template=template)
+    wrapped.save_pretrained(folder)
+    return load(folder, skip_tokenizer_init=False)
+
+
+def test_there_is_exactly_one_bos(with_tokenizer):
+    assert with_tokenizer.generate("w0 w1")[0].prompt_token_ids == [1, 3, 4]
+    assert with_tokenizer.chat([{"role": "user", "content": "w0 w1"}])[0].prompt_token_ids == [1, 3, 4]
+
+
+def test_padding_ids_are_never_drawn(with_tokenizer):
+    params = [SamplingParams(temperature=t, max_tokens=60, ignore_eos=True, logprobs=20) for t in (0, 5)]
+    outputs = with_tokenizer.generate(["w0"] * 2, params)
+    assert max(map(max, tokens_of(outputs))) < 50
+    assert max(token for entries in outputs[1].outputs[0].logprobs for token in entries) < 50

@@ -1,0 +1,190 @@
+"""The scheduler against a fake device, which hashes what it reads through the page table.
+
+So a wrong, stale or overwritten page gives a wrong token.
+"""
+
+import random
+from array import array
+from collections import deque
+
+import pytest
+
+from headrace.messages import FAILED, Request, StepResult
+from headrace.scheduler import Scheduler
+
+VOCAB = 3  # Small, so that prompts share prefixes by chance.
+
+
+def next_token(state):
+    return hash((state, 1)) % VOCAB
+
+
+def expected_output(prompt, max_tokens, stops=()):
+    state, output = 0, []
+    for token in prompt:
+        state = hash((state, token))
+    while len(output) < max_tokens and not (output and output[-1] in stops):
+        output.append(next_token(state))
+        state = hash((state, output[-1]))
+    return output
+
+
+class FakeDevice:
+    def __init__(self, page_size):
+        self.page_size, self.slots, self.rows = page_size, {}, {}
+
+    def run(self, plan):
+        kinds = [0 if count == 1 else 1 if start else 2 for start, count in zip(plan.starts, plan.counts)]
+        assert kinds == sorted(kinds) and plan.num_decodes == kinds.count(0)
+        assert len(set(plan.rows)) == len(plan.rows) and plan.num_tokens == sum(plan.counts)
+        for join in plan.joins:
+            self.rows[join.row] = list(array("i", join.tokens)), dict(enumerate(join.pages))
+        return StepResult([self._entry(*entry) for entry in zip(plan.rows, plan.starts, plan.counts, plan.last_pages)])
+
+    def _entry(self, row, start, count, last_page):
+        tokens, pages = self.rows[row]
+        pages[(start + count - 1) // self.page_size] = last_page
+        state = 0
+        for position in range(start + count):
+            slot = pages[position // self.page_size], position % self.page_size
+            if position >= start:
+                self.slots[slot] = state, tokens[position]
+            state = hash((state, tokens[position])) if self.slots[slot] == (state, tokens[position]) else -1
+        if start + count == len(tokens):
+            tokens.append(next_token(state))
+        return next_token(state) if state != -1 else VOCAB
+
+
+class Harness:
+    def __init__(self, pages=64, page_size=2, in_flight=2, max_seqs=8, max_tokens=16, **options):
+        self.scheduler = Scheduler(
+            num_pages=pages, page_size=page_size, max_seqs=max_seqs, max_tokens=max_tokens, **options
+        )
+        self.device, self.depth, self.results = FakeDevice(page_size), in_flight, deque()
+        self.outputs, self.cached, self.finished, self.computed = [], {}, {}, 0
+
+    def add(self, prompt, max_tokens=4, **settings):
+        self.scheduler.add(Request(len(self.outputs), array("i", prompt).tobytes(), max_tokens, **settings))
+        self.outputs.append([])
+        return len(self.outputs) - 1
+
+    def launch(self):
+        while len(self.results) < self.depth and (plan := self.scheduler.plan()):
+            assert plan.num_tokens <= self.scheduler.max_tokens
+            self.computed += plan.num_tokens
+            self.results.append(self.device.run(plan))
+
+    def step(self):
+        self.launch()
+        for update in self.scheduler.complete(self.results.popleft()):
+            assert update.id not in self.finished
+            self.outputs[update.id] += update.tokens
+            self.cached[update.id] = update.num_cached_tokens
+            if update.finish_reason:
+                self.finished[update.id] = update.finish_reason
+
+    def drain(self):
+        while self.scheduler.has_work:
+            self.step()
+        assert self.scheduler.pages.in_use == 0
+
+    def cached_tokens(self, prompt, **settings):
+        request = self.add(prompt, **settings)
+        self.drain()
+        assert self.outputs[request] == expected_output(prompt, 4)
+        return self.cached[request]
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
+    rng = random.Random(seed)
+    page_size = rng.randint(1, 4)
+    harness = Harness(
+        pages=-(-24 // page_size) + rng.choice([0, 2, 20]),
+        page_size=page_size,
+        in_flight=rng.randint(1, 3),
+        max_seqs=rng.randint(1, 6),
+        max_tokens=rng.choice([1, 3, 7, 50]),
+        prefix_caching=rng.random() < 0.8,
+    )
+    expected, stem = [], rng.choices(range(VOCAB), k=8)
+    for _ in range(60):
+        if rng.random() < 0.4:
+            prompt = stem[: rng.randint(0, 8)] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
+            max_tokens, stops = rng.randint(1, 10), frozenset(rng.choice([(), (), (0,)]))
+            harness.add(prompt, max_tokens, stop_token_ids=stops)
+            expected.append(expected_output(prompt, max_tokens, stops))
+        if expected and rng.random() < 0.15:
+            victim = rng.randrange(len(expected))
+            harness.scheduler.abort(victim)
+            harness.finished.setdefault(victim, "abort")
+        if harness.scheduler.has_work:
+            harness.step()
+    harness.drain()
+    for request, (output, whole) in enumerate(zip(harness.outputs, expected)):
+        assert output == (whole[: len(output)] if harness.finished[request] == "abort" else whole)
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_repeated_preemption_changes_no_output(in_flight):
+    harness, prompts = Harness(pages=10, in_flight=in_flight), [[0, n % 3, n // 3] for n in range(6)]
+    for prompt in prompts:
+        harness.add(prompt, 15)
+    harness.drain()
+    assert harness.outputs == [expected_output(prompt, 15) for prompt in prompts]
+    assert harness.scheduler.preemptions > 3
+
+
+def test_a_request_larger_than_the_cache_is_refused_on_arrival():
+    with pytest.raises(ValueError, match="needs 9 tokens and the cache holds 8"):
+        Harness(pages=4).add([0] * 5, 4)
+
+
+@pytest.mark.parametrize("length, hit", [(3, 0), (4, 0), (5, 4), (8, 4), (9, 8)])
+def test_a_repeated_prompt_hits_whole_pages_and_computes_its_last_token(length, hit):
+    harness = Harness(page_size=4)
+    assert [harness.cached_tokens([1] * length) for _ in range(2)] == [0, hit]
+
+
+def test_a_page_is_a_hit_only_after_the_same_prefix_and_salt():
+    harness = Harness()
+    assert harness.cached_tokens([0, 0, 1, 1, 2], cache_salt="a") == 0
+    assert harness.cached_tokens([2, 2, 1, 1, 2], cache_salt="a") == 0
+    assert harness.cached_tokens([0, 0, 1, 1, 2], cache_salt="b") == 0
+    assert harness.cached_tokens([0, 0, 1, 1, 2]) == 0
+    assert harness.cached_tokens([0, 0, 1, 1, 2], cache_salt="a") == 4
+
+
+def test_an_aborted_prefill_leaves_only_its_confirmed_pages():
+    harness = Harness(max_tokens=4)
+    request = harness.add([1] * 20)
+    harness.step()
+    harness.scheduler.abort(request)
+    assert harness.scheduler.pages.in_use == 10  # A step in flight can still write them.
+    harness.drain()
+    assert harness.cached_tokens([1] * 20) == 4
+
+
+def test_a_failed_row_ends_alone_and_its_pages_are_not_cached():
+    harness = Harness()
+    failed, other = harness.add([1] * 7), harness.add([2] * 7)
+    harness.launch()
+    harness.results[0].tokens[0] = FAILED
+    harness.drain()
+    assert harness.finished == {failed: "error", other: "length"} and harness.outputs[failed] == []
+    assert (harness.cached_tokens([1] * 7), harness.cached_tokens([2] * 7)) == (0, 6)
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    harness = Harness(max_tokens=64)
+    for _ in range(4):
+        harness.add([1] * 11, 1)
+    harness.drain()
+    assert harness.computed == 11 + 3
+
+
+def test_eviction_takes_the_end_of_the_oldest_prefix_first():
+    harness = Harness(pages=9)
+    harness.cached_tokens([0] * 7)
+    harness.cached_tokens([1] * 7)
+    assert (harness.cached_tokens([1] * 7), harness.cached_tokens([0] * 7)) == (6, 4)
