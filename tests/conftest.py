@@ -4,7 +4,7 @@ import pkgutil
 
 import pytest
 import torch
-from support import tiny_models
+from support import chat_models, tiny_models
 
 # The test models are too small to share out, and threads that wait for each other crawl on a busy machine.
 torch.set_num_threads(1)
@@ -28,3 +28,10 @@ def tiny(tmp_path_factory):
         return folder, tiny_models.save(family, folder)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a small random checkpoint that has a tokenizer, and transformers' model of it."""
+    folder = tmp_path_factory.mktemp("chat")
+    return folder, chat_models.save(folder)

@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 PromptInput = str | dict[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
-NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
 
 
 class LLM:
@@ -70,7 +69,7 @@ class LLM:
         with closing(self._run(self._intake.open(self._chat_prompt(messages, template_options), params))) as run:
             for choice, text in run:
                 if choice.finish_reason == "error":
-                    raise RuntimeError(NOT_FINITE)
+                    raise RuntimeError(choice.error)
                 if text:
                     yield text
 
@@ -99,9 +98,7 @@ class LLM:
         self.close()
 
     def _chat_prompt(self, messages: list[Message], template_options: dict[str, Any]) -> Prompt:
-        text = render_chat(self._intake.tokenizer, messages, **template_options)
-        # The template writes BOS itself where the model wants one.
-        return Prompt(self._intake.encode(text, add_special_tokens=False), text)
+        return self._intake.chat_prompt(render_chat(self._intake.tokenizer, messages, **template_options))
 
     def _complete(self, prompts: list[Prompt], params: Params, show_progress: bool) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
@@ -124,8 +121,9 @@ class LLM:
             for choice, _ in run:
                 if choice.finish_reason:
                     advance()
-        if failed := [index for index, group in enumerate(groups) if any(c.finish_reason == "error" for c in group)]:
-            logger.error('Prompts %s ended with finish_reason "error": %s', failed, NOT_FINITE)
+        for cause in {choice.error for choice in choices} - {None}:
+            failed = [index for index, group in enumerate(groups) if any(choice.error == cause for choice in group)]
+            logger.error('Prompts %s ended with finish_reason "error": %s', failed, cause)
         return [self._output(prompt, group) for prompt, group in zip(prompts, groups)]
 
     def _run(self, choices: list[Choice]) -> Generator[tuple[Choice, str], None, None]:

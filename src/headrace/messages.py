@@ -6,6 +6,7 @@ from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
+NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
 
 
 class Sampling(Struct, frozen=True):
@@ -21,6 +22,7 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
+    masked: bool = False  # A grammar supplies a mask for each token.
 
     @property
     def adjusts_logits(self) -> bool:
@@ -29,7 +31,23 @@ class Sampling(Struct, frozen=True):
 
     @property
     def is_argmax(self) -> bool:
-        return self.temperature == 0 and not self.adjusts_logits
+        return self.temperature == 0 and not self.adjusts_logits and not self.masked
+
+
+class Reasoning(Struct, frozen=True):
+    """The tokens around a model's reasoning, and whether the prompt has opened it already."""
+
+    opener: int
+    closer: int
+    is_open: bool
+
+
+class Grammar(Struct, frozen=True):
+    """What an output must match, once any reasoning has ended."""
+
+    definition: str  # in llguidance's form
+    is_json: bool = False
+    reasoning: Reasoning | None = None
 
 
 class Request(Struct, frozen=True):
@@ -37,12 +55,13 @@ class Request(Struct, frozen=True):
 
     id: int
     prompt: bytes  # int32 token ids
-    max_tokens: int
+    max_tokens: int  # 0 only scores the prompt
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    grammar: Grammar | None = None
 
 
 class TokenLogprobs(Struct, array_like=True):
@@ -64,6 +83,17 @@ class Update(Struct, array_like=True):
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
+    error: str | None = None  # why it finished with "error"
+    started_at: float | None = None  # When it left the queue, by `time.monotonic`; sent as its prompt ends.
+
+
+class Load(Struct, array_like=True):
+    """How busy an engine is."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # share of the pages that sequences hold
+    preemptions: int = 0  # since it started
 
 
 class Join(Struct):
@@ -102,6 +132,14 @@ class Plan(Struct):
     all_argmax: bool = True
     logprobs: dict[int, int] = {}  # entry -> how many of the likeliest tokens it wants
     scorings: list[PromptScoring] = []
+    masked: dict[int, int] = {}  # row -> request, for the entries that sample under a grammar
+
+
+class Masks(Struct):
+    """For each row, a bit per token that is set if the token may come next, in whole 32-bit words."""
+
+    rows: list[int]
+    bits: bytearray
 
 
 class StepResult(Struct):

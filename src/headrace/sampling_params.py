@@ -23,7 +23,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "repetition_penalty": (float, 1e-6, 1e6),
-    "max_tokens": (int, 1, 2**63 - 1),
+    "max_tokens": (int, 0, 2**63 - 1),
     "min_tokens": (int, 0, 2**63 - 1),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
@@ -37,6 +37,20 @@ def _checked_number(name: str, value: Any, kind: type, low: float, high: float) 
     if not low <= kind(value) <= high:
         raise ValueError(f"{name} must be between {low} and {high}, not {value}")
     return kind(value)
+
+
+class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """What an output must match. Exactly one field is set."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value not in (None, False) for value in msgspec.structs.astuple(self)) != 1:
+            raise ValueError(f"structured_outputs needs exactly one of {', '.join(self.__struct_fields__)}")
 
 
 class SamplingParams(msgspec.Struct, kw_only=True):
@@ -62,6 +76,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -70,6 +85,10 @@ class SamplingParams(msgspec.Struct, kw_only=True):
                 setattr(self, name, _checked_number(name, value, *limits))
         if self.top_p == 0:
             raise ValueError("top_p must be above 0")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise ValueError("max_tokens must be at least 1, unless the prompt is to be scored")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise ValueError("structured_outputs must be a headrace.StructuredOutputsParams")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         self._check_stops()

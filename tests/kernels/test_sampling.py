@@ -5,7 +5,7 @@ import triton.language as tl
 from support.steps import DEVICE, Batch, randn
 
 from headrace import ops
-from headrace.messages import FAILED, Sampling
+from headrace.messages import FAILED, Masks, Sampling
 from headrace.ops.kernels.selection import top_k_bound
 
 SETTINGS = [
@@ -18,6 +18,8 @@ SETTINGS = [
     {"temperature": 1.5, "min_p": 0.2},
     {"temperature": 3.0, "top_k": 50, "top_p": 0.6, "min_p": 0.01, "repetition_penalty": 0.5},
     {"temperature": 1.0, "top_p": 1e-9},
+    {"temperature": 0.0, "masked": True},
+    {"temperature": 2.0, "top_k": 4, "top_p": 0.9, "masked": True, "logit_bias": {0: 100.0}},
 ]
 
 
@@ -25,7 +27,10 @@ def run(sample, logits, samplings, all_argmax=False):
     requests, vocab = len(samplings), logits.shape[1]
     batch = Batch([(200 + index, 1) for index in range(requests)], vocab=vocab, samplings=samplings)
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=DEVICE)
+    # Of each 32 tokens, masked rows allow the second and the last, which is a sign bit.
+    batch.rows.set_masks(Masks(batch.plan.rows, bytearray(b"\2\0\0\x80" * -(-vocab // 32) * requests)))
     sample(logits, batch.rows, batch.buffer, all_argmax, out)
+    assert all(token % 32 in (1, 31) for token, each in zip(out.tolist(), samplings) if each.masked)
     written = [int(batch.rows.tokens[row, length]) for row, length in zip(batch.plan.rows, batch.lengths)]
     assert written == out[:requests].clamp(min=0).tolist()
     seen = [batch.rows.seen[row].tolist() for row, each in zip(batch.plan.rows, samplings) if each.adjusts_logits]

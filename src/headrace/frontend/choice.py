@@ -15,6 +15,7 @@ class Choice:
         self.num_cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
+        self.error: str | None = None
         self._pieces: list[str] = []
         self._detokenizer = detokenizer
         self._stops = StopStrings(list(params.stop), params.include_stop_str_in_output) if params.stop else None
@@ -25,7 +26,7 @@ class Choice:
 
     def absorb(self, update: Update) -> str:
         """Take in an update and return the new text. The caller aborts a sequence that a stop string ends."""
-        self.num_cached_tokens = update.num_cached_tokens
+        self.num_cached_tokens, self.error = update.num_cached_tokens, update.error
         if update.prompt_logprobs:
             self.prompt_logprobs += update.prompt_logprobs
         text = ""

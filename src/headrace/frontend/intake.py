@@ -13,10 +13,12 @@ import numpy as np
 from headrace.checkpoint import Checkpoint
 from headrace.frontend.choice import Choice
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.messages import Request, Sampling
+from headrace.frontend.structured import checked_grammar, grammar_of
+from headrace.messages import Grammar, Reasoning, Request, Sampling
 from headrace.sampling_params import NEUTRAL, SamplingParams
 
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+THINK, END_THINK = "<think>", "</think>"
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 
 
@@ -25,6 +27,7 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None
     cache_salt: str = ""
+    reasoning: Reasoning | None = None  # None where the answer cannot begin with any
 
 
 class Intake:
@@ -43,6 +46,7 @@ class Intake:
             added = self.tokenizer.added_tokens_decoder
             self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
             self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+            self.added_tokens = {entry.content: token for token, entry in added.items()}
 
     @property
     def tokenizer(self) -> Any:
@@ -71,10 +75,17 @@ class Intake:
             token_ids = self.encode(text)
         return Prompt(token_ids, text, fields.get("cache_salt") or "")
 
-    def open(self, prompt: Prompt, params: SamplingParams) -> list[Choice]:
+    def chat_prompt(self, text: str) -> Prompt:
+        """From a template's output, which has BOS already where the model wants one."""
+        prompt, tail = Prompt(self.encode(text, add_special_tokens=False), text), text.rstrip()
+        if {THINK, END_THINK} <= self.added_tokens.keys() and not tail.endswith(END_THINK):
+            prompt.reasoning = Reasoning(self.added_tokens[THINK], self.added_tokens[END_THINK], tail.endswith(THINK))
+        return prompt
+
+    def open(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None = None) -> list[Choice]:
         """One `Choice`, with its engine request, for each of the `n` outputs."""
         params = params.with_defaults(self._defaults)
-        tokens = self._checked_tokens(prompt.token_ids)
+        tokens = self._checked_tokens(prompt.token_ids, params.max_tokens != 0)
         _check_unicode("cache_salt", prompt.cache_salt)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -83,8 +94,14 @@ class Intake:
         room = self.max_model_len - len(tokens)
         if params.min_tokens > room:
             raise ValueError(f"min_tokens is {params.min_tokens}, and the context has room for {room}")
+        if params.structured_outputs:
+            grammar = grammar_of(params.structured_outputs)
+        if grammar:
+            if params.min_tokens:
+                raise ValueError("min_tokens cannot be used with structured output, which decides where it ends")
+            grammar = msgspec.structs.replace(checked_grammar(self._checkpoint, grammar), reasoning=prompt.reasoning)
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
-        sampling, packed = self._sampling(params), tokens.tobytes()
+        sampling, packed = self._sampling(params, masked=grammar is not None), tokens.tobytes()
         # As text, since `Random` drops an integer's sign.
         seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
         choices = []
@@ -92,24 +109,25 @@ class Intake:
             request = Request(
                 id=next(self._ids),
                 prompt=packed,
-                max_tokens=min(params.max_tokens or room, room),
+                max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
                 sampling=msgspec.structs.replace(sampling, seed=seeds.getrandbits(63)),
                 stop_token_ids=stop_ids,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs if index == 0 else None,
                 cache_salt=prompt.cache_salt,
+                grammar=grammar,
             )
             choices.append(Choice(request, params, self._detokenizer(tokens, params)))
         return choices
 
-    def _sampling(self, params: SamplingParams) -> Sampling:
-        fields = {name: getattr(params, name) for name in Sampling.__struct_fields__}
+    def _sampling(self, params: SamplingParams, masked: bool) -> Sampling:
+        fields = {name: getattr(params, name) for name in Sampling.__struct_fields__ if name != "masked"}
         if fields["temperature"] < _GREEDY_BELOW:
             fields |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         if not 0 < fields["top_k"] < self._checkpoint.num_real_tokens:
             fields["top_k"] = 0
         fields |= {"seed": 0, "logit_bias": params.logit_bias or {}}
-        return Sampling(**fields)
+        return Sampling(**fields, masked=masked)
 
     def _detokenizer(self, prompt: array, params: SamplingParams) -> Detokenizer | None:
         if not params.detokenize or self._checkpoint.tokenizer is None:
@@ -117,9 +135,9 @@ class Intake:
         skipped = self._special_ids if params.skip_special_tokens else ()
         return Detokenizer(self.tokenizer.backend_tokenizer, prompt, skipped)
 
-    def _checked_tokens(self, token_ids: list[int]) -> array:
+    def _checked_tokens(self, token_ids: list[int], needs_output: bool) -> array:
         try:
-            if len(token_ids) >= self.max_model_len:
+            if len(token_ids) + needs_output > self.max_model_len:
                 raise ValueError(
                     f"the prompt has {len(token_ids)} tokens, which leaves no room for output "
                     f"within the context limit of {self.max_model_len}"

@@ -6,12 +6,12 @@ from array import array
 
 import torch
 
-from headrace.messages import Join
+from headrace.messages import Join, Masks
 
 # A row's settings, a 32-bit word each. Those from TEMPERATURE on are floats.
-TOP_K, SEED_LOW, SEED_HIGH, JOIN_LENGTH, MIN_LENGTH, ADJUSTS = range(6)
-TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(6, 12)
-_SETTINGS = struct.Struct("iIIiii6f16x")
+TOP_K, SEED_LOW, SEED_HIGH, JOIN_LENGTH, MIN_LENGTH, ADJUSTS, MASKED = range(7)
+TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(7, 13)
+_SETTINGS = struct.Struct("iIIiiii6f12x")
 _SETTINGS_WORDS = _SETTINGS.size // 4
 
 # A token's entry in `Rows.seen`: two flags, and above them its count in the output.
@@ -22,12 +22,15 @@ class Rows:
     def __init__(self, count: int, max_len: int, page_size: int, vocab_size: int, device: torch.device) -> None:
         self.page_size, self.max_pages = page_size, -(-max_len // page_size)
         # Left unwritten until used, so that on a CPU they take no memory.
-        self._table = torch.empty(count, _SETTINGS_WORDS + self.max_pages + max_len, dtype=torch.int32, device=device)
-        self.settings, self.pages, self.tokens = self._table.split([_SETTINGS_WORDS, self.max_pages, max_len], 1)
+        widths = [_SETTINGS_WORDS, self.max_pages, max_len + 1]  # A token is sampled after a full context too.
+        self._table = torch.empty(count, sum(widths), dtype=torch.int32, device=device)
+        self.settings, self.pages, self.tokens = self._table.split(widths, 1)
         self.float_settings = self.settings.view(torch.float32)
         # Read only for rows with ADJUSTS set.
         self.seen = torch.empty(count, vocab_size, dtype=torch.int32, device=device)
         self.bias = torch.empty(count, vocab_size, dtype=torch.float32, device=device)
+        # A bit per token, read only for rows with MASKED set.
+        self.allowed = torch.empty(count, -(-vocab_size // 32), dtype=torch.int32, device=device)
 
     def join(self, join: Join) -> None:
         """Overwrite all that the row's last owner could have left behind, without waiting for the device."""
@@ -39,6 +42,7 @@ class Rows:
             length,
             join.prompt_length + sampling.min_tokens,
             sampling.adjusts_logits,
+            sampling.masked,
             sampling.temperature,
             sampling.top_p,
             math.log(sampling.min_p) if sampling.min_p else -math.inf,
@@ -51,6 +55,10 @@ class Rows:
         self._table[join.row, : len(words)].copy_(self._staged(words), non_blocking=True)
         if sampling.adjusts_logits:
             self._reset_adjustments(join, length)
+
+    def set_masks(self, masks: Masks) -> None:
+        bits = self._staged(torch.frombuffer(masks.bits, dtype=torch.int32)).to(self._table.device, non_blocking=True)
+        self.allowed.index_copy_(0, self.upload(masks.rows, torch.int64), bits.view(len(masks.rows), -1))
 
     def _reset_adjustments(self, join: Join, length: int) -> None:
         tokens, biases = self.tokens[join.row, :length].long(), join.sampling.logit_bias

@@ -24,8 +24,8 @@ BELOW_ONE = 1 - 2**-24
 def sample(logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Tensor) -> None:
     """[requests, vocabulary] -> `out`, which gets FAILED where a row has no finite best logit.
 
-    The order is bias, min_tokens, penalties, temperature, min-p, top-k, top-p. Ties at a cut-off stay,
-    and the lowest of tied best tokens wins. A chunk that ends inside its prompt leaves its row as it was.
+    The order is bias, min_tokens, penalties, the grammar's mask, temperature, min-p, top-k, top-p. Ties at a cut-off
+    stay, and the lowest of tied best tokens wins. A chunk that ends inside its prompt leaves its row as it was.
     """
     row_ids, starts, counts, _ = unpack_batch(batch).tolist()
     best = logits.amax(1).tolist()
@@ -54,6 +54,9 @@ def _draw(scores: Tensor, rows: Rows, row: int, ints: list[int], position: int) 
     floats = rows.float_settings[row].tolist()
     if ints[layout.ADJUSTS]:
         _adjust(scores, rows, row, floats, may_stop=position >= ints[layout.MIN_LENGTH])
+    if ints[layout.MASKED]:
+        bits = rows.allowed[row, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)
+        scores.masked_fill_(bits.flatten()[: len(scores)] & 1 == 0, -torch.inf)
     best = _argmax(scores)
     if not math.isfinite(scores[best]):
         return FAILED

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.checkpoint import Checkpoint
-from headrace.messages import Plan, StepResult
+from headrace.messages import Masks, Plan, StepResult
 from headrace.models import load_model
 from headrace.runner import device as devices
 from headrace.runner.buckets import Buckets
@@ -77,16 +77,26 @@ class Runner:
 
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
         """Queue a step without waiting for the device. The function returned waits for its result."""
+        return self.launch_forward(plan)(None)
+
+    def launch_forward(self, plan: Plan) -> Callable[[Masks | None], Callable[[], StepResult]]:
+        """Queue a step's first half. The function returned queues its sampling, and must run before the next step."""
         with self._on_device():
             for join in plan.joins:
                 self.rows.join(join)
             ops.pack_batch(plan, self._batch)
-            shape, requests = _shape_of(plan), len(plan.rows)
-            of_prompts, of_outputs = LogprobBatch(self._num_real_tokens), LogprobBatch(self._num_real_tokens)
+            shape, of_prompts = _shape_of(plan), LogprobBatch(self._num_real_tokens)
             if self._graphs and not plan.scorings and (bucket := self._buckets.fit(shape)):
                 self._graphs[bucket]()
             else:
                 self._score_prompts(plan, self._forward(shape, plan), of_prompts)
+        return partial(self._launch_sampling, plan, of_prompts)
+
+    def _launch_sampling(self, plan: Plan, of_prompts: LogprobBatch, masks: Masks | None) -> Callable[[], StepResult]:
+        with self._on_device():
+            requests, of_outputs = len(plan.rows), LogprobBatch(self._num_real_tokens)
+            if masks:
+                self.rows.set_masks(masks)
             if self._graphs:
                 self._graphs[self._buckets.fit_requests(requests), plan.all_argmax]()
             else:

@@ -3,10 +3,11 @@
 `plan` may run ahead of `complete`, because it needs to know how many tokens a step yields, not which.
 """
 
+import time
 from collections import OrderedDict, deque
 from itertools import islice
 
-from headrace.messages import FAILED, Join, Plan, PromptScoring, Request, StepResult, Update
+from headrace.messages import FAILED, NOT_FINITE, Join, Load, Plan, PromptScoring, Request, StepResult, Update
 from headrace.scheduler.pages import PagePool
 from headrace.scheduler.sequence import Sequence
 
@@ -25,18 +26,23 @@ class Scheduler:
         self._free_rows = list(reversed(range(min(max_seqs, max_tokens))))
         self._in_flight: deque[tuple[int, list[Sequence], Plan]] = deque()
         self._step = 0
-        # Most batches need neither, and then planning looks at no request's settings.
+        # Most batches need none of these, and then planning looks at no request's settings.
         self._not_argmax: set[Sequence] = set()
         self._want_logprobs: set[Sequence] = set()
+        self._masked: set[Sequence] = set()
 
     @property
     def has_work(self) -> bool:
         return bool(self.waiting or self.running or self._in_flight)
 
+    @property
+    def load(self) -> Load:
+        return Load(len(self.running), len(self.waiting), self.pages.in_use / self.pages.size, self.preemptions)
+
     def add(self, request: Request) -> None:
         sequence, capacity = Sequence(request), self.pages.size * self.page_size
-        if sequence.final_length > capacity:
-            raise ValueError(f"the request needs {sequence.final_length} tokens and the cache holds {capacity}")
+        if (needed := sequence.prompt_length + request.max_tokens) > capacity:
+            raise ValueError(f"the request needs {needed} tokens and the cache holds {capacity}")
         self.waiting[request.id] = sequence
 
     def abort(self, request_id: int) -> None:
@@ -83,13 +89,17 @@ class Scheduler:
             request, end = sequence.request, plan.starts[index] + plan.counts[index]
             update = Update(request.id, [], sequence.num_cached_tokens)
             if token == FAILED:
-                update.finish_reason = "error"
+                update.finish_reason, update.error = "error", NOT_FINITE
             else:
                 if end // page_size > sequence.published and self.prefix_caching:
                     self._publish(sequence, end // page_size)
                 if result.prompt_logprobs:
                     update.prompt_logprobs = result.prompt_logprobs.get(index)
-                if end == len(sequence.tokens):
+                if end == sequence.prompt_length:
+                    update.started_at = sequence.started_at
+                if end == len(sequence.tokens) and not request.max_tokens:
+                    update.finish_reason = "length"
+                elif end == len(sequence.tokens):
                     sequence.tokens.append(token)
                     update.tokens.append(token)
                     if request.logprobs is not None:
@@ -153,11 +163,13 @@ class Scheduler:
         sequence.pages, sequence.room = pages, len(pages) * self.page_size
         sequence.published, sequence.computed = hits, hits * self.page_size
         if sequence.num_cached_tokens < 0:
-            sequence.num_cached_tokens = sequence.computed
+            sequence.num_cached_tokens, sequence.started_at = sequence.computed, time.monotonic()
         if not request.sampling.is_argmax:
             self._not_argmax.add(sequence)
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self._want_logprobs.add(sequence)
+        if request.sampling.masked:
+            self._masked.add(sequence)
         tokens = sequence.tokens.tobytes()
         return Join(sequence.row, tokens, sequence.prompt_length, pages[:], request.sampling, request.stop_token_ids)
 
@@ -174,6 +186,9 @@ class Scheduler:
             last_pages.append(sequence.pages[(end - 1) // page_size])
             if end == sequence.known:
                 sequence.known += 1
+        if self._masked:
+            sampled = (s for s in self._masked if s.last_step == step and s.known - s.computed == 1)
+            plan.masked = {sequence.row: sequence.request.id for sequence in sampled}
         if self._want_logprobs:
             for index, sequence in enumerate(batch):
                 request, end = sequence.request, min(sequence.computed + 1, sequence.prompt_length)
@@ -209,3 +224,4 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         self._not_argmax.discard(sequence)
         self._want_logprobs.discard(sequence)
+        self._masked.discard(sequence)

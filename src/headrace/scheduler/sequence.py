@@ -11,7 +11,8 @@ class Sequence:
         self.request = request
         self.tokens = array("i", request.prompt)  # Confirmed: the host has seen them.
         self.prompt_length = len(self.tokens)
-        self.final_length = self.prompt_length + request.max_tokens
+        # A prompt that is only scored still ends in a sampled token, which is dropped.
+        self.final_length = self.prompt_length + max(request.max_tokens, 1)
         # Both counts include the steps in flight.
         self.known = self.prompt_length
         self.computed = 0
@@ -21,7 +22,8 @@ class Sequence:
         self.pages: list[int] = []
         self.room = 0  # tokens that `pages` hold
         self.published = 0  # leading pages that the prefix cache has been offered
-        self.num_cached_tokens = -1  # Set on first admission.
+        self.num_cached_tokens = -1  # Set on first admission, as is the next.
+        self.started_at = 0.0
         self.last_step = -1
         self.finished = False
         self._hashes: list[bytes] = []

@@ -17,7 +17,7 @@ TEMPERATURE, TOP_P, LOG_MIN_P = map(tl.constexpr, (layout.TEMPERATURE, layout.TO
 REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, (layout.REPETITION, layout.FREQUENCY, layout.PRESENCE))
 IS_STOP, PER_OUTPUT, FAILED_TOKEN = map(tl.constexpr, (layout.IS_STOP, layout.PER_OUTPUT, FAILED))
 MIX_A, MIX_B, MIX_C = map(tl.constexpr, (definition.MIX_A, definition.MIX_B, definition.MIX_C))
-BELOW_ONE = tl.constexpr(definition.BELOW_ONE)
+MASKED, BELOW_ONE = map(tl.constexpr, (layout.MASKED, definition.BELOW_ONE))
 INF = tl.constexpr(float("inf"))
 
 
@@ -53,9 +53,9 @@ def _adjust(scores, seen, bias, floats, may_stop):
 
 @triton.jit
 def _score_blocks(
-    logits, batch, settings, float_settings, all_seen, all_bias, all_scores, block_bests, block_tokens,
+    logits, batch, settings, float_settings, all_seen, all_bias, all_allowed, all_scores, block_bests, block_tokens,
     VOCAB: tl.constexpr, LOGITS_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, SEEN_STRIDE: tl.constexpr,
-    SCORES_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ALLOWED_STRIDE: tl.constexpr, SCORES_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The best noisy score in each block of the vocabulary; +inf if a logit there is NaN or +inf."""
     wait_for_inputs(PDL)
@@ -72,6 +72,10 @@ def _score_blocks(
                 at = row * SEEN_STRIDE + ids
                 seen, bias = tl.load(all_seen + at, live, other=0), tl.load(all_bias + at, live, other=0.0)
                 scores = _adjust(scores, seen, bias, floats, position >= tl.load(ints + MIN_LENGTH))
+            # A chunk that ends inside its prompt has no mask yet.
+            if (tl.load(ints + MASKED) != 0) & (position >= tl.load(ints + JOIN_LENGTH)):
+                words = tl.load(all_allowed + row * ALLOWED_STRIDE + ids // 32, live, other=0)
+                scores = tl.where((words >> ids % 32) & 1 != 0, scores, -INF)
             temperature = tl.load(floats + TEMPERATURE)
             if temperature > 0:
                 scores /= temperature
@@ -159,8 +163,8 @@ def sample(logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Ten
     sizes = {"VOCAB": vocab, "ROW_STRIDE": rows.settings.stride(0), "SEEN_STRIDE": rows.seen.stride(0)}
     sizes["SCORES_STRIDE"] = blocks * block
     launch(
-        _score_blocks, (requests, blocks), logits, *state, rows.bias, scores, *bests,
-        **sizes, LOGITS_STRIDE=logits.stride(0), BLOCK=block, num_warps=8,
+        _score_blocks, (requests, blocks), logits, *state, rows.bias, rows.allowed, scores, *bests,
+        **sizes, LOGITS_STRIDE=logits.stride(0), ALLOWED_STRIDE=rows.allowed.stride(0), BLOCK=block, num_warps=8,
     )  # fmt: skip
     launch(
         _choose, (requests,), *state, rows.tokens, scores, *bests, out,

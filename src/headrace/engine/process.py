@@ -1,0 +1,88 @@
+"""An engine in a process of its own, and the messages that it exchanges with the server."""
+
+import gc
+import logging
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
+from headrace.engine.core import Engine
+from headrace.engine.grammars import vocabulary_of
+from headrace.engine.wire import Channel
+from headrace.messages import Load, Request, Update
+
+logger = logging.getLogger(__name__)
+
+
+class Start(Struct, tag=True):
+    options: EngineConfig
+
+
+class Add(Struct, tag=True):
+    request: Request
+
+
+class Abort(Struct, tag=True):
+    ids: list[int]
+
+
+class Ping(Struct, tag=True):
+    """Asks an idle engine for a report."""
+
+
+class Ready(Struct, tag=True):
+    max_model_len: int
+    description: str
+
+
+class Report(Struct, tag=True):
+    """Follows every step, and every batch of commands."""
+
+    updates: list[Update]
+    load: Load
+
+
+class Failure(Struct, tag=True):
+    cause: str
+
+
+Command = Add | Abort | Ping
+Event = Ready | Report | Failure
+
+
+def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], Engine] = Engine) -> None:
+    """Wait for `Start`, load the model, and serve until the connection closes."""
+    channel = Channel(connection, Start | Command)
+    try:
+        (start,) = channel.receive(wait=True)
+        checkpoint = Checkpoint(start.options)
+        engine = make_engine(checkpoint)
+        with suppress(ValueError):  # A request that needs it is refused with the same error.
+            vocabulary_of(checkpoint)  # It holds the GIL, so it would stall other requests later.
+        gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
+        channel.send(Ready(engine.max_model_len, engine.describe()))
+        while True:
+            _take_a_turn(engine, channel)
+    except ConnectionError:
+        return
+    except Exception as error:
+        is_users = isinstance(error, ValueError)
+        if not is_users:
+            logger.exception("The engine failed")
+        channel.send(Failure(str(error) if is_users else f"{type(error).__name__}: {error}"))
+        sys.exit(1)
+
+
+def _take_a_turn(engine: Engine, channel: Channel) -> None:
+    for command in channel.receive(wait=not engine.has_work):
+        if isinstance(command, Add):
+            engine.add(command.request)
+        elif isinstance(command, Abort):
+            for request_id in command.ids:
+                engine.abort(request_id)
+    channel.send(Report(engine.step(), engine.load))

@@ -1,0 +1,68 @@
+"""A user's schema, regex, choices or grammar, as a grammar that the engine can enforce."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher, grammar_from
+
+from headrace.checkpoint import Checkpoint
+from headrace.engine.grammars import new_matcher
+from headrace.messages import Grammar
+from headrace.sampling_params import StructuredOutputsParams
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+
+
+def grammar_of(params: StructuredOutputsParams) -> Grammar:
+    try:
+        params = msgspec.convert(msgspec.structs.asdict(params), StructuredOutputsParams)
+        if params.regex is not None:
+            return Grammar(grammar_from("regex", params.regex))
+        if params.grammar is not None:
+            return Grammar(grammar_from("grammar", _within_limit(params.grammar)))
+        if params.choice is not None:
+            if not params.choice:
+                raise ValueError("choice is empty")
+            return Grammar(lark("start: " + " | ".join(map(literal, params.choice))))
+        schema = {"type": "object"} if params.json_object else params.json
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        return Grammar(LLMatcher.grammar_from_json_schema(schema_text(schema)), is_json=True)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"the structured output is not valid: {error}") from None
+
+
+def schema_text(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    # A schema's own options could tell llguidance to skip the keywords that it cannot enforce.
+    return json.dumps(schema | {"x-guidance": {"lenient": False}})
+
+
+def lark(*rules: str) -> str:
+    return LLMatcher.grammar_from_lark("\n".join(rules))
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def checked_grammar(checkpoint: Checkpoint, grammar: Grammar) -> Grammar:
+    """Compiles it, which can take a second but does not hold the GIL."""
+    if problem := _problem(checkpoint, _within_limit(grammar.definition)):
+        raise ValueError(f"the schema or grammar cannot be enforced: {problem}")
+    return grammar
+
+
+@lru_cache(32)
+def _problem(checkpoint: Checkpoint, definition: str) -> str:
+    matcher = new_matcher(checkpoint, definition)
+    matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+    return (matcher.get_error() or "; ".join(matcher.get_grammar_warnings()))[:1000]
+
+
+def _within_limit(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"the schema or grammar has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+    return text

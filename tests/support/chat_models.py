@@ -1,0 +1,42 @@
+"""A tiny random model with a byte-level tokenizer, reasoning tokens and a chat template."""
+
+import json
+
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from support import tiny_models
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<|turn|>", "<|end|>"]
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+BOS, EOS, TURN, OTHER_EOS = 1, 2, 3, 4
+NUM_TOKENS = len(SPECIAL) + 256 + len(MARKERS)
+VOCAB = NUM_TOKENS + 14  # The output layer is padded.
+TEMPLATE = """\
+{{- bos_token }}
+{%- if tools %}Call with <tool_call>: {{ tools | map(attribute="function.name") | join(",") }}{% endif %}
+{%- for message in messages %}<|turn|>{{ message.role }}:{{ message.content }}
+{%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|turn|>assistant:{{ {"on": "<think>", "off": "</think>"}.get(thinking, "") }}
+{%- endif %}"""
+
+
+def make_tokenizer():
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def save(folder):
+    """Returns transformers' model of it."""
+    model = tiny_models.save("llama", folder, vocab_size=VOCAB)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, OTHER_EOS]}))
+    return model

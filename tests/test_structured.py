@@ -1,0 +1,143 @@
+"""Structured output and prompt scoring in `LLM`. The model is random, so only the masks make its output valid."""
+
+import json
+import re
+import threading
+
+import pytest
+from llguidance import LLParserLimits
+from support.reference import assert_idle, greedy, load, random_prompts, reference_logprobs, tokens_of
+
+from headrace import SamplingParams, StructuredOutputsParams
+from headrace.engine import grammars
+from headrace.frontend.intake import Prompt
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 4}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+PATTERN = r"[a-f]{20}-\d{3}é"
+
+
+@pytest.fixture(scope="module")
+def llm(chat_model):
+    return load(chat_model[0], skip_tokenizer_init=False)
+
+
+def under(constraint, **settings):
+    settings = {"max_tokens": 400, "seed": 0} | settings
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**constraint), **settings)
+
+
+def favouring(llm, text, bias=50):
+    return dict.fromkeys(llm.get_tokenizer().encode(text, add_special_tokens=False), bias)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "constraint, holds",
+    [
+        ({"json": SCHEMA}, lambda text: list(map(type, json.loads(text).values())) == [str, int]),
+        ({"json": json.dumps({"enum": [1, "b"]})}, lambda text: json.loads(text) in (1, "b")),
+        ({"regex": PATTERN}, re.compile(PATTERN).fullmatch),
+        ({"choice": ['a "b"', "🙂"]}, lambda text: text in ('a "b"', "🙂")),
+        ({"grammar": 'root ::= "(" ("x" | "y") ")"'}, lambda text: text in ("(x)", "(y)")),
+        ({"grammar": 'start: "[" /[ab]/ "]"'}, lambda text: text in ("[a]", "[b]")),
+    ],
+)
+def test_output_matches_its_constraint(llm, constraint, holds, temperature):
+    for choice in llm.generate("go", under(constraint, n=3, temperature=temperature))[0].outputs:
+        assert choice.finish_reason == "stop" and holds(choice.text), choice.text
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_overlap_chunks_and_preemption_change_no_output(llm, chat_model, in_flight):
+    prompts = random_prompts(*range(3, 35, 4))
+    params = [under({"regex": PATTERN}, seed=seed, max_tokens=40) if seed % 3 else greedy(20) for seed in range(8)]
+    expected = [tokens_of(llm.generate(prompt, each))[0] for prompt, each in zip(prompts, params)]
+    cramped = {"block_size": 3, "max_num_batched_tokens": 7, "num_gpu_blocks_override": 30, "max_model_len": 90}
+    tight = load(chat_model[0], skip_tokenizer_init=False, max_num_seqs=4, **cramped)
+    tight.engine.max_in_flight = in_flight
+    assert tokens_of(tight.generate(prompts, params)) == expected
+    assert tight.engine.load.preemptions > 0
+    assert_idle(tight)
+
+
+@pytest.mark.parametrize("filler", [" ", "\n", "7"])
+def test_a_model_stuck_on_whitespace_or_digits_still_closes_its_value(llm, filler):
+    schema = {"type": "array", "items": {"type": "number"}, "minItems": 1, "maxItems": 1}
+    choice = llm.generate("go", under({"json": schema}, logit_bias=favouring(llm, filler)))[0].outputs[0]
+    assert choice.finish_reason == "stop" and len(json.loads(choice.text)) == 1 and filler * 30 in choice.text
+
+
+def test_digits_within_a_string_are_not_cut_short(llm):
+    params = under({"json": {"type": "string", "maxLength": 50}}, logit_bias=favouring(llm, "7"))
+    assert json.loads(llm.generate("go", params)[0].outputs[0].text) == "7" * 50
+
+
+@pytest.mark.parametrize("thinking, start", [("on", ""), ("model's choice", "<think>")])
+def test_the_grammar_binds_where_reasoning_ends(llm, thinking, start):
+    bias = favouring(llm, "<think>", 9) | favouring(llm, "</think>", 4) | favouring(llm, "</s>", 100)
+    params = under({"choice": ["yes", "no"]}, logit_bias=bias)
+    (output,) = llm.chat([{"role": "user", "content": "?"}], params, chat_template_kwargs={"thinking": thinking})
+    reasoning, answer = output.outputs[0].text.split("</think>")
+    assert reasoning.startswith(start) and len(reasoning) > len(start) and answer in ("yes", "no")
+
+
+@pytest.mark.parametrize(
+    "constraint, cause",
+    [
+        ({"json": "{"}, "not valid"),
+        ({"json": {"type": "strin"}}, "strin"),
+        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"$ref": "file:///no/such/schema.json"}}, "does not fetch"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"regex": "(a"}, "unclosed"),
+        ({"regex": 7}, "regex"),
+        ({"regex": "a" * 2**20}, "limit"),
+        ({"choice": []}, "empty"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+    ],
+)
+def test_a_bad_constraint_is_refused(llm, constraint, cause):
+    with pytest.raises(ValueError, match=cause):
+        llm.generate("go", under(constraint))
+    assert_idle(llm)
+
+
+def test_a_grammar_that_outgrows_its_limits_fails_openly_and_alone(llm, monkeypatch, caplog):
+    monkeypatch.setattr(grammars, "LLParserLimits", lambda **_: LLParserLimits(max_lexer_states=40))
+    failed, other = llm.generate(["go", "go"], [under({"regex": "[a-z]{300}"}), greedy(60)])
+    assert (failed.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
+    assert "grammar could not be followed" in caplog.text
+
+
+def test_a_slow_compile_delays_only_its_own_request(llm, monkeypatch):
+    release, compile_now, engine = threading.Event(), grammars.new_matcher, llm.engine
+    monkeypatch.setattr(grammars, "new_matcher", lambda *args: release.wait() and compile_now(*args))
+    (slow,) = llm._intake.open(Prompt([9]), under({"choice": ["slow"]}))
+    engine.add(slow.request)
+    try:
+        assert len(tokens_of(llm.generate("go", greedy(5)))[0]) == 5 and engine.load.waiting == 1
+    finally:
+        release.set()
+    while engine.has_work:
+        for update in engine.step():
+            slow.absorb(update)
+    assert slow.text == "slow"
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_max_tokens_0_scores_prompts_up_to_the_whole_context(chat_model, in_flight):
+    llm = load(chat_model[0], max_model_len=12, block_size=4, num_gpu_blocks_override=3, max_num_batched_tokens=5)
+    llm.engine.max_in_flight = in_flight
+    for output in llm.generate(random_prompts(1, 12, 6), SamplingParams(max_tokens=0, prompt_logprobs=0)):
+        prompt = output.prompt_token_ids
+        expected = [row[token] for row, token in zip(reference_logprobs(chat_model[1], prompt).tolist(), prompt[1:])]
+        scored = [entry[token].logprob for entry, token in zip(output.prompt_logprobs[1:], prompt[1:])]
+        assert scored == pytest.approx(expected, abs=1e-3)
+        assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([], "length")
+    assert_idle(llm)
