@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 HOPPER_SHARED_BYTES = 232_448
 
 
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen3-8b"])
+@pytest.mark.parametrize("shape", sorted(path.name for path in (ROOT / "benchmarks/shapes").iterdir()))
 def test_every_kernel_compiles_for_hopper_at_start_up_without_spills(shape):
     command = [
         sys.executable,

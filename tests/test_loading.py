@@ -57,6 +57,11 @@ def assert_loads_as(model, folder, **options):
             {},
             "'dynamic' is not supported",
         ),
+        ("deepseek-v3", {}, {"model.layers.1.mlp.experts.7.up_proj.weight": None}, r"lacks .*experts\.7\.up_proj"),
+        ("deepseek-v3", {}, {"model.layers.1.mlp.gate.e_score_correction_bias": None}, "lacks .*correction_bias"),
+        ("deepseek-v3", {"num_experts_per_tok": 9}, {}, "num_experts_per_tok"),
+        ("deepseek-v2", {"topk_method": "noaux_tc"}, {}, "noaux_tc"),
+        ("deepseek-v3.2", {}, {"model.layers.0.self_attn.indexer.wk.weight": None}, r"lacks .*indexer\.wk"),
         ("mistral", {"sliding_window": 100}, {}, "sliding_window"),
         (
             "qwen2",
@@ -98,6 +103,24 @@ def test_old_rope_keys(tiny, copy_of):
     scaling = {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
     old = {"rope_parameters": None, "rope_theta": 1000, "rope_scaling": scaling}
     assert_loads_as(tiny("qwen2")[1], copy_of("qwen2", old))
+
+
+def test_kimi_k2s_layout_with_a_draft_layer_and_code_that_must_not_run(tiny, copy_of):
+    config = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "trap.Config"}, "num_nextn_predict_layers": 1}
+    folder = copy_of("deepseek-v3", config, {"model.layers.2.eh_proj.weight": torch.zeros(3)})
+    (folder / "trap.py").write_text("raise SystemExit")
+    assert_loads_as(tiny("deepseek-v3")[1], folder)
+
+
+def test_qwens_published_name_for_the_expert_count(tiny, copy_of):
+    assert_loads_as(tiny("qwen3-moe")[1], copy_of("qwen3-moe", {"num_local_experts": None, "num_experts": 7}))
+
+
+@pytest.mark.parametrize("family, interleaved", [("deepseek-v3.2", False), ("glm-5", True)])
+def test_the_indexers_rope_style_is_pinned(tiny, copy_of, family, interleaved):
+    assert_loads_as(tiny(family)[1], copy_of(family, {"indexer_rope_interleave": interleaved}))
+    with pytest.raises(AssertionError):
+        assert_loads_as(tiny(family)[1], copy_of(family, {"indexer_rope_interleave": not interleaved}))
 
 
 def test_only_what_the_index_names_is_loaded(tiny, tmp_path):

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from support import tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, poison_cache, random_prompts
 from support.tiny_models import FAMILIES
+
+from headrace.layers import latent_attention
+from headrace.layers.cache_field import CacheField
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -35,3 +39,36 @@ def test_narrow_dtypes(tiny, dtype, tolerance):
     llm = load(folder, dtype=dtype, **CRAMPED)
     assert llm.engine.runner.cache.dtype == getattr(torch, dtype)
     assert_matches(model, llm.generate(random_prompts(30, 3), greedy(logprobs=0)), tolerance)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 32])
+def test_expanded_context_in_chunks_of_any_length(tiny, monkeypatch, chunk):
+    monkeypatch.setitem(latent_attention.EXPANDED_KEYS, "cpu", chunk)
+    folder, model = tiny("deepseek-v3")
+    llm = load(folder, max_num_batched_tokens=101)
+    assert_matches(model, llm.generate(random_prompts(230, 33, 1), greedy(2, logprobs=3, prompt_logprobs=0)))
+
+
+def test_sparse_equals_dense_up_to_top_k_and_no_further(tiny, tmp_path):
+    folder, _ = tiny("deepseek-v3.2")
+    tiny_models.save("deepseek-v3.2", tmp_path, index_topk=100)
+    prompt, params = random_prompts(12), greedy(1, prompt_logprobs=0)
+    sparse, dense = (load(each).generate(prompt, params)[0].prompt_logprobs[1:] for each in (folder, tmp_path))
+    gaps = [abs(one[token].logprob - other[token].logprob) for one, other in zip(sparse, dense) for token in one]
+    assert max(gaps[:10]) < 1e-5 < gaps[10]
+
+
+@pytest.mark.parametrize("family", ["deepseek-v2-lite", "glm-5"])
+def test_the_new_layout_is_the_only_copy_of_the_weights(tiny, family):
+    def storages(value, found):
+        if isinstance(value, torch.Tensor):
+            found[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
+        elif not isinstance(value, CacheField):
+            for part in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
+                storages(part, found)
+        return found
+
+    folder, model = tiny(family)
+    rope_table = 4 * 8 * model.config.qk_rope_head_dim
+    held = sum(storages(load(folder, max_model_len=8).engine.runner.model, {}).values())
+    assert held == sum(tensor.nbytes for tensor in model.state_dict().values()) + rope_table

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import transformers
-from support import REAL_MODEL
+from support import REAL_EXPERT_MODEL, REAL_MODEL
 from support.reference import assert_idle, assert_matches, greedy
 
 from headrace import LLM, SamplingParams
@@ -93,9 +93,16 @@ def test_a_bad_conversation_is_refused_by_its_cause(llm, messages, options, caus
         llm.chat(messages, **options)
 
 
-def test_chat_command_answers_a_prompt():
-    result = headrace("chat", "--prompt", QUESTION[0]["content"], "--max-tokens", "12")
+@pytest.mark.parametrize("model", [[], [REAL_EXPERT_MODEL]])
+def test_chat_command_answers_a_prompt(model):
+    result = headrace("chat", *model, "--prompt", QUESTION[0]["content"], "--temperature", "0", "--max-tokens", "12")
     assert result.returncode == 0 and "Paris" in result.stdout
+
+
+def test_the_real_expert_model_matches_transformers():
+    with LLM(REAL_EXPERT_MODEL, dtype="float32", device="cpu", max_num_batched_tokens=50) as llm:
+        outputs = llm.chat(QUESTION, greedy(8, logprobs=5, prompt_logprobs=0))
+    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(REAL_EXPERT_MODEL, dtype=torch.float32), outputs)
 
 
 def test_interactive_chat_remembers_earlier_turns():

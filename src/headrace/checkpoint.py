@@ -8,14 +8,13 @@ from typing import Any
 
 from headrace.config import EngineConfig
 
-# Architecture -> transformers' configuration class, which fills defaults and unifies old and new keys.
-CONFIG_CLASSES = {
-    "LlamaForCausalLM": "LlamaConfig",
-    "MistralForCausalLM": "MistralConfig",
-    "Qwen2ForCausalLM": "Qwen2Config",
-    "Qwen3ForCausalLM": "Qwen3Config",
-    "GraniteForCausalLM": "GraniteConfig",
-}
+ARCHITECTURES = [
+    f"{family}ForCausalLM"
+    for family in (
+        *("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe"),
+        *("DeepseekV2", "DeepseekV3", "DeepseekV32", "GlmMoeDsa"),
+    )
+]
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
@@ -107,14 +106,14 @@ class Checkpoint:
 
         raw = self._read_json("config.json")
         architecture = str((raw.get("architectures") or ["(none given)"])[0])
-        if architecture not in CONFIG_CLASSES:
-            raise ValueError(
-                f"the architecture {architecture} is not supported; these are: {', '.join(CONFIG_CLASSES)}"
-            )
+        if architecture not in ARCHITECTURES:
+            raise ValueError(f"the architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}")
         if quantization := raw.get("quantization_config"):
             raise ValueError(f"quantised checkpoints are not supported: {quantization.get('quant_method')}")
+        # It fills in defaults and unifies old and new keys. Kimi K2 has V3's, under a model_type of its own.
+        config_class = getattr(transformers, architecture.replace("ForCausalLM", "Config"))
         raw.pop("model_type", None)
         try:
-            return architecture, getattr(transformers, CONFIG_CLASSES[architecture])(**raw)
+            return architecture, config_class(**raw)
         except Exception as error:  # Its validators raise classes of their own.
             raise ValueError(f"config.json of {self.options.model} is not valid: {error}") from error

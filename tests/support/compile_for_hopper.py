@@ -54,7 +54,7 @@ def serve_odd_sizes(runner):
     """Steps of sizes that start-up never saw, run eagerly."""
     scheduler = Scheduler(num_pages=4096, page_size=64, max_seqs=runner.max_seqs, max_tokens=runner.max_tokens)
     device.download = lambda tensors, _: None
-    for index, lengths in enumerate([[1], [37], [3, 1, 1100], [20_001], [5] * 37, [1] * 7]):
+    for index, lengths in enumerate([[1], [37], [700], [3000], [3, 1, 1100], [20_001], [5] * 37, [1] * 7]):
         for offset, length in enumerate(lengths):
             scheduler.add(Request(100 * index + offset, bytes([index, offset, 0, 0]) * length, max_tokens=2))
         with compile_only():

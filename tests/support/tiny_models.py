@@ -29,6 +29,25 @@ _GRANITE = {
     "logits_scaling": 2.0,
 }
 
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_DEEPSEEK = _EXPERTS | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    **_rope("yarn", factor=16.0, original_max_position_embeddings=32, mscale=0.9, mscale_all_dim=0.7),
+}
+# With few index heads, scores tie at zero, and transformers breaks ties arbitrarily.
+_SPARSE = _DEEPSEEK | {"index_topk": 10, "index_n_heads": 30, "index_head_dim": 20}
+_GLM = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "n_group": 1, "topk_group": 1}
+
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": True}),
     "llama3": ("Llama", {"attention_bias": True, "mlp_bias": True, **_LLAMA3}),
@@ -36,6 +55,14 @@ FAMILIES = {
     "qwen2": ("Qwen2", _rope("yarn", factor=16.0, original_max_position_embeddings=32)),
     "qwen3": ("Qwen3", {"head_dim": 24}),
     "granite": ("Granite", _GRANITE),
+    "qwen3-moe": ("Qwen3Moe", _EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "granite-moe": ("GraniteMoe", _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "deepseek-v2-lite": ("DeepseekV2", _DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2}),
+    "deepseek-v2": ("DeepseekV2", _DEEPSEEK | {"topk_method": "group_limited_greedy", "attention_bias": True}),
+    "deepseek-v3": ("DeepseekV3", _DEEPSEEK),
+    "deepseek-v3-half-split": ("DeepseekV3", _DEEPSEEK | {"rope_interleave": False, "norm_topk_prob": False}),
+    "deepseek-v3.2": ("DeepseekV32", _SPARSE),
+    "glm-5": ("GlmMoeDsa", _SPARSE | _GLM | _rope("default")),
 }
 
 

@@ -24,3 +24,13 @@ def rope_table(config: Any, max_len: int, device: torch.device) -> Tensor:
         frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     angles = torch.arange(max_len, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
     return torch.cat([angles.cos(), angles.sin()], 1).mul_(gain)
+
+
+def to_half_split(rows: Tensor, head_width: int, first: int, count: int) -> Tensor:
+    """Reorder each head's `count` RoPE rows, from `first` on, to the even ones and then the odd ones.
+
+    Done to queries and keys alike, half-split RoPE then gives the products that adjacent-pair RoPE would.
+    """
+    order = torch.arange(head_width)
+    order[first : first + count] = order[first : first + count].view(-1, 2).T.flatten()
+    return rows.unflatten(0, (-1, head_width)).index_select(1, order.to(rows.device)).flatten(0, 1)

@@ -33,14 +33,20 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.source
 
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def read_into(self, name: str, out: Tensor) -> None:
+        self.source.read_into(self.prefix + name, out)
+
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.stack({name: shape[0]}, *shape[1:], dtype=dtype)
 
     def stack(self, rows: dict[str, int], *columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """The named tensors, one above another, read straight into place."""
-        out = torch.empty(sum(rows.values()), *columns, dtype=dtype or self.dtype, device=self.device)
+        out = self.empty(sum(rows.values()), *columns, dtype=dtype)
         for name, part in zip(rows, out.split(list(rows.values()))):
-            self.source.read_into(self.prefix + name, part)
+            self.read_into(name, part)
         return out
 
     def norm(self, name: str, width: int, eps: float) -> Norm:

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.checkpoint import Checkpoint
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
-from headrace.models import llama
+from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
 from headrace.models.sources import open_weights
 from headrace.progress import progress_bar
@@ -21,6 +21,12 @@ FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
     "Qwen2ForCausalLM": partial(llama.build, qkv_bias=True),
     "Qwen3ForCausalLM": partial(llama.build, qk_norm=True),
     "GraniteForCausalLM": partial(llama.build, granite=True),
+    "Qwen3MoeForCausalLM": partial(llama.build, qk_norm=True, mlp=llama.qwen_experts),
+    "GraniteMoeForCausalLM": partial(llama.build, granite=True, mlp=llama.granite_experts),
+    "DeepseekV2ForCausalLM": partial(deepseek.build, v2=True),
+    "DeepseekV3ForCausalLM": deepseek.build,
+    "DeepseekV32ForCausalLM": partial(deepseek.build, sparse=True),
+    "GlmMoeDsaForCausalLM": partial(deepseek.build, sparse=True, glm=True),
 }
 
 

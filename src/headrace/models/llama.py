@@ -1,13 +1,34 @@
-"""Llama, and the families that differ from it only in details: Mistral, Qwen2, Qwen3 and Granite."""
+"""Llama, and the families that differ from it only in details: Mistral, Qwen and Granite, with experts too."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from headrace.layers.attention import Attention
+from headrace.layers.experts import Experts
 from headrace.layers.projection import GatedMlp
 from headrace.layers.weights import Weights
 from headrace.models.decoder import Decoder, Multipliers, Sublayer
+from headrace.ops import Gating
+
+
+def dense_mlp(weights: Weights, config: Any, index: int) -> Sublayer:
+    return GatedMlp(weights / "mlp", config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False))
+
+
+def qwen_experts(weights: Weights, config: Any, index: int) -> Sublayer:
+    if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
+        return dense_mlp(weights, config, index)
+    gating = Gating(config.num_experts_per_tok, renormalise=config.norm_topk_prob)
+    return Experts.load(weights / "mlp", config.num_experts, config.hidden_size, config.moe_intermediate_size, gating)
+
+
+def granite_experts(weights: Weights, config: Any, index: int) -> Sublayer:
+    # A softmax over the chosen logits equals the whole softmax, renormalised over the chosen.
+    gating = Gating(config.num_experts_per_tok, renormalise=True)
+    sizes = config.num_local_experts, config.hidden_size, config.intermediate_size
+    return Experts.load_stacked(weights / "block_sparse_moe", *sizes, gating)
 
 
 def build(
@@ -15,6 +36,7 @@ def build(
     config: Any,
     rope: Tensor,
     *,
+    mlp: Callable[[Weights, Any, int], Sublayer] = dense_mlp,
     qk_norm: bool = False,
     qkv_bias: bool = False,
     granite: bool = False,
@@ -32,8 +54,7 @@ def build(
             qkv_bias=qkv_bias or out_bias,
             out_bias=out_bias,
         )
-        mlp_bias = getattr(config, "mlp_bias", False)
-        return attention, GatedMlp(weights / "mlp", config.hidden_size, config.intermediate_size, mlp_bias)
+        return attention, mlp(weights, config, index)
 
     if not granite:
         return Decoder(weights, config, block)

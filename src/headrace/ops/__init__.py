@@ -2,26 +2,48 @@
 
 from headrace.ops.attention import GqaSpec, gqa_attention
 from headrace.ops.dispatch import kernels_in_use, using_kernels
+from headrace.ops.experts import ExpertWeights, pack_experts, run_experts
+from headrace.ops.indexer import IndexerSpec, lightning_index
+from headrace.ops.mla_absorbed import Absorbed, absorbed_attention, choose_absorbed
+from headrace.ops.mla_expanded import expanded_attention
+from headrace.ops.mla_preprocess import MlaQueries, MlaWeights, head_linear, mla_preprocess
 from headrace.ops.norm import Norm, add_rms_norm, rms_norm
 from headrace.ops.projection import linear, pack_weight, take_rows
+from headrace.ops.routing import Gating, Routes, route
 from headrace.ops.rows import Rows
 from headrace.ops.sampling import sample
 from headrace.ops.step import Step, StepShape, build_step, pack_batch
 
 __all__ = [
+    "Absorbed",
+    "ExpertWeights",
+    "Gating",
     "GqaSpec",
+    "IndexerSpec",
+    "MlaQueries",
+    "MlaWeights",
     "Norm",
+    "Routes",
     "Rows",
     "Step",
     "StepShape",
+    "absorbed_attention",
     "add_rms_norm",
     "build_step",
+    "choose_absorbed",
+    "expanded_attention",
     "gqa_attention",
+    "head_linear",
     "kernels_in_use",
+    "lightning_index",
     "linear",
+    "mla_preprocess",
     "pack_batch",
+    "pack_experts",
     "pack_weight",
     "rms_norm",
+    "route",
+    "run_experts",
     "sample",
     "take_rows",
     "using_kernels",

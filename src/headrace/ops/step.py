@@ -52,6 +52,7 @@ class Step:
     # Host copies of each request's first position and token count. Empty in a graph, which replays for any.
     starts: list[int]
     counts: list[int]
+    chosen: Tensor | None = None  # the latest indexer's choice, for the layers that share it
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, derive: Callable[..., T], *args: Hashable) -> T:

@@ -8,16 +8,21 @@ _SAMPLING = Sampling(temperature=1.0)
 
 
 def heaviest_plans(tokens: int, max_seqs: int, max_len: int, page_size: int) -> list[Plan]:
-    """The longest prompts, then the widest batch, each with every kind of logprob."""
-    longest = max(max_len - 1, 1)
-    prompts = [min(longest, tokens - first) for first in range(0, tokens, longest)][:max_seqs]
-    batches = sorted(prompts), [1] * min(max_seqs, tokens)
-    return [_plan(counts, longest, page_size) for counts in batches]
+    """Between them they take every path: long extends, the widest batch of short ones, and a fresh prompt."""
+    longest, widest = max(max_len - 1, 1), min(max_seqs, tokens)
+    long_extends = sorted(min(longest, tokens - first) for first in range(0, tokens, longest)[:max_seqs])
+    batches = (
+        (long_extends, _CONTEXT),
+        ([min(tokens // widest, longest)] * widest, 4096),
+        ([min(tokens, longest, 512)], 0),
+    )
+    return [
+        _plan(counts, [min(context, longest - count) for count in counts], page_size) for counts, context in batches
+    ]
 
 
-def _plan(counts: list[int], longest: int, page_size: int) -> Plan:
+def _plan(counts: list[int], starts: list[int], page_size: int) -> Plan:
     rows = list(range(len(counts)))
-    starts = [min(_CONTEXT, longest - count) if count > 1 else 0 for count in counts]
     plan = Plan(rows, starts, counts, [0] * len(rows), counts.count(1), sum(counts), all_argmax=False)
     for row, start, count in zip(rows, starts, counts):
         end = start + count

@@ -7,11 +7,13 @@ from headrace.ops.kernels.attention_parts import (
     LOG2_E,
     cache_offsets,
     finish_item,
+    load_columns,
     load_rotated,
     paged_stages,
     slot_offset,
     split_scratch,
     start_softmax,
+    tile_offsets,
     tile_rows,
     update_softmax,
 )
@@ -63,17 +65,12 @@ def _attend_keys(
     top, total, acc, q, last_visible, cache, pages, start, end, scale,
     WIDTH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
-    d = tl.arange(0, q.shape[1])[None, :]
     for first in range(start, end, KEYS):
         position = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
         live = position < end if CAUSAL else tl.full((KEYS,), True, tl.int1)
-        if PAGE % KEYS == 0:
-            at = cache_offsets(pages, first, True, PAGE, PAGE_STRIDE, 2 * WIDTH) + tl.arange(0, KEYS) * (2 * WIDTH)
-        else:
-            at = cache_offsets(pages, position, live, PAGE, PAGE_STRIDE, 2 * WIDTH)
-        # Values are masked too: unwritten memory may hold NaN, and zero times NaN is NaN.
-        keys = tl.load(cache + at[:, None] + d, live[:, None] & (d < WIDTH), other=0.0)
-        values = tl.load(cache + at[:, None] + WIDTH + d, live[:, None] & (d < WIDTH), other=0.0)
+        at = tile_offsets(pages, first, live, PAGE, PAGE_STRIDE, 2 * WIDTH)
+        keys = load_columns(cache + at, live, WIDTH, q.shape[1])
+        values = load_columns(cache + at + WIDTH, live, WIDTH, q.shape[1])
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
         if CAUSAL:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
@@ -108,9 +105,7 @@ def _gqa_attention(
                 _cache_token(token_qkv, kv_head + one, one == 0, k_gain, eps, angles, to, HEADS, KV_HEADS, WIDTH, BLOCK)
             tl.debug_barrier()  # The loop reads that key back.
         else:
-            d = tl.arange(0, BLOCK)[None, :]
-            at = ((first_token + token) * HEADS + head) * WIDTH
-            q = tl.load(source + at[:, None] + d, live[:, None] & (d < WIDTH), other=0.0)
+            q = load_columns(source + ((first_token + token) * HEADS + head) * WIDTH, live, WIDTH, BLOCK)
         top, total, acc = start_softmax(ROWS, BLOCK)
         last_visible = tl.minimum(position + token, end - 1)
         if not DECODE:  # Keys that every query sees need no mask.

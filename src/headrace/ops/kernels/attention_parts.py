@@ -32,6 +32,36 @@ def cache_offsets(pages, positions, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.co
 
 
 @triton.jit
+def tile_offsets(pages, first, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    """For a tile of consecutive positions that starts on a multiple of its size."""
+    lane = tl.arange(0, live.shape[0])
+    if tl.constexpr(PAGE) % live.shape[0] == 0:
+        offsets = cache_offsets(pages, first, True, PAGE, PAGE_STRIDE, WIDTH) + lane * WIDTH
+    else:
+        offsets = cache_offsets(pages, first + lane, live, PAGE, PAGE_STRIDE, WIDTH)
+    return offsets
+
+
+@triton.jit
+def load_columns(starts, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Rows from the pointers `starts`, padded with zeros: a masked-out NaN would survive a zero weight."""
+    d = tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + d, live[:, None] & (d < WIDTH), other=0.0)
+
+
+@triton.jit
+def rotate_into(destinations, sources, angles, live, WIDTH: tl.constexpr, HALF_BLOCK: tl.constexpr):
+    """RoPE from one vector of row pointers to another, each row with its own angles."""
+    HALF: tl.constexpr = WIDTH // 2
+    x = load_columns(sources, live, HALF, HALF_BLOCK).to(tl.float32)
+    y = load_columns(sources + HALF, live, HALF, HALF_BLOCK).to(tl.float32)
+    cos, sin = load_columns(angles, live, HALF, HALF_BLOCK), load_columns(angles + HALF, live, HALF, HALF_BLOCK)
+    d = tl.arange(0, HALF_BLOCK)[None, :]
+    tl.store(destinations[:, None] + d, x * cos - y * sin, live[:, None] & (d < HALF))
+    tl.store(destinations[:, None] + HALF + d, y * cos + x * sin, live[:, None] & (d < HALF))
+
+
+@triton.jit
 def slot_offset(slot, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
     return (slot // PAGE).to(tl.int64) * PAGE_STRIDE + slot % PAGE * WIDTH
 

@@ -38,6 +38,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """Every kernel takes `PDL`, and must call `wait_for_inputs` before it touches anything but weights."""
     if pdl := hardware().has_pdl:
         options["launch_pdl"] = True
+    else:
+        options.pop("maxnreg", None)  # Register budgets are chosen for Hopper.
     kernel.run(*args, grid=grid, warmup=_compile_only.get(), PDL=pdl, **options)
 
 

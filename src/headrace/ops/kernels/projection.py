@@ -22,8 +22,8 @@ def _linear(
     N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes ROWS rows of the weight and all the tokens."""
-    tile, token = tl.program_id(0), tl.arange(0, TOKENS)
+    """Each program takes ROWS rows of the weight and TOKENS tokens."""
+    tile, token = tl.program_id(0), tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     rows = weight_rows(tile, N, ROWS, GATED)
     if TOKENS == 1:
         first_weights = stream_weights(weight + rows * K, 0, K, BLOCK_K)
@@ -92,14 +92,14 @@ def linear(
     if out is None:
         out = x.new_empty(tokens, n)
     # Every program reads all the tokens, so past a few dozen cuBLAS wins unless launches dominate.
-    if tokens > (64 if weight.nbytes <= 2**24 else 32):
+    if tokens > (64 if weight.nbytes <= 2**24 else 32) and out.dtype == x.dtype:
         return _large_linear(x, weight, bias, gated, scale, residual, out)
-    block = 1 if tokens == 1 else padded(tokens)
+    block = 1 if tokens == 1 else min(padded(tokens), 64)
     tiling = vector_tiling(rows, k) if tokens == 1 else _batch_tiling(block, rows, k, x.itemsize)
     gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     launch(
-        _linear, (cdiv(rows, tiling["ROWS"]),), x, weight, bias, gain, residual, out, eps, float(scale), tokens,
-        N=n, K=k, X_STRIDE=x.stride(0), GATED=gated, TOKENS=block, **tiling,
+        _linear, (cdiv(rows, tiling["ROWS"]), cdiv(tokens, block)), x, weight, bias, gain, residual, out, eps,
+        float(scale), tokens, N=n, K=k, X_STRIDE=x.stride(0), GATED=gated, TOKENS=block, **tiling,
     )  # fmt: skip
     return out
 

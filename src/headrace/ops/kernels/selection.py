@@ -21,7 +21,7 @@ def _from_key(key):
 
 
 @triton.jit
-def count_at_least(values, n, bound, BLOCK: tl.constexpr):
+def _count_at_least(values, n, bound, BLOCK: tl.constexpr):
     counts = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, n, BLOCK):
         at = first + tl.arange(0, BLOCK)
@@ -48,7 +48,7 @@ def top_k_bound(values, n, k, BLOCK: tl.constexpr):
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
     high, middle = tl.where(n <= BLOCK, low, highest), low
     while low < high:
-        count = count_at_least(values, n, _from_key(middle), BLOCK)
+        count = _count_at_least(values, n, _from_key(middle), BLOCK)
         low = tl.where(count >= k, middle, low)
         high = tl.where(count == k, middle, tl.where(count > k, high, tl.maximum(middle - 1, low)))
         middle = (low + high + 1) >> 1

@@ -29,6 +29,7 @@ class Cut(NamedTuple):
     target_items: int  # Keys are split until there are about this many items,
     shortest_part: int  # but into parts no shorter than this.
     most_keys: int = UNBOUNDED
+    requests: int = UNBOUNDED  # Later requests are left out.
 
     @property
     def scratch_slots(self) -> int:
@@ -120,7 +121,8 @@ def plan_work(step: Step, cut: Cut) -> WorkList:
     items = step.slots.new_empty(tiles + cut.target_items, ITEM_WORDS.value)
     arrivals = torch.empty(cut.scratch_slots, cut.head_tiles, dtype=torch.int32, device=items.device)
     launch(
-        _plan_work, (len(items),), step.query_starts, step.lengths, items, arrivals, shape.requests, *cut,
+        _plan_work, (len(items),), step.query_starts, step.lengths, items, arrivals,
+        min(shape.requests, cut.requests), *cut[:-1],
         REQUESTS=512 if shape.requests <= 512 else padded(shape.requests),
     )  # fmt: skip
     return WorkList(items, arrivals)

@@ -1,0 +1,90 @@
+"""DeepSeek's multi-head latent attention, dense or sparse."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace import ops
+from headrace.layers.cache_field import CacheField
+from headrace.layers.indexer import Indexer
+from headrace.layers.projection import Projection
+from headrace.layers.rope import to_half_split
+from headrace.layers.weights import Weights
+
+LATENT_EPS = 1e-6  # transformers' value, whatever rms_norm_eps says
+EXPANDED_KEYS = {"cpu": 2048, "gpu": 16_384}  # keys expanded at a time: a gibibyte at DeepSeek-V3's sizes
+
+
+class LatentAttention:
+    def __init__(
+        self, weights: Weights, config: Any, rope: Tensor, interleaved: bool, top_k: int | None, indexer: Indexer | None
+    ) -> None:
+        """A sparse layer without an indexer uses the choice of the last layer that has one."""
+        self.indexer, self.top_k = indexer, top_k
+        self.weights = _lay_out(weights, config, rope, interleaved, indexer)
+        heads, value, latent = self.weights.value_up.shape
+        self.out = Projection.load(weights, {"o_proj": config.hidden_size}, heads * value, config.attention_bias)
+        self.scale = _softmax_scale(config)
+        self.widths = latent, config.qk_nope_head_dim + value
+        self.chunk = EXPANDED_KEYS["cpu" if weights.device.type == "cpu" else "gpu"]
+        self.cache = CacheField(1, latent + rope.shape[1])
+        self.cache_fields = [self.cache, indexer.cache] if indexer else [self.cache]
+
+    def __call__(self, h: Tensor, norm: ops.Norm, scale: float, step: ops.Step) -> Tensor:
+        weights, cache = self.weights, self.cache.pages
+        absorbed = step.shared(ops.choose_absorbed, *self.widths, self.top_k)
+        q = ops.mla_preprocess(h, norm, weights, cache, step, absorbed.tokens)
+        if self.indexer:
+            step.chosen = self.indexer(q, step, absorbed)
+        values = h.new_empty(len(h), *weights.value_up.shape[:2])
+        if absorbed.tokens:
+            latents = ops.absorbed_attention(q, cache, self.scale, step, absorbed.requests, step.chosen)
+            ops.head_linear(latents, weights.value_up, values[: absorbed.tokens])
+        if absorbed.tokens < len(h):
+            ops.expanded_attention(q, cache, weights, self.scale, step, absorbed.requests, self.chunk, values)
+        return self.out(values.flatten(1), residual=h, scale=scale)
+
+
+def _softmax_scale(config: Any) -> float:
+    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
+        scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
+    return scale
+
+
+def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, indexer: Indexer | None) -> ops.MlaWeights:
+    hidden, heads, q_rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
+    latent, nope, rope_width = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+
+    def reordered(rows: Tensor, head_width: int) -> Tensor:
+        return to_half_split(rows, head_width, head_width - rope_width, rope_width) if interleaved else rows
+
+    query_name = "q_b_proj.weight" if q_rank else "q_proj.weight"
+    queries = reordered(weights.take(query_name, heads * (nope + rope_width), q_rank or hidden), nope + rope_width)
+    down = [
+        weights.take("q_a_proj.weight", q_rank, hidden) if q_rank else queries,
+        reordered(weights.take("kv_a_proj_with_mqa.weight", latent + rope_width, hidden), latent + rope_width),
+    ]
+    up = [queries]
+    if indexer:
+        index_down, index_up = indexer.projections(weights / "indexer", config)
+        down, up = [*down, index_down], [*up, index_up]
+    bias = None
+    if config.attention_bias:
+        biases = [queries.new_zeros(len(rows)) for rows in down]
+        biases[0] = weights.take("q_a_proj.bias", q_rank) if q_rank else biases[0]
+        biases[1] = reordered(weights.take("kv_a_proj_with_mqa.bias", latent + rope_width), latent + rope_width)
+        bias = torch.cat(biases)
+    kv_up = weights.take("kv_b_proj.weight", heads * (nope + config.v_head_dim), latent).unflatten(0, (heads, -1))
+    return ops.MlaWeights(
+        down=ops.pack_weight(torch.cat(down)),
+        down_bias=bias,
+        q_norm=weights.norm("q_a_layernorm", q_rank, LATENT_EPS) if q_rank else None,
+        q_up=ops.pack_weight(torch.cat(up)) if q_rank else None,
+        kv_norm=weights.norm("kv_a_layernorm", latent, LATENT_EPS),
+        key_up=kv_up[:, :nope].mT.clone(memory_format=torch.contiguous_format),
+        value_up=kv_up[:, nope:].clone(memory_format=torch.contiguous_format),
+        rope=rope,
+    )

@@ -1,0 +1,63 @@
+"""The lightning indexer, which chooses the tokens that each query of sparse attention may see."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.ops.dispatch import Op
+from headrace.ops.latent_parts import read_cache, write_cache
+from headrace.ops.mla_absorbed import Absorbed
+from headrace.ops.norm import Norm
+from headrace.ops.rope import rotate
+from headrace.ops.step import Step
+
+_SCORES_AT_ONCE = 2**24
+
+
+class IndexerSpec(NamedTuple):
+    top_k: int
+    key_norm: Norm  # a LayerNorm
+    rope: Tensor  # covers the first dimensions of a head
+
+
+@Op
+def lightning_index(
+    queries: Tensor, inputs: Tensor, cache: Tensor, spec: IndexerSpec, step: Step, absorbed: Absorbed
+) -> Tensor:
+    """Caches every token's index key, and returns the slots chosen for the absorbed tokens: [tokens, top_k].
+
+    `queries` is [tokens, heads * width] and `inputs` is [tokens, key | a weight for each head]. A query at
+    position p gets min(top_k, p + 1) slots in order of position, then -1. Of equal scores the earliest wins.
+    """
+    width, size, norm = cache.shape[3], cache.shape[2], spec.key_norm
+    keys = F.layer_norm(inputs[:, None, :width], (width,), norm.weight, norm.bias, norm.eps)
+    write_cache(cache, step, _rotate_start(keys, spec.rope, step)[:, 0])
+    queries, weights = _rotate_start(queries.unflatten(1, (-1, width)), spec.rope, step), inputs[:, None, width:]
+    chosen = step.slots.new_full((absorbed.tokens, spec.top_k), -1)
+    for span in list(step.spans())[: absorbed.requests]:
+        keys = read_cache(cache, step, span.request, 0, span.end).float()
+        positions = torch.arange(span.end, device=keys.device)
+        slots = (step.page_table[span.request, positions // size] * size + positions % size).int()
+        tile = max(_SCORES_AT_ONCE // (span.end * queries.shape[1]), 1)
+        for first in range(span.tokens.start, span.tokens.stop, tile):
+            tokens = slice(first, min(first + tile, span.tokens.stop))
+            # The paper's constant factor is left out: it cannot change the order.
+            scores = (weights[tokens].float() @ (queries[tokens].float() @ keys.T).relu_())[:, 0]
+            for token, row in enumerate(scores, first):
+                best = _top_positions(row[: span.start + token - span.tokens.start + 1], spec.top_k)
+                chosen[token, : len(best)] = slots[best]
+    return chosen
+
+
+def _rotate_start(x: Tensor, table: Tensor, step: Step) -> Tensor:
+    return torch.cat([rotate(x[..., : table.shape[1]], table, step), x[..., table.shape[1] :]], -1)
+
+
+def _top_positions(scores: Tensor, k: int) -> Tensor:
+    # A NaN is chosen, so that it reaches the logits and the request fails openly.
+    scores = scores.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    bound = scores.topk(min(k, len(scores)), sorted=False).values.min()
+    above, tied = scores > bound, scores == bound
+    return (above | tied & (tied.cumsum(0) <= k - above.sum())).nonzero()[:, 0]

@@ -1,0 +1,57 @@
+"""Absorbed MLA: the up-projections move to the query and the output, so attention runs on the cached latents."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.ops.dispatch import Op
+from headrace.ops.latent_parts import attend, read_cache
+from headrace.ops.mla_preprocess import MlaQueries
+from headrace.ops.step import Step
+
+
+class Absorbed(NamedTuple):
+    """How many of a step's requests, and so of its tokens, take the absorbed form. They come first."""
+
+    requests: int
+    tokens: int
+
+
+def choose_absorbed(step: Step, latent: int, expanded: int, top_k: int | None) -> Absorbed:
+    """The cheapest division of a step, for heads whose key and value together are `expanded` wide."""
+    if not step.counts or not step.shape.prompts:
+        return Absorbed(step.shape.requests, step.shape.tokens)
+    spans = list(step.spans())
+    # Decodes gain nothing from expansion, and a sparse query has no keys in common with its neighbours.
+    least = max([step.shape.decodes, *(span.request + 1 for span in spans if top_k and span.end > top_k)])
+    savings = [absorption_saving(span.start, span.end, latent, expanded) for span in spans[least:]]
+    totals = [0, *accumulate(savings)]
+    requests = least + totals.index(max(totals))
+    return Absorbed(requests, sum(step.counts[:requests]))
+
+
+def absorption_saving(start: int, end: int, latent: int, expanded: int) -> int:
+    """Multiply-adds a head saves by absorbing; negative past about 170 new tokens on DeepSeek's sizes."""
+    pairs = (end - start) * (start + end) // 2
+    return start * latent * expanded - pairs * (2 * latent - expanded)
+
+
+@Op
+def absorbed_attention(
+    q: MlaQueries, cache: Tensor, scale: float, step: Step, requests: int, chosen: Tensor | None
+) -> Tensor:
+    """[absorbed tokens, heads, latent] for the first `requests`, over all earlier tokens or the `chosen` slots."""
+    out, latent = torch.empty_like(q.absorbed), q.absorbed.shape[2]
+    queries = torch.cat([q.absorbed, q.rope[: len(out)]], 2)
+    for span in list(step.spans())[:requests]:
+        if chosen is None:
+            rows = read_cache(cache, step, span.request, 0, span.end)
+            out[span.tokens] = attend(queries[span.tokens], rows, rows[:, :latent], scale, span.start)[0]
+            continue
+        for token, position in enumerate(range(span.start, span.end), span.tokens.start):
+            slots = chosen[token, : position + 1]
+            rows = cache[slots // cache.shape[2], 0, slots % cache.shape[2]]
+            out[token] = attend(queries[token, None], rows, rows[:, :latent], scale, position)[0][0]
+    return out
