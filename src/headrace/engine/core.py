@@ -21,7 +21,7 @@ class Engine:
 
         self.checkpoint, options = checkpoint, checkpoint.options
         self.runner = Runner(checkpoint)
-        num_pages = self.runner.start()
+        self.num_pages = num_pages = self.runner.start()
         self._new_scheduler = partial(
             Scheduler,
             num_pages=num_pages,
@@ -56,11 +56,11 @@ class Engine:
         return load
 
     def describe(self) -> str:
-        runner, pages = self.runner, self.scheduler.pages.size
+        runner, tokens = self.runner, self.num_pages * self.checkpoint.options.block_size
         return (
             f"{str(runner.dtype).removeprefix('torch.')} on {runner.device} with "
             f"{'Triton kernels' if runner.use_kernels else 'PyTorch ops'}, "
-            f"a cache of {pages * self.scheduler.page_size:,} tokens, a context of {self.max_model_len:,}"
+            f"a cache of {tokens:,} tokens, a context of {self.max_model_len:,}"
         )
 
     def add(self, request: Request) -> None:

@@ -37,6 +37,7 @@ class Ping(Struct, tag=True):
 
 class Ready(Struct, tag=True):
     max_model_len: int
+    num_pages: int
     description: str
 
 
@@ -65,7 +66,7 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
         with suppress(ValueError):  # A request that needs it is refused with the same error.
             vocabulary_of(checkpoint)  # It holds the GIL, so it would stall other requests later.
         gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
-        channel.send(Ready(engine.max_model_len, engine.describe()))
+        channel.send(Ready(engine.max_model_len, engine.num_pages, engine.describe()))
         while True:
             _take_a_turn(engine, channel)
     except ConnectionError:
