@@ -136,8 +136,8 @@ def test_only_what_the_index_names_is_loaded(tiny, tmp_path):
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     shutil.copy(tiny("qwen2")[0] / "config.json", tmp_path)
-    model = load(tmp_path, load_format="dummy").engine.runner.model
-    assert model.embedding.std() == pytest.approx(0.02, rel=0.05) and (model.final_norm.weight == 1).all()
+    model = load(tmp_path, load_format="dummy").engine.ranks.runner.model
+    assert model.vocabulary.embedding.std() == pytest.approx(0.02, rel=0.05) and (model.norms[-1].weight == 1).all()
 
 
 def test_a_missing_tokenizer_is_named(tiny):

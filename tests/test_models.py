@@ -29,7 +29,7 @@ def test_tiny_pages_odd_chunks_and_preemption(tiny, family):
     llm.engine.max_in_flight = 2
     poison_cache(llm)
     assert_matches(model, llm.generate(random_prompts(18, 1, 35, 4, 60), greedy(25, logprobs=3, prompt_logprobs=1)))
-    assert llm.engine.scheduler.preemptions > 0
+    assert llm.engine.load.preemptions > 0
     assert_idle(llm)
 
 
@@ -37,7 +37,7 @@ def test_tiny_pages_odd_chunks_and_preemption(tiny, family):
 def test_narrow_dtypes(tiny, dtype, tolerance):
     folder, model = tiny("llama3")
     llm = load(folder, dtype=dtype, **CRAMPED)
-    assert llm.engine.runner.cache.dtype == getattr(torch, dtype)
+    assert llm.engine.ranks.runner.cache.dtype == getattr(torch, dtype)
     assert_matches(model, llm.generate(random_prompts(30, 3), greedy(logprobs=0)), tolerance)
 
 
@@ -70,5 +70,5 @@ def test_the_new_layout_is_the_only_copy_of_the_weights(tiny, family):
 
     folder, model = tiny(family)
     rope_table = 4 * 8 * model.config.qk_rope_head_dim
-    held = sum(storages(load(folder, max_model_len=8).engine.runner.model, {}).values())
+    held = sum(storages(load(folder, max_model_len=8).engine.ranks.runner.model, {}).values())
     assert held == sum(tensor.nbytes for tensor in model.state_dict().values()) + rope_table

@@ -80,7 +80,7 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_under_preemption(tiny, ll
     cramped = load(tiny("llama3")[0], **CRAMPED)
     for engine in (llm, cramped):
         assert tokens_of(engine.generate([*random_prompts(9, 20, 3, seed=1), PROMPT], neighbours))[3] == alone
-    assert cramped.engine.scheduler.preemptions > 0
+    assert cramped.engine.load.preemptions > 0
 
 
 def test_choices_are_independent_and_repeatable(llm):
@@ -152,7 +152,7 @@ def test_logprob_ranks_and_totals(tiny, llm):
 def test_a_request_with_nan_logits_fails_alone(tiny, caplog):
     llm = load(tiny("llama3")[0], block_size=2)
     with torch.inference_mode():
-        llm.engine.runner.model.embedding[1] = torch.nan
+        llm.engine.ranks.runner.model.vocabulary.embedding[1] = torch.nan
     poisoned = {"prompt_token_ids": [9, 1, 9, 9, 9]}
     for _ in range(2):
         bad, good = llm.generate([poisoned, PROMPT], greedy(logprobs=1))

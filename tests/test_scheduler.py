@@ -10,7 +10,7 @@ from collections import deque
 import pytest
 
 from headrace.messages import FAILED, Request, StepResult
-from headrace.scheduler import Scheduler
+from headrace.scheduler import Replicas, Scheduler
 
 VOCAB = 3  # Small, so that prompts share prefixes by chance.
 
@@ -30,8 +30,8 @@ def expected_output(prompt, max_tokens, stops=()):
 
 
 class FakeDevice:
-    def __init__(self, page_size):
-        self.page_size, self.slots, self.rows = page_size, {}, {}
+    def __init__(self, page_size, ranks):
+        self.page_size, self.ranks, self.slots, self.rows = page_size, ranks, {}, {}
 
     def run(self, plan):
         kinds = [0 if count == 1 else 1 if start else 2 for start, count in zip(plan.starts, plan.counts)]
@@ -44,6 +44,7 @@ class FakeDevice:
     def _entry(self, row, start, count, last_page):
         tokens, pages = self.rows[row]
         pages[(start + count - 1) // self.page_size] = last_page
+        assert all(page % self.ranks == column % self.ranks for column, page in pages.items())
         state = 0
         for position in range(start + count):
             slot = pages[position // self.page_size], position % self.page_size
@@ -60,7 +61,11 @@ class Harness:
         self.scheduler = Scheduler(
             num_pages=pages, page_size=page_size, max_seqs=max_seqs, max_tokens=max_tokens, **options
         )
-        self.device, self.depth, self.results = FakeDevice(page_size), in_flight, deque()
+        self.device, self.depth, self.results = (
+            FakeDevice(page_size, options.get("context_ranks", 1)),
+            in_flight,
+            deque(),
+        )
         self.outputs, self.cached, self.finished, self.computed = [], {}, {}, 0
 
     def add(self, prompt, max_tokens=4, **settings):
@@ -98,9 +103,10 @@ class Harness:
 @pytest.mark.parametrize("seed", range(300))
 def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
     rng = random.Random(seed)
-    page_size = rng.randint(1, 4)
+    page_size, ranks = rng.randint(1, 4), rng.choice([1, 1, 2, 3])
     harness = Harness(
-        pages=-(-24 // page_size) + rng.choice([0, 2, 20]),
+        pages=-(-24 // (page_size * ranks)) + rng.choice([0, 2, 20]),
+        context_ranks=ranks,
         page_size=page_size,
         in_flight=rng.randint(1, 3),
         max_seqs=rng.randint(1, 6),
@@ -188,3 +194,12 @@ def test_eviction_takes_the_end_of_the_oldest_prefix_first():
     harness.cached_tokens([0] * 7)
     harness.cached_tokens([1] * 7)
     assert (harness.cached_tokens([1] * 7), harness.cached_tokens([0] * 7)) == (6, 4)
+
+
+def test_requests_go_to_the_replica_with_their_prefix_until_it_is_far_busier():
+    harnesses = [Harness(pages=999, page_size=64, max_tokens=999) for _ in range(2)]
+    harnesses[1].cached_tokens([1] * 200)
+    replicas = Replicas([harness.scheduler for harness in harnesses])
+    for request in range(10, 16):
+        replicas.add(Request(request, array("i", [1] * 200).tobytes(), 1))
+    assert [list(harness.scheduler.waiting) for harness in harnesses] == [[13, 15], [10, 11, 12, 14]]

@@ -117,7 +117,7 @@ def _bench(args: argparse.Namespace) -> None:
         timer = bench.Bench(llm, SamplingParams, llm.engine.checkpoint.config.vocab_size)
         timer.seconds([timer.prompt(16)], [1])
         results = {"model": args.model, "startup_s": round(time.perf_counter() - started, 1)}
-        on_cpu = llm.engine.runner.device.type == "cpu"
+        on_cpu = llm.engine.ranks.capacity.on_cpu
         for name in names or (bench.QUICK_WORKLOADS if on_cpu else bench.WORKLOADS):
             try:
                 results[name] = round(bench.WORKLOADS[name](timer), 3)

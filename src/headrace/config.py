@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 
 
@@ -34,6 +35,20 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     seed: Annotated[
         int, Meta(ge=0, le=2**63 - 1), _help("seeds dummy weights, and requests without a seed of their own")
     ] = 0
+    tensor_parallel_size: Annotated[Ranks, _help("ranks that split each layer's heads and widths")] = 1
+    data_parallel_size: Annotated[Ranks, _help("replicas, each with its own requests and cache")] = 1
+    enable_expert_parallel: Annotated[bool, _help("deal whole experts out over all the ranks")] = False
+    decode_context_parallel_size: Annotated[Ranks, _help("tensor ranks that split a KV head's pages")] = 1
+    prefill_context_parallel_size: Annotated[Ranks, _help("tensor groups that split prompts and pages")] = 1
+    nnodes: Annotated[Ranks, _help("machines that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), _help("this machine's number; 0 takes the requests")] = 0
+    master_addr: Annotated[str, _help("the address of machine 0")] = "127.0.0.1"
+    master_port: Annotated[int, Meta(ge=1, le=65534), _help("machine 0 listens on this port and the next")] = 29501
+    rank_timeout: Annotated[float, Meta(ge=2, le=3600), _help("seconds of silence after which a rank is frozen")] = 30.0
+
+    def __post_init__(self) -> None:
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"node_rank ({self.node_rank}) must be below nnodes ({self.nnodes})")
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
@@ -53,8 +68,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 # Values that ask for what Headrace does anyway. A checkpoint's code never runs, trusted or not.
 _HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "tensor_parallel_size": (1,),
-    "data_parallel_size": (1,),
+    "distributed_executor_backend": ("mp",),
     "pipeline_parallel_size": (1,),
     "kv_cache_dtype": ("auto",),
     "enable_chunked_prefill": (True,),

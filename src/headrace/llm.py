@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -11,6 +12,7 @@ from typing import Any, Self
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
+from headrace.engine.nodes import run_node
 from headrace.frontend.chat import Message, render_chat
 from headrace.frontend.choice import Choice
 from headrace.frontend.intake import Intake, Prompt
@@ -29,7 +31,11 @@ class LLM:
     """Generates text with one model. The options are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        checkpoint = Checkpoint(EngineConfig.from_options(model=os.fspath(model), **options))
+        config = EngineConfig.from_options(model=os.fspath(model), **options)
+        if config.node_rank:  # Every machine can run the same script: only machine 0 gets past this line.
+            run_node(config)
+            sys.exit()
+        checkpoint = Checkpoint(config)
         self._engine: Engine | None = Engine(checkpoint)
         self._intake = Intake(checkpoint, self._engine.max_model_len)
         self._busy = threading.Lock()
@@ -88,7 +94,7 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the cache."""
         if self._engine is not None:
-            self._engine.runner.close()
+            self._engine.close()
             self._engine = None
 
     def __enter__(self) -> Self:

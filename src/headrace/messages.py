@@ -116,6 +116,26 @@ class PromptScoring(Struct):
     top: int
 
 
+class Extent(Struct, array_like=True):
+    """All that replicas know of each other's plans: enough to take the same path through a step."""
+
+    tokens: int
+    decodes: int
+    prompts: int
+    eager: bool
+
+
+class Capacity(Struct):
+    """What a started runner can take."""
+
+    num_pages: int  # on each rank
+    max_seqs: int
+    max_tokens: int
+    max_len: int
+    on_cpu: bool
+    description: str
+
+
 class Plan(Struct):
     """One step. Entry i computes `counts[i]` tokens of `rows[i]`, from position `starts[i]`.
 
@@ -133,6 +153,15 @@ class Plan(Struct):
     logprobs: dict[int, int] = {}  # entry -> how many of the likeliest tokens it wants
     scorings: list[PromptScoring] = []
     masked: dict[int, int] = {}  # row -> request, for the entries that sample under a grammar
+
+    @property
+    def extent(self) -> Extent:
+        prompts = zip(self.starts[self.num_decodes :], self.counts[self.num_decodes :])
+        # With this much attention, launches no longer matter, and MLA does better expanded than in a graph.
+        heavy = sum(start * count for start, count in prompts) > 2**24
+        return Extent(
+            self.num_tokens, self.num_decodes, len(self.rows) - self.num_decodes, heavy or bool(self.scorings)
+        )
 
 
 class Masks(Struct):

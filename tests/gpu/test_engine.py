@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -31,16 +32,17 @@ def test_a_step_never_waits_for_the_device(tiny, family, enforce_eager):
         top_k=5, top_p=0.9, logit_bias={3: 1}, frequency_penalty=1, logprobs=2, prompt_logprobs=2
     )
     with load(tiny(family)[0], enforce_eager=enforce_eager, **SMALL) as llm:
-        launch = llm.engine.runner.launch
+        runner = llm.engine.ranks.runner
+        launch_forward = runner.launch_forward
 
-        def strict_launch(plan):
+        def strictly(launch, argument):
             torch.cuda.set_sync_debug_mode("error")
             try:
-                return launch(plan)
+                return launch(argument)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-        llm.engine.runner.launch = strict_launch
+        runner.launch_forward = lambda plan: partial(strictly, strictly(launch_forward, plan))
         assert all(tokens_of(llm.generate(random_prompts(300, 5, 1), [greedy(), everything, greedy()])))
 
 
@@ -49,7 +51,7 @@ def test_the_real_model_agrees_with_transformers_in_bf16_under_default_memory_se
     name = os.environ.get("REAL_MODEL", REAL_MODEL)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).cuda()
     with LLM(name) as llm:
-        assert llm.engine.runner.cache.nbytes > torch.cuda.mem_get_info()[1] / 2
+        assert llm.engine.ranks.runner.cache.nbytes > torch.cuda.mem_get_info()[1] / 2
         prompts = ["A headrace carries water to the wheel of a mill. " * count for count in (1, 9, 200)]
         assert_matches(reference, llm.generate(prompts, greedy(24, logprobs=0)), tolerance=0.25)
         assert (

@@ -21,12 +21,12 @@ def test_chunks_prefix_hits_and_preemption(tiny, family):
         **SMALL | {"max_model_len": 24},
         num_gpu_blocks_override=8,
     ) as llm:
-        assert llm.engine.runner.use_kernels
+        assert llm.engine.ranks.runner.use_kernels
         prompts = random_prompts(15, 5)
         assert_matches(model, llm.generate(prompts, greedy(4, logprobs=2, prompt_logprobs=0)))
         again = llm.generate(prompts[1], greedy(2, logprobs=2))
         assert_matches(model, again)
-        assert llm.engine.scheduler.preemptions > 0 and again[0].num_cached_tokens > 0
+        assert llm.engine.load.preemptions > 0 and again[0].num_cached_tokens > 0
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v3.2"])
@@ -36,7 +36,7 @@ def test_padded_steps_as_graphs_replay_them(tiny, family):
     prompts = random_prompts(14, 1, 4)
     with load(folder, device=DEVICE.type, num_gpu_blocks_override=40, **SMALL) as llm:
         if DEVICE.type == "cpu":
-            llm.engine.runner.capture(lambda work: work)
+            llm.engine.ranks.runner.capture(lambda work: work)
         llm.engine.max_in_flight = 2
         poison_cache(llm)
         assert_matches(model, llm.generate(prompts, [greedy(n, logprobs=1) for n in (2, 5, 3)]))

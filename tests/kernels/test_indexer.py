@@ -20,11 +20,8 @@ def index(op, requests, top_k, dtype=torch.float32, weights=None, absorbed=None,
     step = batch.kernel_step(padded=True) if op == "kernel" else batch.step()
     size = step.shape.tokens
     absorbed = absorbed or ops.Absorbed(step.shape.requests, size)
-    return (
-        batch,
-        cache,
-        getattr(ops.lightning_index, op)(queries[:size], inputs[:size], cache, spec, step, absorbed)[:tokens],
-    )
+    rotated = getattr(ops.index_preprocess, op)(queries[:size], inputs[:size], cache, spec, step)
+    return batch, cache, getattr(ops.lightning_index, op)(rotated, inputs[:size], cache, spec, step, absorbed)[:tokens]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import torch
 from support.steps import DEVICE, DTYPES, Batch, assert_close, assert_same_cache, randn, rope_table
 
 from headrace import ops
-from headrace.ops.latent_parts import merge_attention
 
 SCALE, PAGE, CHUNK = 0.15, 4, 12
 # Contexts around the ends of a page and of a chunk, in one batch.
@@ -147,10 +146,12 @@ def test_offsets_past_two_to_the_31():
     assert_close(ops.absorbed_attention.kernel(layer.q, cache, SCALE, layer.batch.kernel_step(), 2, None), expected)
 
 
-def test_an_empty_part_drops_out_of_a_merge_whatever_it_holds():
-    out, lse, junk, nothing = randn(2, 5), randn(2), randn(2, 5) * torch.nan, randn(2) - torch.inf
-    torch.testing.assert_close(merge_attention(out, lse, junk, nothing), (out, lse))
-    torch.testing.assert_close(merge_attention(junk, nothing, junk, nothing), (0 * out, nothing))
+@pytest.mark.parametrize("merge", [ops.merge_parts.definition, ops.merge_parts.kernel])
+def test_an_empty_part_drops_out_of_a_merge_whatever_it_holds(merge):
+    outs, lses = randn(3, 2, 5), randn(3, 2)
+    expected = (lses[::2, 0].softmax(0) @ outs[::2, 0], 0 * outs[0, 1])
+    outs[1], lses[1], outs[:, 1], lses[:, 1] = torch.nan, -torch.inf, torch.nan, -torch.inf
+    assert_close(merge(outs, lses), torch.stack(expected))
 
 
 @pytest.mark.parametrize(

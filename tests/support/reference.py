@@ -17,7 +17,7 @@ def load(folder, **options):
 
 @torch.inference_mode()
 def poison_cache(llm):
-    llm.engine.runner.cache[:100].fill_(torch.nan)
+    llm.engine.ranks.runner.cache[:100].fill_(torch.nan)
 
 
 def random_prompts(*lengths, seed=0):
@@ -60,5 +60,5 @@ def assert_idle(llm):
     engine = llm.engine
     while engine.has_work:
         assert engine.step() == []
-    assert engine.scheduler.pages.in_use == 0
+    assert engine.load.cache_usage == 0
     assert llm.generate(random_prompts(3), greedy(2))[0].outputs[0].finish_reason == "length"

@@ -19,8 +19,9 @@ class Child:
     Start it from a thread that lives as long as the child should: Linux kills the child when that thread ends.
     """
 
-    def __init__(self, target: str) -> None:
-        self.connection, theirs = socket.socketpair()
+    def __init__(self, target: str, theirs: socket.socket | None = None) -> None:
+        """`theirs` is a connection to hand over, in place of one to the parent."""
+        self.connection, theirs = (theirs, theirs) if theirs else socket.socketpair()
         with theirs:
             arguments = [target, str(theirs.fileno()), str(os.getpid())]
             self.process = subprocess.Popen(

@@ -49,6 +49,13 @@ class Channel:
     def send(self, message: msgspec.Struct) -> None:
         self._connection.sendall(pack(message))
 
+    def receive_one(self) -> Any:
+        """For a connection that carries a single message."""
+        while data := self._connection.recv(2**16):
+            if messages := self._unpacker.feed(data):
+                return messages[0]
+        raise ConnectionError("the other end has closed")
+
     def receive(self, wait: bool) -> list[Any]:
         """Every message that has arrived, and with `wait` at least one. Raises ConnectionError at the end."""
         messages: list[Any] = []
@@ -58,5 +65,7 @@ class Channel:
             except BlockingIOError:
                 return messages
             if not data:
+                if messages:  # Its last words come first; the next call finds the end again.
+                    return messages
                 raise ConnectionError("the other end has closed")
             messages += self._unpacker.feed(data)

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from headrace import ops
+from headrace import ops, parallel
 from headrace.layers.cache_field import CacheField
 from headrace.layers.projection import Projection
-from headrace.layers.weights import Weights
+from headrace.layers.stream import Stream
+from headrace.layers.weights import Dim, Weights
 
 
 class Attention:
@@ -26,14 +27,15 @@ class Attention:
         width = rope.shape[1]
         if heads % kv_heads:
             raise ValueError(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})")
-        outputs = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
+        q, kv = (weights.grid.tp.share(count) for count in (heads, kv_heads))
+        outputs: dict[str, Dim] = {"q_proj": q.times(width), "k_proj": kv.times(width), "v_proj": kv.times(width)}
         self.qkv = Projection.load(weights, outputs, hidden, qkv_bias)
-        self.out = Projection.load(weights, {"o_proj": hidden}, heads * width, out_bias)
+        self.out = Projection.load(weights, {"o_proj": hidden}, q.times(width), out_bias)
         norms = [weights.norm(name, width, config.rms_norm_eps) for name in ("q_norm", "k_norm") if qk_norm]
-        self.spec = ops.GqaSpec(heads, scale or width**-0.5, rope, *norms)
-        self.cache = CacheField(kv_heads, 2 * width)
+        self.spec = ops.GqaSpec(q.size, scale or width**-0.5, rope, *norms)
+        self.cache = CacheField(kv.size, 2 * width)
         self.cache_fields = [self.cache]
 
-    def __call__(self, h: Tensor, norm: ops.Norm, scale: float, step: ops.Step) -> Tensor:
-        attended = ops.gqa_attention(self.qkv(h, norm=norm), self.cache.pages, self.spec, step)
-        return self.out(attended, residual=h, scale=scale)
+    def __call__(self, stream: Stream, step: ops.Step) -> None:
+        qkv = ops.linear(stream.x, *self.qkv, norm=stream.norm)
+        stream.add_projection(parallel.gqa_attention(qkv, self.cache.pages, self.spec, step), *self.out)

@@ -1,50 +1,91 @@
 """A mixture of experts. Shared experts are stored and run as experts that every token chooses."""
 
-from typing import Self
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from headrace import ops
+from headrace import ops, parallel
+from headrace.layers.stream import Stream
 from headrace.layers.weights import Weights
+from headrace.parallel import Share
+
+# Reads one expert's gate, up and down matrices, given this rank's share of their inner width.
+Reader = Callable[[Weights, int, int, Share, Tensor, Tensor, Tensor], None]
+
+
+def _read_mlp(weights: Weights, width: Share, gate: Tensor, up: Tensor, down: Tensor) -> None:
+    weights.read_into(gate, "gate_proj.weight", width, len(down))
+    weights.read_into(up, "up_proj.weight", width, len(down))
+    weights.read_into(down, "down_proj.weight", len(down), width)
+
+
+def _within(width: Share, index: int, count: int) -> Share:
+    """The same share of the `index`-th of `count` such widths, laid end to end."""
+    return Share(index * width.whole + width.start, index * width.whole + width.stop, count * width.whole)
+
+
+def read_separate(
+    weights: Weights, expert: int, experts: int, width: Share, gate: Tensor, up: Tensor, down: Tensor
+) -> None:
+    """As DeepSeek, GLM and Qwen publish them."""
+    _read_mlp(weights / "experts" / expert, width, gate, up, down)
+
+
+def read_stacked(
+    weights: Weights, expert: int, experts: int, width: Share, gate: Tensor, up: Tensor, down: Tensor
+) -> None:
+    """As Granite publishes them."""
+    one, hidden = Share(expert, expert + 1, experts), len(down)
+    for half, out in enumerate((gate, up)):
+        weights.read_into(out[None], "input_linear.weight", one, _within(width, half, 2), hidden)
+    weights.read_into(down[None], "output_linear.weight", one, hidden, width)
 
 
 class Experts:
-    def __init__(self, router: Tensor, gate_up: Tensor, down: Tensor, gating: ops.Gating) -> None:
-        experts, groups = len(router), gating.groups
+    """Tensor ranks split every expert's width, unless expert parallelism deals out whole experts."""
+
+    def __init__(
+        self, weights: Weights, router: Tensor, width: int, gating: ops.Gating, read: Reader = read_separate
+    ) -> None:
+        (experts, hidden), grid, groups = router.shape, weights.grid, gating.groups
         if experts % groups or not 0 < gating.top_k <= experts // groups * gating.top_groups:
             raise ValueError(
                 f"num_experts_per_tok ({gating.top_k}) cannot be chosen from {gating.top_groups} of {groups} equal "
                 f"groups of the {experts} experts"
             )
-        self.router, self.gating = router, gating
-        self.weights = ops.ExpertWeights(ops.pack_experts(gate_up), ops.pack_experts(down))
+        self.router, self.gating, self._alone = router, gating, grid.tp.size == 1
+        self.exchange, local, inner = None, Share(0, experts, experts), grid.tp.share(width)
+        if grid.layout.expert_parallel and grid.world.size > 1:
+            self.exchange = parallel.ExpertExchange(grid, experts, gating.shared, weights.device)
+            local, inner = self.exchange.local, Share(0, width, width)
+        gate_up = weights.empty(local.size + gating.shared, 2, inner, hidden)
+        down = weights.empty(local.size + gating.shared, hidden, inner)
+        for index, ((gate, up), out) in enumerate(zip(gate_up, down)):
+            if index < local.size:
+                read(weights, local.start + index, experts, inner, gate, up, out)
+            else:  # The file holds the shared experts as one wide MLP, whose sum splits by inner unit.
+                _read_mlp(weights / "shared_experts", _within(inner, index - local.size, gating.shared), gate, up, out)
+        self.weights = ops.ExpertWeights(ops.pack_experts(gate_up.flatten(1, 2)), ops.pack_experts(down))
 
-    @classmethod
-    def load(cls, weights: Weights, experts: int, hidden: int, width: int, gating: ops.Gating) -> Self:
-        """From a tensor for each expert's each projection, as DeepSeek, GLM and Qwen publish them."""
-        gate_up = weights.empty(experts + gating.shared, 2, width, hidden)
-        down = weights.empty(experts + gating.shared, hidden, width)
-        for expert in range(experts):
-            for name, out in zip(("gate", "up", "down"), (*gate_up[expert], down[expert])):
-                weights.read_into(f"experts.{expert}.{name}_proj.weight", out)
-        if shared := gating.shared:  # The file holds them as one wide MLP, whose sum splits by inner unit.
-            wide = weights / "shared_experts"
-            stacked = wide.stack({"gate_proj.weight": shared * width, "up_proj.weight": shared * width}, hidden)
-            gate_up[experts:] = stacked.view(2, shared, width, hidden).transpose(0, 1)
-            down[experts:] = (
-                wide.take("down_proj.weight", hidden, shared * width).view(hidden, shared, width).transpose(0, 1)
-            )
-        return cls(weights.take("gate.weight", experts, hidden), gate_up.flatten(1, 2), down, gating)
-
-    @classmethod
-    def load_stacked(cls, weights: Weights, experts: int, hidden: int, width: int, gating: ops.Gating) -> Self:
-        """From tensors that hold all the experts, as Granite publishes them."""
-        gate_up = weights.take("input_linear.weight", experts, 2 * width, hidden)
-        down = weights.take("output_linear.weight", experts, hidden, width)
-        return cls(weights.take("router.layer.weight", experts, hidden), gate_up, down, gating)
-
-    def __call__(self, h: Tensor, norm: ops.Norm, scale: float, step: ops.Step) -> Tensor:
+    def __call__(self, stream: Stream, step: ops.Step) -> None:
+        x, norm = stream.x, stream.norm
         # For one token the norm is cheaper inside both products than as a launch of its own.
-        x, pending = (h, norm) if len(h) == 1 else (ops.rms_norm(h, norm), None)
-        routes = ops.route(x, pending, self.router, self.gating, step)
-        return ops.run_experts(x, pending, self.weights, routes, scale, h)
+        if norm and (len(x) > 1 or self.exchange):
+            x, norm = ops.rms_norm(x, norm), None
+        routes = ops.route(x, norm, self.router, self.gating, step)
+        if self.exchange:
+            stream.add_partial(
+                self.exchange.dispatch_ffn_combine(x, routes, self.weights, stream.scale, step.peer_tokens)
+            )
+        elif self._alone:
+            stream.advance(ops.run_experts(x, norm, self.weights, routes, stream.scale, stream.residual))
+        else:
+            stream.add_partial(ops.run_experts(x, norm, self.weights, routes, stream.scale, None))
+
+    def serve_peers(self, scale: float, peer_tokens: int) -> None:
+        """Run this rank's experts for the other replicas, in a step in which its own has no tokens."""
+        if self.exchange:
+            shape, new = (0, self.gating.top_k + self.gating.shared), self.router.new_empty
+            routes = ops.Routes(new(shape, dtype=torch.int32), new(shape, dtype=torch.float32))
+            self.exchange.dispatch_ffn_combine(self.router[:0], routes, self.weights, scale, peer_tokens)

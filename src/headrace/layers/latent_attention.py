@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace import ops
+from headrace import ops, parallel
 from headrace.layers.cache_field import CacheField
 from headrace.layers.indexer import Indexer
 from headrace.layers.projection import Projection
 from headrace.layers.rope import to_half_split
+from headrace.layers.stream import Stream
 from headrace.layers.weights import Weights
 
 LATENT_EPS = 1e-6  # transformers' value, whatever rms_norm_eps says
@@ -24,27 +25,29 @@ class LatentAttention:
         """A sparse layer without an indexer uses the choice of the last layer that has one."""
         self.indexer, self.top_k = indexer, top_k
         self.weights = _lay_out(weights, config, rope, interleaved, indexer)
-        heads, value, latent = self.weights.value_up.shape
-        self.out = Projection.load(weights, {"o_proj": config.hidden_size}, heads * value, config.attention_bias)
+        _, value, latent = self.weights.value_up.shape
+        values = weights.grid.tp.share(config.num_attention_heads).times(value)
+        self.out = Projection.load(weights, {"o_proj": config.hidden_size}, values, config.attention_bias)
         self.scale = _softmax_scale(config)
         self.widths = latent, config.qk_nope_head_dim + value
         self.chunk = EXPANDED_KEYS["cpu" if weights.device.type == "cpu" else "gpu"]
         self.cache = CacheField(1, latent + rope.shape[1])
         self.cache_fields = [self.cache, indexer.cache] if indexer else [self.cache]
 
-    def __call__(self, h: Tensor, norm: ops.Norm, scale: float, step: ops.Step) -> Tensor:
-        weights, cache = self.weights, self.cache.pages
+    def __call__(self, stream: Stream, step: ops.Step) -> None:
+        x, weights, cache = stream.x, self.weights, parallel.open_cache(self.cache.pages, step)
         absorbed = step.shared(ops.choose_absorbed, *self.widths, self.top_k)
-        q = ops.mla_preprocess(h, norm, weights, cache, step, absorbed.tokens)
+        q = ops.mla_preprocess(x, stream.norm, weights, cache, step, absorbed.tokens)
+        parallel.share_new_rows(cache, self.cache.pages, step)
         if self.indexer:
             step.chosen = self.indexer(q, step, absorbed)
-        values = h.new_empty(len(h), *weights.value_up.shape[:2])
+        values = x.new_empty(len(x), *weights.value_up.shape[:2])
         if absorbed.tokens:
-            latents = ops.absorbed_attention(q, cache, self.scale, step, absorbed.requests, step.chosen)
+            latents = parallel.absorbed_attention(q, cache, self.scale, step, absorbed.requests)
             ops.head_linear(latents, weights.value_up, values[: absorbed.tokens])
-        if absorbed.tokens < len(h):
+        if absorbed.tokens < len(x):
             ops.expanded_attention(q, cache, weights, self.scale, step, absorbed.requests, self.chunk, values)
-        return self.out(values.flatten(1), residual=h, scale=scale)
+        stream.add_projection(values.flatten(1), *self.out)
 
 
 def _softmax_scale(config: Any) -> float:
@@ -55,14 +58,14 @@ def _softmax_scale(config: Any) -> float:
 
 
 def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, indexer: Indexer | None) -> ops.MlaWeights:
-    hidden, heads, q_rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
+    hidden, heads, q_rank = config.hidden_size, weights.grid.tp.share(config.num_attention_heads), config.q_lora_rank
     latent, nope, rope_width = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
 
     def reordered(rows: Tensor, head_width: int) -> Tensor:
         return to_half_split(rows, head_width, head_width - rope_width, rope_width) if interleaved else rows
 
     query_name = "q_b_proj.weight" if q_rank else "q_proj.weight"
-    queries = reordered(weights.take(query_name, heads * (nope + rope_width), q_rank or hidden), nope + rope_width)
+    queries = reordered(weights.take(query_name, heads.times(nope + rope_width), q_rank or hidden), nope + rope_width)
     down = [
         weights.take("q_a_proj.weight", q_rank, hidden) if q_rank else queries,
         reordered(weights.take("kv_a_proj_with_mqa.weight", latent + rope_width, hidden), latent + rope_width),
@@ -77,7 +80,9 @@ def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, ind
         biases[0] = weights.take("q_a_proj.bias", q_rank) if q_rank else biases[0]
         biases[1] = reordered(weights.take("kv_a_proj_with_mqa.bias", latent + rope_width), latent + rope_width)
         bias = torch.cat(biases)
-    kv_up = weights.take("kv_b_proj.weight", heads * (nope + config.v_head_dim), latent).unflatten(0, (heads, -1))
+    kv_up = weights.take("kv_b_proj.weight", heads.times(nope + config.v_head_dim), latent).unflatten(
+        0, (heads.size, -1)
+    )
     return ops.MlaWeights(
         down=ops.pack_weight(torch.cat(down)),
         down_bias=bias,

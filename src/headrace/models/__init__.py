@@ -13,6 +13,7 @@ from headrace.layers.weights import Weights
 from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
 from headrace.models.sources import open_weights
+from headrace.parallel import Grid
 from headrace.progress import progress_bar
 
 FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
@@ -30,7 +31,7 @@ FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
 }
 
 
-def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, max_len: int) -> Decoder:
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, max_len: int, grid: Grid) -> Decoder:
     config = checkpoint.config
     if config.hidden_act not in ("silu", "swish"):
         raise ValueError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
@@ -46,6 +47,6 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
     rope = rope_table(config, max_len, device)
     with (
         open_weights(checkpoint, device) as source,
-        progress_bar("Loading", config.num_hidden_layers) as advance,
+        progress_bar("Loading", config.num_hidden_layers, grid.world.rank == 0) as advance,
     ):
-        return FAMILIES[checkpoint.architecture](Weights(source, dtype, device, advance), config, rope)
+        return FAMILIES[checkpoint.architecture](Weights(source, dtype, device, grid, advance), config, rope)

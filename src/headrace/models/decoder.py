@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from headrace import ops
 from headrace.layers.cache_field import CacheField
-from headrace.layers.projection import Projection
+from headrace.layers.experts import Experts
+from headrace.layers.stream import Stream
+from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
+from headrace.parallel import PromptPieces
 
 
 class Sublayer(Protocol):
-    def __call__(self, h: Tensor, norm: ops.Norm, scale: float, step: ops.Step) -> Tensor:
-        """`h + scale * f(norm(h))`. The sublayer gets all three so that its kernels can fuse them."""
+    def __call__(self, stream: Stream, step: ops.Step) -> None:
+        """Read the stream, and add to it once."""
 
 
 class AttentionSublayer(Sublayer, Protocol):
@@ -36,32 +38,37 @@ class Decoder:
         multipliers: Multipliers | None = None,
     ) -> None:
         hidden, eps, self.multipliers = config.hidden_size, config.rms_norm_eps, multipliers or Multipliers()
-        self.embedding = weights.take("model.embed_tokens.weight", config.vocab_size, hidden)
-        self.head = Projection(self._head_weight(weights, config.tie_word_embeddings))
-        self.final_norm = weights.norm("model.norm", hidden, eps)
-        self.sublayers: list[tuple[Sublayer, ops.Norm]] = []
+        self.vocabulary = Vocabulary(weights, config.vocab_size, hidden, config.tie_word_embeddings)
+        self.sublayers: list[Sublayer] = []
+        self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
         self.cache_fields: list[CacheField] = []
+        self._tp = weights.grid.tp
         for index in range(config.num_hidden_layers):
             block = weights / "model.layers" / index
             attention, mlp = build_block(block, index)
-            self.sublayers.append((attention, block.norm("input_layernorm", hidden, eps)))
-            self.sublayers.append((mlp, block.norm("post_attention_layernorm", hidden, eps)))
+            self.sublayers += [attention, mlp]
+            self.norms += [block.norm(name, hidden, eps) for name in ("input_layernorm", "post_attention_layernorm")]
             self.cache_fields += attention.cache_fields
             weights.on_layer_loaded()
+        self.norms.append(weights.norm("model.norm", hidden, eps))
 
     def __call__(self, step: ops.Step) -> Tensor:
         """[tokens, hidden], before the final norm."""
-        h = ops.take_rows(self.embedding, step.tokens, self.multipliers.embedding)
-        for sublayer, norm in self.sublayers:
-            h = sublayer(h, norm, self.multipliers.residual, step)
-        return h
+        if isinstance(step, PromptPieces):  # The vocabulary's ranks must all look up the same tokens.
+            h = self.vocabulary.embed(step.all_tokens, self.multipliers.embedding)
+            return step.gather_tokens(self._blocks(h.index_select(0, step.own_tokens), step))
+        return self._blocks(self.vocabulary.embed(step.tokens, self.multipliers.embedding), step)
 
     def logits(self, h: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.head(h, norm=self.final_norm, scale=self.multipliers.logits, out=out)
+        return self.vocabulary.logits(h, self.norms[-1], self.multipliers.logits, out)
 
-    def _head_weight(self, weights: Weights, tied: bool) -> Tensor:
-        # As in transformers, a head in the file wins over a config that says tied.
-        if tied and "lm_head.weight" not in weights:
-            return self.embedding
-        head = weights.take("lm_head.weight", *self.embedding.shape)
-        return self.embedding if tied and torch.equal(head, self.embedding) else head
+    def serve_peers(self, peer_tokens: int) -> None:
+        for sublayer in self.sublayers:
+            if isinstance(sublayer, Experts):
+                sublayer.serve_peers(self.multipliers.residual, peer_tokens)
+
+    def _blocks(self, h: Tensor, step: ops.Step) -> Tensor:
+        stream = Stream(h, self.norms, self.multipliers.residual, self._tp)
+        for sublayer in self.sublayers:
+            sublayer(stream, step)
+        return stream.residual

@@ -37,8 +37,8 @@ def build(
             return attention, GatedMlp(weights / "mlp", hidden, config.intermediate_size)
         gating = _v2_gating(config) if v2 else _v3_gating(weights / "mlp.gate", config)
         gating = gating._replace(factor=config.routed_scaling_factor, shared=config.n_shared_experts or 0)
-        experts = Experts.load(weights / "mlp", config.n_routed_experts, hidden, config.moe_intermediate_size, gating)
-        return attention, experts
+        router = weights.take("mlp.gate.weight", config.n_routed_experts, hidden)
+        return attention, Experts(weights / "mlp", router, config.moe_intermediate_size, gating)
 
     if getattr(config, "mlp_bias", False):
         raise ValueError("mlp_bias is not supported beside experts")

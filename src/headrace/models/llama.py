@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from headrace.layers.attention import Attention
-from headrace.layers.experts import Experts
+from headrace.layers.experts import Experts, read_stacked
 from headrace.layers.projection import GatedMlp
 from headrace.layers.weights import Weights
 from headrace.models.decoder import Decoder, Multipliers, Sublayer
@@ -21,14 +21,15 @@ def qwen_experts(weights: Weights, config: Any, index: int) -> Sublayer:
     if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
         return dense_mlp(weights, config, index)
     gating = Gating(config.num_experts_per_tok, renormalise=config.norm_topk_prob)
-    return Experts.load(weights / "mlp", config.num_experts, config.hidden_size, config.moe_intermediate_size, gating)
+    router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
+    return Experts(weights / "mlp", router, config.moe_intermediate_size, gating)
 
 
 def granite_experts(weights: Weights, config: Any, index: int) -> Sublayer:
     # A softmax over the chosen logits equals the whole softmax, renormalised over the chosen.
     gating = Gating(config.num_experts_per_tok, renormalise=True)
-    sizes = config.num_local_experts, config.hidden_size, config.intermediate_size
-    return Experts.load_stacked(weights / "block_sparse_moe", *sizes, gating)
+    router = weights.take("block_sparse_moe.router.layer.weight", config.num_local_experts, config.hidden_size)
+    return Experts(weights / "block_sparse_moe", router, config.intermediate_size, gating, read_stacked)
 
 
 def build(

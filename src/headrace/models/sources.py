@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a random generator."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from headrace.checkpoint import Checkpoint
 from headrace.layers.weights import WeightSource
+from headrace.parallel import Share
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -21,12 +23,15 @@ class FileWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read_into(self, name: str, out: Tensor) -> None:
+    def read_into(self, name: str, shares: Sequence[Share], out: Tensor) -> None:
         if name not in self._files:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
-        tensor = self._files[name].get_tensor(name)
-        if tensor.shape != out.shape:
-            raise ValueError(f"the tensor {name} has shape {list(tensor.shape)}; config.json implies {list(out.shape)}")
+        stored, shape = self._files[name].get_slice(name), [share.whole for share in shares]
+        if stored.get_shape() != shape:
+            raise ValueError(f"the tensor {name} has shape {stored.get_shape()}; config.json implies {shape}")
+        if not out.numel():
+            return
+        tensor = stored[tuple(slice(share.start, share.stop) for share in shares)]
         if tensor.dtype not in _FLOAT_TYPES:
             raise ValueError(f"the tensor {name} is quantised ({tensor.dtype}), which is not supported")
         out.copy_(tensor)
@@ -36,13 +41,15 @@ class DummyWeights:
     """Matrices from N(0, 0.02), norms of 1 and biases of 0. Optional tensors are absent."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+        self._seed, self._generator = seed, None if device.type == "meta" else torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
         return False
 
-    def read_into(self, name: str, out: Tensor) -> None:
+    def read_into(self, name: str, shares: Sequence[Share], out: Tensor) -> None:
         if out.ndim > 1:
+            if self._generator:  # Ranks that hold the same part of a tensor must draw the same values.
+                self._generator.manual_seed(zlib.crc32(f"{self._seed} {name} {shares}".encode()))
             out.normal_(0, 0.02, generator=self._generator)
         else:
             out.fill_(0 if name.endswith("bias") else 1)

@@ -1,9 +1,10 @@
 """Every tensor computation, as a PyTorch definition here and a Triton kernel under `kernels/`."""
 
-from headrace.ops.attention import GqaSpec, gqa_attention
+from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_write
 from headrace.ops.dispatch import kernels_in_use, using_kernels
 from headrace.ops.experts import ExpertWeights, pack_experts, run_experts
-from headrace.ops.indexer import IndexerSpec, lightning_index
+from headrace.ops.indexer import IndexerSpec, index_preprocess, lightning_index
+from headrace.ops.merge import merge_parts
 from headrace.ops.mla_absorbed import Absorbed, absorbed_attention, choose_absorbed
 from headrace.ops.mla_expanded import expanded_attention
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights, head_linear, mla_preprocess
@@ -33,10 +34,14 @@ __all__ = [
     "choose_absorbed",
     "expanded_attention",
     "gqa_attention",
+    "gqa_decode_part",
+    "gqa_write",
     "head_linear",
+    "index_preprocess",
     "kernels_in_use",
     "lightning_index",
     "linear",
+    "merge_parts",
     "mla_preprocess",
     "pack_batch",
     "pack_experts",

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.ops.attention_parts import attend
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.rope import rotate
@@ -35,20 +36,8 @@ class _Geometry(NamedTuple):
 @Op
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
     """QK-norm, RoPE, the cache write and causal attention: [tokens, q | k | v] -> [tokens, heads * width]."""
-    pages, kv_heads, page_size, pair = cache.shape
-    tokens, width = qkv.shape[0], pair // 2
-    qk, v = qkv.view(tokens, -1, width).split_with_sizes([spec.heads + kv_heads, kv_heads], 1)
-    if spec.q_norm and spec.k_norm:
-        q, k = qk.split_with_sizes([spec.heads, kv_heads], 1)
-        qk = torch.cat([rms_norm.definition(q, spec.q_norm), rms_norm.definition(k, spec.k_norm)], 1)
-    q, k = rotate(qk, spec.rope, step).split_with_sizes([spec.heads, kv_heads], 1)
-
-    # Seen as one matrix, the cache is read and written by row number, which is fast on a CPU.
-    geometry = _Geometry(cache.stride(0) // pair, cache.stride(1) // pair, kv_heads, page_size)
-    height = (pages - 1) * geometry.page_stride + (kv_heads - 1) * geometry.head_stride + page_size
-    matrix = cache.as_strided((height, pair), (pair, 1))
-    matrix.index_copy_(0, step.shared(_written_rows, geometry), torch.cat([k, v], -1).view(-1, pair))
-
+    q, matrix, geometry = _rotate_and_cache(qkv, cache, spec, step)
+    tokens, kv_heads, pair, width = len(qkv), geometry.heads, cache.shape[3], q.shape[2]
     groups, out = step.shared(_decode_groups, geometry, q.dtype), None
     if step.shape.prompts or len(groups) > 1:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
@@ -62,24 +51,61 @@ def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tens
     assert out is not None
     for span, rows in step.shared(_prompt_rows, geometry):
         keys, values = matrix.index_select(0, rows).view(kv_heads, -1, pair).chunk(2, -1)
-        out[span.tokens] = causal_attention(q[span.tokens], keys, values, spec.scale)
+        out[span.tokens] = _causal_attention(q[span.tokens], keys, values, spec.scale)
     return out.view(tokens, -1)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+@Op
+def gqa_write(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> None:
+    """The cache write alone."""
+    _rotate_and_cache(qkv, cache, spec, step)
+
+
+@Op
+def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor]:
+    """Decodes against part of their keys, perhaps none: [tokens, heads, width], and the log-sum-exps."""
+    q, matrix, geometry = _rotate_and_cache(qkv, cache, spec, step)
+    out, lses = torch.empty_like(q), q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+    for span in step.spans():
+        if span.end:
+            rows = _context_rows(step, geometry, [span.request], torch.arange(span.end, device=q.device)[None])
+            keys, values = matrix.index_select(0, rows).view(geometry.heads, span.end, -1).chunk(2, -1)
+            # The heads of a group stand in for tokens, and all of them see every key.
+            grouped = q[span.request].unflatten(0, (geometry.heads, -1)).transpose(0, 1)
+            result, lse = attend(grouped, keys, values, spec.scale, span.end)
+            out[span.request], lses[span.request] = result.transpose(0, 1).flatten(0, 1), lse.T.flatten()
+    return out, lses
+
+
+def _rotate_and_cache(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor, _Geometry]:
+    """Returns the queries, and the cache as one matrix: a CPU reads and writes that fastest, by row number."""
+    pages, kv_heads, page_size, pair = cache.shape
+    qk, v = qkv.view(len(qkv), -1, pair // 2).split_with_sizes([spec.heads + kv_heads, kv_heads], 1)
+    if spec.q_norm and spec.k_norm:
+        q, k = qk.split_with_sizes([spec.heads, kv_heads], 1)
+        qk = torch.cat([rms_norm.definition(q, spec.q_norm), rms_norm.definition(k, spec.k_norm)], 1)
+    q, k = rotate(qk, spec.rope, step).split_with_sizes([spec.heads, kv_heads], 1)
+    geometry = _Geometry(cache.stride(0) // pair, cache.stride(1) // pair, kv_heads, page_size)
+    height = (pages - 1) * geometry.page_stride + (kv_heads - 1) * geometry.head_stride + page_size
+    matrix, new = cache.as_strided((height, pair), (pair, 1)), step.stored(torch.cat([k, v], -1))
+    matrix.index_copy_(0, step.shared(_written_rows, geometry), new.view(-1, pair))
+    return q, matrix, geometry
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """The last queries of one sequence, [tokens, heads, width], against its [kv heads, length, width]."""
 
-    def attend(queries: Tensor, end: int, mask: Tensor | None) -> Tensor:
+    def tile(queries: Tensor, end: int, mask: Tensor | None) -> Tensor:
         operands = queries.transpose(0, 1)[None], k[None, :, :end], v[None, :, :end]
         out = F.scaled_dot_product_attention(*operands, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
         return out[0].transpose(0, 1)
 
     end, parts = k.shape[1] - len(q), []
     if end == 0:
-        return attend(q, len(q), None)
+        return tile(q, len(q), None)
     for queries in q.split(_QUERY_TILE):
         start, end = end, end + len(queries)
-        parts.append(attend(queries, end, q.new_full((len(queries), end), -torch.inf).triu_(start + 1)))
+        parts.append(tile(queries, end, q.new_full((len(queries), end), -torch.inf).triu_(start + 1)))
     return torch.cat(parts)
 
 
@@ -91,7 +117,8 @@ def _rows(geometry: _Geometry, pages: Tensor, positions: Tensor) -> Tensor:
 
 
 def _written_rows(step: Step, geometry: _Geometry) -> Tensor:
-    return _rows(geometry, step.slots[:, None] // geometry.page_size, step.slots[:, None])
+    slots = step.stored(step.slots)[:, None]
+    return _rows(geometry, slots // geometry.page_size, slots)
 
 
 def _context_rows(step: Step, geometry: _Geometry, requests: list[int], positions: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.ops.attention_parts import read_cache, write_cache
 from headrace.ops.dispatch import Op
-from headrace.ops.latent_parts import read_cache, write_cache
 from headrace.ops.mla_absorbed import Absorbed
 from headrace.ops.norm import Norm
 from headrace.ops.rope import rotate
@@ -23,20 +23,34 @@ class IndexerSpec(NamedTuple):
 
 
 @Op
-def lightning_index(
-    queries: Tensor, inputs: Tensor, cache: Tensor, spec: IndexerSpec, step: Step, absorbed: Absorbed
-) -> Tensor:
-    """Caches every token's index key, and returns the slots chosen for the absorbed tokens: [tokens, top_k].
+def index_preprocess(queries: Tensor, inputs: Tensor, cache: Tensor, spec: IndexerSpec, step: Step) -> Tensor:
+    """Caches every token's index key, and rotates the queries: [tokens, heads * width] -> [tokens, heads, width].
 
-    `queries` is [tokens, heads * width] and `inputs` is [tokens, key | a weight for each head]. A query at
-    position p gets min(top_k, p + 1) slots in order of position, then -1. Of equal scores the earliest wins.
+    `inputs` is [tokens, key | a weight for each head].
     """
-    width, size, norm = cache.shape[3], cache.shape[2], spec.key_norm
+    width, norm = cache.shape[3], spec.key_norm
     keys = F.layer_norm(inputs[:, None, :width], (width,), norm.weight, norm.bias, norm.eps)
     write_cache(cache, step, _rotate_start(keys, spec.rope, step)[:, 0])
-    queries, weights = _rotate_start(queries.unflatten(1, (-1, width)), spec.rope, step), inputs[:, None, width:]
+    return _rotate_start(queries.unflatten(1, (-1, width)), spec.rope, step)
+
+
+@Op
+def lightning_index(
+    queries: Tensor,
+    inputs: Tensor,
+    cache: Tensor,
+    spec: IndexerSpec,
+    step: Step,
+    absorbed: Absorbed,
+    found: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """The slots chosen for the absorbed tokens, [tokens, top_k]; `found` gets their scores and key numbers.
+
+    A query with n keys gets min(top_k, n) slots in order of position, then -1. Of equal scores the earliest wins.
+    """
+    size, weights = cache.shape[2], inputs[:, None, cache.shape[3] :]
     chosen = step.slots.new_full((absorbed.tokens, spec.top_k), -1)
-    for span in list(step.spans())[: absorbed.requests]:
+    for span in (span for span in list(step.spans())[: absorbed.requests] if span.end):
         keys = read_cache(cache, step, span.request, 0, span.end).float()
         positions = torch.arange(span.end, device=keys.device)
         slots = (step.page_table[span.request, positions // size] * size + positions % size).int()
@@ -45,9 +59,12 @@ def lightning_index(
             tokens = slice(first, min(first + tile, span.tokens.stop))
             # The paper's constant factor is left out: it cannot change the order.
             scores = (weights[tokens].float() @ (queries[tokens].float() @ keys.T).relu_())[:, 0]
-            for token, row in enumerate(scores, first):
+            # A NaN is chosen, so that it reaches the logits and the request fails openly.
+            for token, row in enumerate(scores.nan_to_num_(torch.inf, torch.inf, -torch.inf), first):
                 best = _top_positions(row[: span.start + token - span.tokens.start + 1], spec.top_k)
                 chosen[token, : len(best)] = slots[best]
+                if found:
+                    found[0][token, : len(best)], found[1][token, : len(best)] = row[best], best
     return chosen
 
 
@@ -56,8 +73,6 @@ def _rotate_start(x: Tensor, table: Tensor, step: Step) -> Tensor:
 
 
 def _top_positions(scores: Tensor, k: int) -> Tensor:
-    # A NaN is chosen, so that it reaches the logits and the request fails openly.
-    scores = scores.nan_to_num(torch.inf, torch.inf, -torch.inf)
     bound = scores.topk(min(k, len(scores)), sorted=False).values.min()
     above, tied = scores > bound, scores == bound
     return (above | tied & (tied.cumsum(0) <= k - above.sum())).nonzero()[:, 0]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.ops.attention_parts import attend, read_cache
 from headrace.ops.dispatch import Op
-from headrace.ops.latent_parts import attend, read_cache
 from headrace.ops.mla_preprocess import MlaQueries
 from headrace.ops.step import Step
 
@@ -40,18 +40,32 @@ def absorption_saving(start: int, end: int, latent: int, expanded: int) -> int:
 
 @Op
 def absorbed_attention(
-    q: MlaQueries, cache: Tensor, scale: float, step: Step, requests: int, chosen: Tensor | None
+    q: MlaQueries,
+    cache: Tensor,
+    scale: float,
+    step: Step,
+    requests: int,
+    chosen: Tensor | None,
+    lses: Tensor | None = None,
 ) -> Tensor:
-    """[absorbed tokens, heads, latent] for the first `requests`, over all earlier tokens or the `chosen` slots."""
+    """[absorbed tokens, heads, latent] for the first `requests`, over all earlier tokens or the `chosen` slots.
+
+    `lses`, if given, starts as -inf and gets the log-sum-exp of each query that has keys.
+    """
     out, latent = torch.empty_like(q.absorbed), q.absorbed.shape[2]
     queries = torch.cat([q.absorbed, q.rope[: len(out)]], 2)
+
+    def attend_to(rows: Tensor, tokens: slice, position: int) -> None:
+        if len(rows):
+            out[tokens], lse = attend(queries[tokens], rows, rows[:, :latent], scale, position)
+            if lses is not None:
+                lses[tokens] = lse
+
     for span in list(step.spans())[:requests]:
         if chosen is None:
-            rows = read_cache(cache, step, span.request, 0, span.end)
-            out[span.tokens] = attend(queries[span.tokens], rows, rows[:, :latent], scale, span.start)[0]
+            attend_to(read_cache(cache, step, span.request, 0, span.end), span.tokens, span.start)
             continue
-        for token, position in enumerate(range(span.start, span.end), span.tokens.start):
-            slots = chosen[token, : position + 1]
-            rows = cache[slots // cache.shape[2], 0, slots % cache.shape[2]]
-            out[token] = attend(queries[token, None], rows, rows[:, :latent], scale, position)[0][0]
+        for token in range(span.tokens.start, span.tokens.stop):
+            slots = chosen[token][chosen[token] >= 0]
+            attend_to(cache[slots // cache.shape[2], 0, slots % cache.shape[2]], slice(token, token + 1), len(slots))
     return out

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from headrace.ops.attention_parts import attend, read_cache
 from headrace.ops.dispatch import Op
-from headrace.ops.latent_parts import attend, merge_attention, read_cache
+from headrace.ops.merge import merge_parts
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
 from headrace.ops.step import Step
 
@@ -22,7 +23,10 @@ def expanded_attention(
             nope, values = expand(rows[:, :latent], weights)
             keys = torch.cat([nope, rows[:, latent:].expand(heads, -1, -1)], 2)
             part = attend(queries, keys, values, scale, span.start - start)
-            result = part if result is None else merge_attention(*result, *part)
+            if result is not None:
+                outs, lses = (torch.stack(pair) for pair in zip(result, part))
+                part = merge_parts.definition(outs, lses), lses.logsumexp(0)
+            result = part
         assert result is not None
         out[span.tokens] = result[0]
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.ops.attention_parts import write_cache
 from headrace.ops.dispatch import Op
-from headrace.ops.latent_parts import write_cache
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.projection import linear
 from headrace.ops.rope import rotate
@@ -34,7 +34,7 @@ class MlaQueries(NamedTuple):
     index_inputs: Tensor  # what its rows of `down` made of the input
 
 
-def project_down_and_up(h: Tensor, norm: Norm, weights: MlaWeights) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def project_down_and_up(h: Tensor, norm: Norm | None, weights: MlaWeights) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The queries as [tokens, heads, nope | rope], [tokens, latent | rope key], and the indexer's two."""
     (heads, latent, nope), rope = weights.key_up.shape, weights.rope.shape[1]
     down, width = linear(h, weights.down, weights.down_bias, norm=norm), heads * (nope + rope)
@@ -45,7 +45,9 @@ def project_down_and_up(h: Tensor, norm: Norm, weights: MlaWeights) -> tuple[Ten
 
 
 @Op
-def mla_preprocess(h: Tensor, norm: Norm, weights: MlaWeights, cache: Tensor, step: Step, absorbed: int) -> MlaQueries:
+def mla_preprocess(
+    h: Tensor, norm: Norm | None, weights: MlaWeights, cache: Tensor, step: Step, absorbed: int
+) -> MlaQueries:
     """All that comes before attention: projections, norms, RoPE, absorption and the cache write."""
     q, kv, *for_indexer = project_down_and_up(h, norm, weights)
     _, latent, nope = weights.key_up.shape

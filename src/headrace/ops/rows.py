@@ -3,6 +3,7 @@
 import math
 import struct
 from array import array
+from typing import Any
 
 import torch
 
@@ -69,7 +70,7 @@ class Rows:
             seen.index_add_(0, ids, torch.full_like(ids, amount, dtype=torch.int32))
         bias.index_copy_(0, self.upload(list(biases), torch.int64), self.upload(list(biases.values()), bias.dtype))
 
-    def upload(self, values: list, dtype: torch.dtype) -> torch.Tensor:
+    def upload(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
         return self._staged(torch.tensor(values, dtype=dtype)).to(self._table.device, non_blocking=True)
 
     def _staged(self, host: torch.Tensor) -> torch.Tensor:

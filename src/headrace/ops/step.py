@@ -44,7 +44,7 @@ class Step:
     shape: StepShape
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: page * page size + offset
+    slots: Tensor  # [tokens]: page * page size + offset; negative if the token is not to be cached
     query_starts: Tensor  # [requests + 1]
     last_tokens: Tensor  # [requests]: where in `tokens` each request ends
     lengths: Tensor  # [requests], with this step's tokens
@@ -53,6 +53,7 @@ class Step:
     starts: list[int]
     counts: list[int]
     chosen: Tensor | None = None  # the latest indexer's choice, for the layers that share it
+    peer_tokens: int = 0  # what all replicas pad to when they exchange tokens, or 0 if they send counts
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, derive: Callable[..., T], *args: Hashable) -> T:
@@ -62,9 +63,18 @@ class Step:
             self._derived[key] = derive(self, *args)
         return self._derived[key]
 
+    def stored(self, rows: Tensor) -> Tensor:
+        """For definitions: the rows of the tokens that have a slot. Another rank stores the rest."""
+        kept = self.shared(_tokens_with_slots)
+        return rows if kept is None else rows[kept]
+
     def spans(self) -> Iterator[Span]:
         for request, (start, count, end) in enumerate(zip(self.starts, self.counts, accumulate(self.counts))):
             yield Span(request, slice(end - count, end), start, start + count)
+
+
+def _tokens_with_slots(step: Step) -> Tensor | None:
+    return step.slots >= 0 if int(step.slots.min()) < 0 else None
 
 
 def pack_batch(plan: Plan, batch: Tensor) -> None:

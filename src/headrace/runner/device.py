@@ -3,8 +3,9 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -12,17 +13,25 @@ Key = TypeVar("Key")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-def pick_device(name: str) -> torch.device:
+class Place(NamedTuple):
+    device: torch.device
+    sharers: int  # ranks on this same device
+
+
+def place_rank(name: str, local_rank: int, local_ranks: int) -> Place:
+    """`cuda` gives each of a machine's ranks a GPU; `cuda:N` puts them all on that one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name in ("cpu", "meta"):  # On "meta", tensors have shapes but no data: enough to compile the kernels.
-        return torch.device(name)
+        return Place(torch.device(name), local_ranks)
     if kind != "cuda" or not (index or "0").isdecimal():
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {name}, and PyTorch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    if (needed := int(index) + 1 if index else local_ranks) > torch.cuda.device_count():
+        raise ValueError(f"device={name} needs {needed} GPUs here, and PyTorch sees {torch.cuda.device_count()}")
+    if index:
+        return Place(torch.device(name), local_ranks)
+    return Place(torch.device("cuda", local_rank if local_ranks > 1 else torch.cuda.current_device()), 1)
 
 
 def pick_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
@@ -94,7 +103,7 @@ def spare_gpu_bytes(utilization: float) -> int:
 
 
 def host_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return psutil.virtual_memory().total
 
 
 def release_memory() -> None:

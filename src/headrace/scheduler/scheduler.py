@@ -16,9 +16,16 @@ Chunk = tuple[Sequence, int]
 
 class Scheduler:
     def __init__(
-        self, *, num_pages: int, page_size: int, max_seqs: int, max_tokens: int, prefix_caching: bool = True
+        self,
+        *,
+        num_pages: int,
+        page_size: int,
+        max_seqs: int,
+        max_tokens: int,
+        prefix_caching: bool = True,
+        context_ranks: int = 1,
     ) -> None:
-        self.pages = PagePool(num_pages)
+        self.pages = PagePool(num_pages * context_ranks, context_ranks)
         self.page_size, self.max_tokens, self.prefix_caching = page_size, max_tokens, prefix_caching
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
@@ -50,6 +57,12 @@ class Scheduler:
             self._finish(self.running[request_id])
         else:
             self.waiting.pop(request_id, None)
+
+    def find_prefix(self, sequence: Sequence) -> tuple[list[bytes], list[int]]:
+        """The hashes of the pages that a cache may supply, and the leading pages that this one has."""
+        reusable = sequence.reusable_tokens // self.page_size if self.prefix_caching else 0
+        hashes = sequence.page_hashes(reusable, self.page_size)[:reusable]
+        return hashes, self.pages.find(hashes)
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a step in flight completes."""
@@ -118,13 +131,11 @@ class Scheduler:
     def _grow(self) -> bool:
         """Give a page to each sequence that has filled its last one, preempting the youngest if need be."""
         for sequence in [s for s in self.running.values() if s.computed == s.room and s.known < s.final_length]:
-            while sequence.pages and not self.pages.available:
+            while sequence.pages and not self.pages.grow(sequence.pages):
                 if self._in_flight:  # Its result may free pages, and a victim must have no token on the way.
                     return False
                 self._preempt(next(reversed(self.running.values())))
-            if sequence.pages:
-                sequence.pages += self.pages.acquire([], 1) or []
-                sequence.room += self.page_size
+            sequence.room = len(sequence.pages) * self.page_size
         return True
 
     def _admit(self, budget: int, plan: Plan) -> list[Chunk]:
@@ -132,15 +143,12 @@ class Scheduler:
         chunks: list[Chunk] = []
         if not budget or not self._free_rows:
             return chunks
-        size = self.page_size
         coming = {page_hash for s in self.running.values() for page_hash in self._unwritten_hashes(s)}
         for sequence in list(islice(self.waiting.values(), len(self._free_rows))):
-            reusable = sequence.reusable_tokens // size if self.prefix_caching else 0
-            hashes = sequence.page_hashes(reusable, size)[:reusable]
-            found = self.pages.find(hashes)
-            if len(found) < reusable and hashes[len(found)] in coming:
+            hashes, found = self.find_prefix(sequence)
+            if len(found) < len(hashes) and hashes[len(found)] in coming:
                 continue  # Another sequence is computing this prefix, so it will soon be a hit.
-            pages = self.pages.acquire(found, -(-sequence.known // size) - len(found))
+            pages = self.pages.acquire(found, -(-sequence.known // self.page_size))
             if pages is None:
                 break
             plan.joins.append(self._start(sequence, pages, len(found)))

@@ -1,3 +1,4 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -5,7 +6,6 @@ from torch import Tensor
 from headrace.ops.attention import GqaSpec
 from headrace.ops.kernels.attention_parts import (
     LOG2_E,
-    cache_offsets,
     finish_item,
     load_columns,
     load_rotated,
@@ -46,7 +46,7 @@ def _rotate_and_cache(
     slot, angles = tl.load(slots + token), rope + tl.load(positions + token) * WIDTH
     token_qkv = qkv + token * (HEADS + 2 * KV_HEADS) * WIDTH
     if slot >= 0:
-        for first in tl.static_range(0, HEADS, ROWS):
+        for first in tl.static_range(0, HEADS if queries is not None else 0, ROWS):
             head = first + tl.arange(0, ROWS)
             q = load_rotated(token_qkv + head * WIDTH, head < HEADS, q_gain, eps, angles, WIDTH, BLOCK)
             tl.store(
@@ -80,8 +80,8 @@ def _attend_keys(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _gqa_attention(
-    source, cache, rope, q_gain, k_gain, eps, out, partials, partial_lses, items, arrivals, page_table,
-    table_stride, scale,
+    source, cache, rope, q_gain, k_gain, eps, positions, slots, out, out_lses, partials, partial_lses, items,
+    arrivals, page_table, table_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     DECODE: tl.constexpr, ROWS: tl.constexpr, LIVE_ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
@@ -96,12 +96,13 @@ def _gqa_attention(
         token, head, live = tile_rows(kv_head, tokens, ROWS, GROUP, HEADS)
         pages, head_cache = page_table + request * table_stride, cache + kv_head.to(tl.int64) * HEAD_STRIDE
         if DECODE:
-            token_qkv, angles = source + first_token * (HEADS + 2 * KV_HEADS) * WIDTH, rope + position * WIDTH
+            token_qkv, slot = source + first_token * (HEADS + 2 * KV_HEADS) * WIDTH, tl.load(slots + first_token)
+            angles = rope + tl.load(positions + first_token) * WIDTH
             q = load_rotated(token_qkv + head * WIDTH, live, q_gain, eps, angles, WIDTH, BLOCK)
             q = q.to(cache.dtype.element_ty)
-            if end > position:
+            if (end > position) & (slot >= 0):
                 one = tl.zeros((1,), tl.int32)
-                to = head_cache + cache_offsets(pages, position, True, PAGE, PAGE_STRIDE, 2 * WIDTH) + one
+                to = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, 2 * WIDTH) + one
                 _cache_token(token_qkv, kv_head + one, one == 0, k_gain, eps, angles, to, HEADS, KV_HEADS, WIDTH, BLOCK)
             tl.debug_barrier()  # The loop reads that key back.
         else:
@@ -133,53 +134,61 @@ def _gqa_attention(
             True,
         )
         finish_item(
-            out,
-            partials,
-            partial_lses,
-            arrivals,
-            item,
-            kv_head,
-            top,
-            total,
-            acc,
-            GROUP,
-            HEADS,
-            WIDTH,
-            LIVE_ROWS,
-        )
+            out, out_lses, partials, partial_lses, arrivals, item, kv_head, top, total, acc,
+            GROUP, HEADS, WIDTH, LIVE_ROWS,
+        )  # fmt: skip
+
+
+def _constants(cache: Tensor, spec: GqaSpec) -> dict[str, int]:
+    _, kv_heads, page_size, pair = cache.shape
+    sizes = {"HEADS": spec.heads, "KV_HEADS": kv_heads, "WIDTH": pair // 2, "BLOCK": padded(pair // 2)}
+    return sizes | {"PAGE": page_size, "PAGE_STRIDE": cache.stride(0), "HEAD_STRIDE": cache.stride(1)}
+
+
+def _rotation(spec: GqaSpec, step: Step) -> tuple:
+    q, k = spec.q_norm, spec.k_norm
+    return spec.rope, *((q.weight, k.weight, q.eps) if q and k else (None, None, 0.0)), step.positions, step.slots
+
+
+def gqa_write(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step, queries: Tensor | None = None) -> None:
+    launch(
+        _rotate_and_cache, (len(qkv),), qkv, queries, cache, *_rotation(spec, step), **_constants(cache, spec), ROWS=8
+    )
+
+
+def _attend(
+    source: Tensor, cache: Tensor, spec: GqaSpec, step: Step, out: Tensor, lses: Tensor | None, decode: bool
+) -> None:
+    constants, kv_heads, processors = _constants(cache, spec), cache.shape[1], hardware().processors
+    group, row_bytes = spec.heads // kv_heads, constants["BLOCK"] * cache.itemsize
+    if decode:
+        rows, live_rows, warps = padded(group), padded(group, 1), 4
+        cut = Cut(1, 1, 1, kv_heads, max(2 * processors // kv_heads, 1), shortest_part=256)
+    else:
+        rows = live_rows = max(128 if row_bytes <= 256 else 32, padded(group))
+        warps, cut = 8, Cut(2, UNBOUNDED, rows // group, kv_heads, max(processors // kv_heads, 1), shortest_part=1024)
+    work, keys = step.shared(plan_work, cut), 64 if row_bytes <= 256 else 32
+    launch(
+        _gqa_attention, (len(work.items) * kv_heads,), source, cache, *_rotation(spec, step), out, lses,
+        *split_scratch(cut, live_rows, constants["BLOCK"], out.device), *work, step.page_table,
+        step.page_table.stride(0), spec.scale * LOG2_E, **constants, DECODE=decode, ROWS=rows, LIVE_ROWS=live_rows,
+        KEYS=keys, num_warps=warps, num_stages=paged_stages(2 * keys * row_bytes, rows * row_bytes),
+    )  # fmt: skip
 
 
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
-    _, kv_heads, page_size, pair = cache.shape
-    width, group, processors = pair // 2, spec.heads // kv_heads, hardware().processors
-    block, out = padded(width), qkv.new_empty(len(qkv), spec.heads * width)
-    norms = (
-        (spec.q_norm.weight, spec.k_norm.weight, spec.q_norm.eps) if spec.q_norm and spec.k_norm else (None, None, 0.0)
-    )
-    geometry = {"HEADS": spec.heads, "KV_HEADS": kv_heads, "WIDTH": width, "BLOCK": block, "PAGE": page_size}
-    geometry |= {"PAGE_STRIDE": cache.stride(0), "HEAD_STRIDE": cache.stride(1)}
-    row_bytes = block * cache.itemsize
-    keys = 64 if row_bytes <= 256 else 32
-
-    def attend(source: Tensor, cut: Cut, rows: int, live_rows: int, warps: int) -> None:
-        work = step.shared(plan_work, cut)
-        launch(
-            _gqa_attention, (len(work.items) * kv_heads,), source, cache, spec.rope, *norms, out,
-            *split_scratch(cut, live_rows, block, out.device), *work, step.page_table, step.page_table.stride(0),
-            spec.scale * LOG2_E, **geometry, DECODE=source is qkv, ROWS=rows, LIVE_ROWS=live_rows, KEYS=keys,
-            num_warps=warps, num_stages=paged_stages(2 * keys * row_bytes, rows * row_bytes),
-        )  # fmt: skip
-
+    out = qkv.new_empty(len(qkv), spec.heads * cache.shape[3] // 2)
     if step.shape.prompts:
-        queries = qkv.new_empty(out.shape)
-        launch(
-            _rotate_and_cache, (len(qkv),), qkv, queries, cache, spec.rope, *norms, step.positions, step.slots,
-            **geometry, ROWS=8,
-        )  # fmt: skip
-        rows = max(128 if row_bytes <= 256 else 32, padded(group))
-        cut = Cut(2, UNBOUNDED, rows // group, kv_heads, max(processors // kv_heads, 1), shortest_part=1024)
-        attend(queries, cut, rows, rows, warps=8)
+        queries = torch.empty_like(out)
+        gqa_write(qkv, cache, spec, step, queries)
+        _attend(queries, cache, spec, step, out, None, decode=False)
     if step.shape.decodes:
-        cut = Cut(1, 1, 1, kv_heads, max(2 * processors // kv_heads, 1), shortest_part=256)
-        attend(qkv, cut, padded(group), padded(group, 1), warps=4)
+        _attend(qkv, cache, spec, step, out, None, decode=True)
     return out
+
+
+def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor]:
+    out = qkv.new_empty(len(qkv), spec.heads, cache.shape[3] // 2)
+    lses = qkv.new_full(out.shape[:2], -torch.inf, dtype=torch.float32)
+    _attend(qkv, cache, spec, step, out, lses, decode=True)
+    return out, lses

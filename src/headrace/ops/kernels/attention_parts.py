@@ -14,6 +14,7 @@ from headrace.ops.kernels.launch import stages_that_fit
 from headrace.ops.kernels.work_list import Cut, item_queries, item_split
 
 LOG2_E = math.log2(math.e)
+_LN_2 = tl.constexpr(math.log(2))
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row with no keys yet subtracts no infinity from itself.
 
 
@@ -108,16 +109,20 @@ def end_softmax(top, total, acc):
 
 
 @triton.jit
-def _store_rows(out, item, head_tile, result, column, GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+def _store_rows(
+    out, out_lses, item, head_tile, result, lse, column, GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr
+):  # fmt: skip
     tokens, _, first_token, _ = item_queries(item)
     token, head, live = tile_rows(head_tile, tokens, result.shape[0], GROUP, HEADS)
-    at = ((first_token + token) * HEADS + head) * WIDTH
-    tl.store(out + at[:, None] + column[None, :], result, live[:, None] & (column < WIDTH)[None, :])
+    row = (first_token + token) * HEADS + head
+    tl.store(out + row[:, None] * WIDTH + column[None, :], result, live[:, None] & (column < WIDTH)[None, :])
+    if out_lses is not None:  # Outside the kernels they are natural logarithms.
+        tl.store(out_lses + row, lse * _LN_2, live)
 
 
 @triton.jit
 def finish_item(
-    out, partials, partial_lses, arrivals, item, head_tile, top, total, acc,
+    out, out_lses, partials, partial_lses, arrivals, item, head_tile, top, total, acc,
     GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, LIVE_ROWS: tl.constexpr,
 ):  # fmt: skip
     """Write a tile's output to [tokens, HEADS, WIDTH], by way of scratch if its keys were split."""
@@ -127,7 +132,7 @@ def finish_item(
     part, parts, slot = item_split(item)
     d = tl.arange(0, BLOCK)
     if parts == 1:
-        _store_rows(out, item, head_tile, result, d, GROUP, HEADS, WIDTH)
+        _store_rows(out, out_lses, item, head_tile, result, lse, d, GROUP, HEADS, WIDTH)
     else:
         first, row = slot * HEAD_TILES + head_tile, tl.arange(0, acc.shape[0])
         at = (first + part * HEAD_TILES) * LIVE_ROWS + row
@@ -137,24 +142,14 @@ def finish_item(
         if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == parts - 1:
             tl.store(arrivals + first, 0)
             _merge_parts(
-                out,
-                partials,
-                partial_lses,
-                item,
-                head_tile,
-                first,
-                parts,
-                GROUP,
-                HEADS,
-                WIDTH,
-                LIVE_ROWS,
-                BLOCK,
-            )
+                out, out_lses, partials, partial_lses, item, head_tile, first, parts,
+                GROUP, HEADS, WIDTH, LIVE_ROWS, BLOCK,
+            )  # fmt: skip
 
 
 @triton.jit
 def _merge_parts(
-    out, partials, partial_lses, item, head_tile, first, parts,
+    out, out_lses, partials, partial_lses, item, head_tile, first, parts,
     GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Loads 8,192 values at a time, since one program does this alone and each load is a round trip."""
@@ -176,7 +171,8 @@ def _merge_parts(
             weights, kept = tl.exp2(lses - new_top[None, :]), tl.exp2(top - new_top)
             acc = acc * kept[:, None] + tl.sum(weights[:, :, None] * values, 0)
             top, total = new_top, total * kept + tl.sum(weights, 0)
-        _store_rows(out, item, head_tile, acc / total[:, None], column, GROUP, HEADS, WIDTH)
+        result, lse = end_softmax(top, total, acc)
+        _store_rows(out, out_lses, item, head_tile, result, lse, column, GROUP, HEADS, WIDTH)
 
 
 def paged_stages(tile_bytes: int, other_bytes: int) -> int:

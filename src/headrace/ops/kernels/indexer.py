@@ -25,7 +25,7 @@ def _rotate_and_cache_index(
     wait_for_inputs(PDL)
     token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     slot, angles = tl.load(slots + token), rope + tl.load(positions + token) * ROPE
-    if slot >= 0:
+    if slot != -1:
         # Past the rotated dimensions the angle is zero.
         partner, cos = (d + HALF) % ROPE, tl.load(angles + d % HALF, d < ROPE, other=1.0)
         sin = tl.load(angles + HALF + d % HALF, d < ROPE, other=0.0) * tl.where(d < HALF, -1.0, 1.0)
@@ -37,7 +37,9 @@ def _rotate_and_cache_index(
         key = key * inverse * tl.load(gain + d, d < WIDTH).to(tl.float32) + tl.load(bias + d, d < WIDTH).to(tl.float32)
         other = (tl.load(raw + partner).to(tl.float32) - mean) * inverse * tl.load(gain + partner).to(tl.float32)
         other += tl.load(bias + partner).to(tl.float32)
-        tl.store(cache + slot_offset(slot, PAGE, PAGE_STRIDE, WIDTH) + d, key * cos + other * sin, d < WIDTH)
+        tl.store(
+            cache + slot_offset(slot, PAGE, PAGE_STRIDE, WIDTH) + d, key * cos + other * sin, (slot >= 0) & (d < WIDTH)
+        )
         head = tl.arange(0, HEAD_BLOCK)[:, None]
         rows, live = queries + token * QUERY_STRIDE + head * WIDTH, (head < HEADS) & (d < WIDTH)[None, :]
         q = tl.load(rows + d[None, :], live).to(tl.float32) * cos[None, :]
@@ -50,14 +52,14 @@ def _index_scores(
     queries, inputs, cache, scores, items, page_table, table_stride, slab_start, slab_end,
     INPUT_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCORES_STRIDE: tl.constexpr,
-    TOP_K: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    UNSCORED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Decodes and prompts share this one tile shape, so a score is the same however a prompt is chunked."""
     wait_for_inputs(PDL)
     item, head = items + tl.program_id(0) * ITEM_WORDS, tl.arange(0, HEAD_BLOCK)
     tokens, request, first_token, position = item_queries(item)
-    # A query within the first TOP_K positions takes every key, and needs no scores.
-    begin = tl.maximum(first_token + tl.maximum(TOP_K - position, 0), slab_start)
+    # A query within the first UNSCORED positions takes every key, and needs no scores.
+    begin = tl.maximum(first_token + tl.maximum(UNSCORED - position, 0), slab_start)
     stop = tl.minimum(first_token + tokens, slab_end)
     if begin < stop:
         start, end = item_keys(item)
@@ -76,20 +78,29 @@ def _index_scores(
 
 @triton.jit(do_not_specialize=["table_stride", "slab_start", "num_requests"])
 def _choose_slots(
-    scores, chosen, positions, slots, query_starts, page_table, table_stride, slab_start, num_requests,
+    scores, chosen, found_scores, found_keys, lengths, query_starts, page_table, table_stride, slab_start, num_requests,
     PAGE: tl.constexpr, SCORES_STRIDE: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(PDL)
     token, lane = slab_start + tl.program_id(0), tl.arange(0, BLOCK)
-    n = tl.where(tl.load(slots + token) >= 0, tl.load(positions + token) + 1, 0)
     ends = tl.load(query_starts + 1 + lane, lane < num_requests, other=token + 1)
-    pages = page_table + tl.sum((ends <= token).to(tl.int64)) * table_stride
-    row, out = scores + tl.program_id(0).to(tl.int64) * SCORES_STRIDE, chosen + token.to(tl.int64) * TOP_K
+    request = tl.sum((ends <= token).to(tl.int64))
+    real, pages = request < num_requests, page_table + request * table_stride
+    n = (
+        tl.load(lengths + request, real, other=0)
+        - tl.load(query_starts + request + 1, real, other=token + 1)
+        + token
+        + 1
+    )
+    row, out = scores + tl.program_id(0).to(tl.int64) * SCORES_STRIDE, token.to(tl.int64) * TOP_K
     if n <= TOP_K:
         for first in range(0, TOP_K, BLOCK):
             key = first + lane
             slot = tl.load(pages + key // PAGE, key < n) * PAGE + key % PAGE
-            tl.store(out + key, tl.where(key < n, slot, -1), key < TOP_K)
+            tl.store(chosen + out + key, tl.where(key < n, slot, -1), key < TOP_K)
+            if found_scores is not None:
+                tl.store(found_scores + out + key, tl.load(row + key, key < n), key < n)
+                tl.store(found_keys + out + key, key, key < n)
     else:
         bound, counts = top_k_bound(row, n, TOP_K, BLOCK), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, n, BLOCK):
@@ -104,23 +115,40 @@ def _choose_slots(
             running, totals = tl.cumsum(flags), tl.sum(flags)
             keep = above | (tied & (running >> 16 <= ties_left))
             place = taken + (running & 0xFFFF) + tl.minimum(running >> 16, ties_left) - 1
-            tl.store(out + place, tl.load(pages + key // PAGE, keep) * PAGE + key % PAGE, keep)
+            tl.store(chosen + out + place, tl.load(pages + key // PAGE, keep) * PAGE + key % PAGE, keep)
+            if found_scores is not None:
+                tl.store(found_scores + out + place, score, keep)
+                tl.store(found_keys + out + place, key, keep)
             ties = tl.minimum(totals >> 16, ties_left)
             taken, ties_left = taken + (totals & 0xFFFF) + ties, ties_left - ties
 
 
-def lightning_index(
-    queries: Tensor, inputs: Tensor, cache: Tensor, spec: IndexerSpec, step: Step, absorbed: Absorbed
-) -> Tensor:
-    page, width = cache.shape[2:]
-    heads, table, rotated = queries.shape[1] // width, step.page_table, queries.new_empty(queries.shape)
+def _constants(queries: Tensor, inputs: Tensor, cache: Tensor) -> dict[str, int]:
+    _, heads, width = queries.shape
     sizes = {"INPUT_STRIDE": inputs.stride(0), "HEADS": heads, "WIDTH": width, "HEAD_BLOCK": padded(heads)}
-    sizes |= {"BLOCK": padded(width), "PAGE": page, "PAGE_STRIDE": cache.stride(0)}
+    return sizes | {"BLOCK": padded(width), "PAGE": cache.shape[2], "PAGE_STRIDE": cache.stride(0)}
+
+
+def index_preprocess(queries: Tensor, inputs: Tensor, cache: Tensor, spec: IndexerSpec, step: Step) -> Tensor:
+    rotated = queries.new_empty(queries.shape).unflatten(1, (-1, cache.shape[3]))
     launch(
         _rotate_and_cache_index, (len(queries),), queries, inputs, spec.key_norm.weight, spec.key_norm.bias, spec.rope,
         step.positions, step.slots, rotated, cache, spec.key_norm.eps,
-        QUERY_STRIDE=queries.stride(0), ROPE=spec.rope.shape[1], **sizes, num_warps=8,
+        QUERY_STRIDE=queries.stride(0), ROPE=spec.rope.shape[1], **_constants(rotated, inputs, cache), num_warps=8,
     )  # fmt: skip
+    return rotated
+
+
+def lightning_index(
+    queries: Tensor,
+    inputs: Tensor,
+    cache: Tensor,
+    spec: IndexerSpec,
+    step: Step,
+    absorbed: Absorbed,
+    found: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    page, table = cache.shape[2], step.page_table
     chosen = step.slots.new_empty(absorbed.tokens, spec.top_k)
     if not absorbed.tokens:
         return chosen
@@ -132,13 +160,13 @@ def lightning_index(
     for start in range(0, absorbed.tokens, slab):
         end = min(start + slab, absorbed.tokens)
         launch(
-            _index_scores, (len(work.items),), rotated, inputs, cache, scores, work.items, table, table.stride(0),
-            start, end, **sizes, SCORES_STRIDE=longest, TOP_K=spec.top_k, KEYS=128 if cache.itemsize == 2 else 32,
-            num_warps=4, num_stages=2,
+            _index_scores, (len(work.items),), queries, inputs, cache, scores, work.items, table, table.stride(0),
+            start, end, **_constants(queries, inputs, cache), SCORES_STRIDE=longest,
+            UNSCORED=0 if found else spec.top_k, KEYS=128 if cache.itemsize == 2 else 32, num_warps=4, num_stages=2,
         )  # fmt: skip
         launch(
-            _choose_slots, (end - start,), scores, chosen, step.positions, step.slots, step.query_starts, table,
-            table.stride(0), start, step.shape.requests, PAGE=page, SCORES_STRIDE=longest, TOP_K=spec.top_k,
+            _choose_slots, (end - start,), scores, chosen, *(found or (None, None)), step.lengths, step.query_starts,
+            table, table.stride(0), start, step.shape.requests, PAGE=page, SCORES_STRIDE=longest, TOP_K=spec.top_k,
             BLOCK=8192, num_warps=16,
         )  # fmt: skip
     return chosen

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -40,6 +41,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         options["launch_pdl"] = True
     else:
         options.pop("maxnreg", None)  # Register budgets are chosen for Hopper.
+    if _compile_only.get():  # PyTorch ops may go on to index by what this kernel has not written.
+        for argument in args:
+            if isinstance(argument, torch.Tensor) and argument.dtype == torch.int32:
+                argument.zero_()
     kernel.run(*args, grid=grid, warmup=_compile_only.get(), PDL=pdl, **options)
 
 

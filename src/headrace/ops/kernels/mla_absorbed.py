@@ -22,7 +22,8 @@ from headrace.ops.step import Step
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _absorbed_attention(
-    q_latent, q_rope, cache, chosen, out, partials, partial_lses, items, arrivals, page_table, table_stride, scale,
+    q_latent, q_rope, cache, chosen, out, out_lses, partials, partial_lses, items, arrivals, page_table,
+    table_stride, scale,
     HEADS: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr, LATENT_BLOCK: tl.constexpr,
     ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TOP_K: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
@@ -43,23 +44,45 @@ def _absorbed_attention(
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
             if chosen is None:
-                at = tile_offsets(
-                    page_table + request * table_stride, first, key < end, PAGE, PAGE_STRIDE, LATENT + ROPE
-                )
+                real = key < end
+                at = tile_offsets(page_table + request * table_stride, first, real, PAGE, PAGE_STRIDE, LATENT + ROPE)
             else:
-                slot = tl.load(chosen + first_token * TOP_K + key, key < end, other=0)
-                at = slot_offset(slot, PAGE, PAGE_STRIDE, LATENT + ROPE)
-            latents = load_columns(cache + at, key < end, LATENT, LATENT_BLOCK)
-            rotated_keys = load_columns(cache + at + LATENT, key < end, ROPE, ROPE_BLOCK)
+                slot = tl.load(chosen + first_token * TOP_K + key, key < end, other=-1)
+                real, at = slot >= 0, slot_offset(slot, PAGE, PAGE_STRIDE, LATENT + ROPE)
+            latents = load_columns(cache + at, real, LATENT, LATENT_BLOCK)
+            rotated_keys = load_columns(cache + at + LATENT, real, ROPE, ROPE_BLOCK)
             scores = tl.dot(rotated_queries, tl.trans(rotated_keys), input_precision="ieee")
             scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee")
-            scores = tl.where(key[None, :] <= last_visible[:, None], scores, -float("inf"))
+            scores = tl.where(
+                key[None, :] <= last_visible[:, None] if chosen is None else real[None, :], scores, -float("inf")
+            )
             top, total, acc = update_softmax(top, total, acc, scores, scale, latents)
-        finish_item(out, partials, partial_lses, arrivals, item, head_tile, top, total, acc, GROUP, HEADS, LATENT, ROWS)
+        finish_item(
+            out,
+            out_lses,
+            partials,
+            partial_lses,
+            arrivals,
+            item,
+            head_tile,
+            top,
+            total,
+            acc,
+            GROUP,
+            HEADS,
+            LATENT,
+            ROWS,
+        )
 
 
 def absorbed_attention(
-    q: MlaQueries, cache: Tensor, scale: float, step: Step, requests: int, chosen: Tensor | None
+    q: MlaQueries,
+    cache: Tensor,
+    scale: float,
+    step: Step,
+    requests: int,
+    chosen: Tensor | None,
+    lses: Tensor | None = None,
 ) -> Tensor:
     (tokens, heads, latent), rope = q.absorbed.shape, q.rope.shape[2]
     out, processors, block = q.absorbed.new_empty(tokens, heads, latent), hardware().processors, padded(latent)
@@ -73,7 +96,7 @@ def absorbed_attention(
         cut = Cut(fewest, most, tile_tokens, head_tiles, max(processors // head_tiles, 1), 256, top_k, requests)
         work, keys = step.shared(plan_work, cut), 32 if cache.itemsize == 2 else 16
         launch(
-            _absorbed_attention, (len(work.items) * head_tiles,), q.absorbed, q.rope, cache, chosen, out,
+            _absorbed_attention, (len(work.items) * head_tiles,), q.absorbed, q.rope, cache, chosen, out, lses,
             *split_scratch(cut, rows, block, out.device), *work, step.page_table, step.page_table.stride(0),
             scale * LOG2_E, HEADS=heads, LATENT=latent, ROPE=rope, LATENT_BLOCK=block, ROPE_BLOCK=padded(rope),
             PAGE=cache.shape[2], PAGE_STRIDE=cache.stride(0), TOP_K=top_k, GROUP=group, ROWS=rows, KEYS=keys,

@@ -90,7 +90,9 @@ def head_linear(x: Tensor, weight: Tensor, out: Tensor) -> None:
     launch(_head_linear, (*grid, len(weight)), x, weight, out, len(x), **constants)
 
 
-def mla_preprocess(h: Tensor, norm: Norm, weights: MlaWeights, cache: Tensor, step: Step, absorbed: int) -> MlaQueries:
+def mla_preprocess(
+    h: Tensor, norm: Norm | None, weights: MlaWeights, cache: Tensor, step: Step, absorbed: int
+) -> MlaQueries:
     q, kv, *for_indexer = project_down_and_up(h, norm, weights)
     (heads, latent, nope), rope = weights.key_up.shape, weights.rope.shape[1]
     q_latent, q_rope = h.new_empty(max(absorbed, 1), heads, latent), h.new_empty(len(h), heads, rope)

@@ -69,7 +69,7 @@ def vector_tiling(rows: int, k: int) -> dict[str, int]:
 def _batch_tiling(tokens: int, rows: int, k: int, itemsize: int) -> dict[str, int]:
     """For a few tokens: the tallest tile that still gives nearly every processor a program."""
     per_program = next((size for size in (64, 32) if rows >= 0.95 * size * hardware().processors), 16)
-    block_k = min(padded(k), 64 if itemsize == 4 else 128 if per_program == 64 else 256)
+    block_k = min(padded(k), 64 if itemsize == 4 else 128 if 64 in (per_program, tokens) else 256)
     stages = stages_that_fit(4, (tokens + per_program) * block_k * itemsize)
     return {"ROWS": per_program, "BLOCK_K": block_k, "num_warps": 4, "num_stages": stages}
 

@@ -63,7 +63,7 @@ def _route(
     if RENORMALISE:
         shares /= tl.sum(shares) + 1e-20
     at, live = token * (TOP_K + SHARED) + route, route < TOP_K + SHARED
-    tl.store(experts + at, tl.where(tl.load(slots + token) >= 0, ids, -1), live)
+    tl.store(experts + at, tl.where(tl.load(slots + token) != -1, ids, -1), live)
     tl.store(weights + at, tl.where(route < TOP_K, shares * factor, 1.0), live)
 
 

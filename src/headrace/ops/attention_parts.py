@@ -1,4 +1,4 @@
-"""What the definitions of MLA and the indexer share: a cache with one head, and attention that can be merged."""
+"""What the definitions of attention share: results that can be merged, and a cache with one head."""
 
 import torch
 from torch import Tensor
@@ -6,16 +6,6 @@ from torch import Tensor
 from headrace.ops.step import Step
 
 _QUERY_TILE = 128  # bounds the scores held at once
-
-
-def merge_attention(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Join attention over two disjoint sets of keys. A set with no keys has lse -inf, and any output."""
-    total = torch.logaddexp(lse, other_lse)
-
-    def share(part: Tensor, part_lse: Tensor) -> Tensor:
-        return torch.where(part_lse[..., None] == -torch.inf, 0, part * (part_lse - total).exp()[..., None])
-
-    return share(out, lse) + share(other, other_lse), total
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, position: int) -> tuple[Tensor, Tensor]:
@@ -32,7 +22,8 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, position: int)
 
 
 def write_cache(cache: Tensor, step: Step, rows: Tensor) -> None:
-    cache[step.slots // cache.shape[2], 0, step.slots % cache.shape[2]] = rows
+    slots = step.stored(step.slots)
+    cache[slots // cache.shape[2], 0, slots % cache.shape[2]] = step.stored(rows)
 
 
 def read_cache(cache: Tensor, step: Step, request: int, start: int, end: int) -> Tensor:

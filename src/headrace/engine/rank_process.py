@@ -1,0 +1,124 @@
+"""One rank of several, in a process of its own, and the messages that it exchanges with the engine."""
+
+import gc
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from msgspec import Struct
+
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
+from headrace.engine.wire import Channel
+from headrace.messages import Capacity, Extent, Masks, Plan, StepResult
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_S = 1.0
+
+
+class Begin(Struct, tag=True):
+    options: EngineConfig
+    rank: int
+    rendezvous: str  # a torch.distributed init method
+
+
+class RunForward(Struct, tag=True):
+    step: int
+    plan: Plan
+    peers: list[Extent]
+    masks_follow: bool
+
+
+class RunSampling(Struct, tag=True):
+    masks: Masks | None
+
+
+class Started(Struct, tag=True):
+    capacity: Capacity
+
+
+class Done(Struct, tag=True):
+    """From the first rank of a replica. The others have the same result."""
+
+    step: int
+    result: StepResult
+
+
+class Beat(Struct, tag=True):
+    pass
+
+
+class Failed(Struct, tag=True):
+    cause: str
+    is_users: bool = False
+
+
+Report = Started | Done | Beat | Failed
+
+
+class _Rank:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._channel = connection, Channel(connection, Begin | RunForward | RunSampling)
+        self._sending = threading.Lock()
+
+    def serve(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
+        (begin,) = self._channel.receive(wait=True)
+        from headrace.runner.group import start_rank
+
+        options = begin.options
+        address = (
+            self._connection.getsockname()[0] if self._connection.family != socket.AF_UNIX else options.master_addr
+        )
+        runner = start_rank(Checkpoint(options), begin.rank, begin.rendezvous, address)
+        self._send(Started(runner.start()))
+        gc.freeze()
+        waiter = ThreadPoolExecutor(1)  # It waits for step n while this thread launches step n+1.
+        while True:
+            for command in self._channel.receive(wait=True):
+                if isinstance(command, RunForward):
+                    forward, sample = command, runner.launch_forward(command.plan, command.peers)
+                    if command.masks_follow:
+                        continue
+                wait = sample(command.masks if isinstance(command, RunSampling) else None)
+                if forward.plan.rows and runner.grid.replica.rank == 0:
+                    waiter.submit(self.guard, self._report, forward.step, wait)
+
+    def guard(self, work: Callable[..., None], *args: object) -> None:
+        """Any failure ends the process at once: an orderly exit would wait for the other ranks."""
+        try:
+            return work(*args)
+        except ConnectionError:
+            pass
+        except Exception as error:
+            is_users = isinstance(error, ValueError)
+            with suppress(OSError):
+                self._send(Failed(str(error) if is_users else f"{type(error).__name__}: {error}", is_users))
+            if not is_users:
+                logger.exception("A rank failed")
+        os._exit(1)
+
+    def _report(self, step: int, wait: Callable[[], StepResult]) -> None:
+        self._send(Done(step, wait()))
+
+    def _beat(self) -> None:
+        with suppress(OSError):
+            while True:
+                self._send(Beat())
+                time.sleep(HEARTBEAT_S)
+        os._exit(1)
+
+    def _send(self, report: Report) -> None:
+        with self._sending:
+            self._channel.send(report)
+
+
+def run_rank(connection: socket.socket) -> None:
+    rank = _Rank(connection)
+    rank.guard(rank.serve)

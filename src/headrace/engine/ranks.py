@@ -1,0 +1,45 @@
+"""What the engine drives: one runner in its own process, or a group of rank processes."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from headrace.checkpoint import Checkpoint
+from headrace.messages import Capacity, Masks, Plan, StepResult
+
+# Plans, masks and results are keyed by replica. An idle replica has none.
+Wait = Callable[[], dict[int, StepResult]]
+LaunchSampling = Callable[[dict[int, Masks]], Wait]
+
+
+class Ranks(Protocol):
+    capacity: Capacity
+
+    def launch_forward(self, plans: dict[int, Plan]) -> LaunchSampling: ...
+
+    def check(self) -> None:
+        """Raise a RuntimeError with the first cause if a rank has failed."""
+
+    def close(self) -> None: ...
+
+
+class LocalRank:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from headrace.runner import Runner  # Importing PyTorch takes a second; `--help` should not wait.
+
+        self.runner = Runner(checkpoint)
+        self.capacity = self.runner.start()
+
+    def launch_forward(self, plans: dict[int, Plan]) -> LaunchSampling:
+        sample = self.runner.launch_forward(plans[0])
+
+        def launch_sampling(masks: dict[int, Masks]) -> Wait:
+            wait = sample(masks.get(0))
+            return lambda: {0: wait()}
+
+        return launch_sampling
+
+    def check(self) -> None:
+        """Its failures are raised where they happen."""
+
+    def close(self) -> None:
+        self.runner.close()

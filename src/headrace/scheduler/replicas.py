@@ -1,0 +1,48 @@
+"""A scheduler for each data-parallel replica, and the choice between them."""
+
+from headrace.messages import Load, Plan, Request, StepResult, Update
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.sequence import Sequence
+
+_TOKENS_PER_SEQUENCE = 64  # One more live sequence weighs as much as computing this many more prompt tokens.
+
+
+class Replicas:
+    def __init__(self, schedulers: list[Scheduler]) -> None:
+        self.schedulers = schedulers
+
+    @property
+    def has_work(self) -> bool:
+        return any(scheduler.has_work for scheduler in self.schedulers)
+
+    @property
+    def load(self) -> Load:
+        loads = [scheduler.load for scheduler in self.schedulers]
+        return Load(
+            running=sum(load.running for load in loads),
+            waiting=sum(load.waiting for load in loads),
+            cache_usage=sum(load.cache_usage for load in loads) / len(loads),
+            preemptions=sum(load.preemptions for load in loads),
+        )
+
+    def add(self, request: Request) -> None:
+        """To the replica with the best mix of cached prefix and light load."""
+        if len(self.schedulers) == 1:
+            return self.schedulers[0].add(request)
+        sequence = Sequence(request)
+
+        def cost(scheduler: Scheduler) -> int:
+            live = len(scheduler.running) + len(scheduler.waiting)
+            return live * _TOKENS_PER_SEQUENCE - len(scheduler.find_prefix(sequence)[1]) * scheduler.page_size
+
+        min(self.schedulers, key=cost).add(request)
+
+    def abort(self, request_id: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.abort(request_id)
+
+    def plan(self) -> dict[int, Plan]:
+        return {replica: plan for replica, scheduler in enumerate(self.schedulers) if (plan := scheduler.plan())}
+
+    def complete(self, results: dict[int, StepResult]) -> list[Update]:
+        return [update for replica, result in results.items() for update in self.schedulers[replica].complete(result)]
