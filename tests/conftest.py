@@ -4,7 +4,7 @@ import pkgutil
 
 import pytest
 import torch
-from support import chat_models, tiny_models
+from support import chat_models, servers, tiny_models
 
 # The test models are too small to share out, and threads that wait for each other crawl on a busy machine.
 torch.set_num_threads(1)
@@ -35,3 +35,22 @@ def chat_model(tmp_path_factory):
     """The folder of a small random checkpoint that has a tokenizer, and transformers' model of it."""
     folder = tmp_path_factory.mktemp("chat")
     return folder, chat_models.save(folder)
+
+
+@pytest.fixture(scope="session")
+def server(chat_model):
+    """The real engine on that checkpoint. It runs 4 sequences and queues 8."""
+    flags = "--max-num-seqs 4 --max-queued-seqs 8 --max-num-batched-tokens 16 --block-size 16 --dtype float32"
+    with servers.Server(chat_model[0], *flags.split(), "--served-model-name", "tiny", "org/alias") as started:
+        yield started.ready()
+
+
+@pytest.fixture(scope="session")
+def scripted(chat_model, tmp_path_factory):
+    """A server whose engine says what each request tells it to, with a template saved as Windows would."""
+    template = tmp_path_factory.mktemp("template") / "chat.jinja"
+    pry = "{%- if pry %}{{ ''.__class__.__mro__ }}{% endif %}\n"
+    template.write_text(pry + chat_models.TEMPLATE.replace(":{{", ">{{"), encoding="utf-8-sig", newline="\r\n")
+    flags = "--chat-template", template, "--literal-markers", "--served-model-name", "tiny"
+    with servers.Server(chat_model[0], *flags, scripted=True) as started:
+        yield started.ready()

@@ -2,27 +2,32 @@
 
 import argparse
 import json
+import logging
 import sys
 import time
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from msgspec import inspect
+from msgspec import Struct, ValidationError, convert, inspect
 
 from headrace import __version__, bench
+from headrace.bench_http import HttpWorkload, time_server
 from headrace.config import EngineConfig
 from headrace.frontend.chat import Message
 from headrace.llm import LLM
 from headrace.sampling_params import SamplingParams
+from headrace.server.config import ServerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Options = TypeVar("Options", bound=Struct)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     try:
         args.run(args)
-    except ValueError as error:
+    except (ValueError, ChildProcessError) as error:
         sys.exit(f"headrace: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -33,26 +38,33 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    serve = commands.add_parser("serve", help="serve a model over OpenAI's HTTP API")
+    serve.add_argument("model", help="a hub name or a folder")
+    _add_flags(serve, "server options", ServerConfig)
+    _add_flags(serve, "engine options", EngineConfig)
+    serve.set_defaults(run=_serve)
+
     chat = commands.add_parser("chat", help="talk to a model in the terminal")
     chat.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     chat.add_argument("--prompt", help="answer this and exit")
     chat.add_argument("--system-prompt", help="the conversation's system message")
     chat.add_argument("--temperature", type=float, help="default: the checkpoint's, or 0.5 if it gives none")
     chat.add_argument("--max-tokens", type=int, help="longest answer (default: the rest of the context)")
-    _add_engine_flags(chat)
+    _add_flags(chat, "engine options", EngineConfig)
     chat.set_defaults(run=_chat)
 
-    timing = commands.add_parser("bench", help="time a model on fixed workloads and print one JSON line")
-    timing.add_argument("model", help="a hub name or a folder")
+    timing = commands.add_parser("bench", help="time a model or a server and print one JSON line")
+    timing.add_argument("model", nargs="?", help="a hub name or a folder; with --url, a name (default: its first)")
     timing.add_argument("--only", help=f"some of {','.join(bench.WORKLOADS)} (default: all, or two on a CPU)")
-    _add_engine_flags(timing)
+    _add_flags(timing, "options for timing a server", HttpWorkload)
+    _add_flags(timing, "engine options", EngineConfig)
     timing.set_defaults(run=_bench)
     return parser
 
 
-def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("engine options")
-    config: Any = inspect.type_info(EngineConfig)
+def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Struct]) -> None:
+    group = parser.add_argument_group(title)
+    config: Any = inspect.type_info(options)
     for field in config.fields:
         if field.required:
             continue
@@ -64,6 +76,8 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
             how = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, inspect.LiteralType):
             how = {"choices": kind.values}
+        elif isinstance(kind, inspect.ListType):
+            how = {"nargs": "+", "metavar": "STR"}
         else:
             parse = {inspect.IntType: int, inspect.FloatType: float}.get(type(kind), str)
             how = {"type": parse, "metavar": parse.__name__.upper()}
@@ -73,6 +87,22 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in EngineConfig.__struct_fields__}
+
+
+def _checked(args: argparse.Namespace, options: type[Options]) -> Options:
+    given = {name: value for name in options.__struct_fields__ if (value := getattr(args, name)) is not None}
+    try:
+        return convert(given, options)
+    except ValidationError as error:
+        raise ValueError(f"invalid option: {error}".replace("`$.", "`")) from None
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from headrace.server.lifecycle import serve  # The other commands should not wait for aiohttp to load.
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("headrace").setLevel(logging.INFO)
+    serve(EngineConfig.from_options(**_engine_options(args)), _checked(args, ServerConfig))
 
 
 def _chat(args: argparse.Namespace) -> None:
@@ -108,6 +138,18 @@ def _answer(llm: LLM, history: list[Message], question: str, params: SamplingPar
 
 
 def _bench(args: argparse.Namespace) -> None:
+    foreign = ["only", *EngineConfig.__struct_fields__] if args.url else HttpWorkload.__struct_fields__
+    if given := [name for name in foreign if name != "model" and getattr(args, name) is not None]:
+        raise ValueError(f"--{given[0].replace('_', '-')} does not apply {'with' if args.url else 'without'} --url")
+    if args.url:
+        print(json.dumps(time_server(_checked(args, HttpWorkload), args.model)))
+    elif args.model:
+        _bench_engine(args)
+    else:
+        raise ValueError("bench needs a model or --url")
+
+
+def _bench_engine(args: argparse.Namespace) -> None:
     names = args.only.split(",") if args.only else []
     if unknown := [name for name in names if name not in bench.WORKLOADS]:
         raise ValueError(f"no workload is named {unknown[0]}; choose from {', '.join(bench.WORKLOADS)}")

@@ -13,11 +13,10 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
 from headrace.engine.nodes import run_node
-from headrace.frontend.chat import Message, render_chat
+from headrace.frontend.chat import Message
 from headrace.frontend.choice import Choice
 from headrace.frontend.intake import Intake, Prompt
-from headrace.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-from headrace.messages import TokenLogprobs
+from headrace.frontend.outputs import CompletionOutput, RequestOutput, by_token
 from headrace.progress import progress_bar
 from headrace.sampling_params import SamplingParams
 
@@ -40,7 +39,8 @@ class LLM:
         self._intake = Intake(checkpoint, self._engine.max_model_len)
         self._busy = threading.Lock()
         tokenizer = checkpoint.tokenizer
-        self._spell = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
+        spell = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
+        self._by_token = functools.partial(by_token, spell=spell)
 
     def generate(
         self,
@@ -62,7 +62,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. `render_chat` lists the template options."""
         conversations: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
-        prompts = [self._chat_prompt(conversation, template_options) for conversation in conversations]
+        prompts = [self._intake.chat_prompt(conversation, **template_options) for conversation in conversations]
         return self._complete(prompts, sampling_params, use_tqdm)
 
     def stream_chat(
@@ -72,7 +72,8 @@ class LLM:
         params = sampling_params or self._intake.default_params
         if params.n != 1:
             raise ValueError("stream_chat yields one answer, so n must be 1")
-        with closing(self._run(self._intake.open(self._chat_prompt(messages, template_options), params))) as run:
+        prompt = self._intake.chat_prompt(messages, **template_options)
+        with closing(self._run(self._intake.open(prompt, params))) as run:
             for choice, text in run:
                 if choice.finish_reason == "error":
                     raise RuntimeError(choice.error)
@@ -102,9 +103,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _chat_prompt(self, messages: list[Message], template_options: dict[str, Any]) -> Prompt:
-        return self._intake.chat_prompt(render_chat(self._intake.tokenizer, messages, **template_options))
 
     def _complete(self, prompts: list[Prompt], params: Params, show_progress: bool) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
@@ -181,9 +179,3 @@ class LLM:
             finished=True,
             num_cached_tokens=first.num_cached_tokens,
         )
-
-    def _by_token(self, entry: TokenLogprobs) -> dict[int, Logprob]:
-        logprobs = {entry.token: Logprob(entry.logprob, entry.rank, self._spell(entry.token))}
-        for rank, (token, logprob) in enumerate(zip(entry.top_tokens, entry.top_logprobs), 1):
-            logprobs[token] = Logprob(logprob, rank, self._spell(token))
-        return logprobs

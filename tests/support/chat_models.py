@@ -12,6 +12,8 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 BOS, EOS, TURN, OTHER_EOS = 1, 2, 3, 4
 NUM_TOKENS = len(SPECIAL) + 256 + len(MARKERS)
 VOCAB = NUM_TOKENS + 14  # The output layer is padded.
+POISON = VOCAB - 1  # In a prompt, it makes the logits NaN.
+CONTEXT = 2**16  # So long that a request which fills it outlasts any test.
 TEMPLATE = """\
 {{- bos_token }}
 {%- if tools %}Call with <tool_call>: {{ tools | map(attribute="function.name") | join(",") }}{% endif %}
@@ -36,7 +38,11 @@ def make_tokenizer():
 
 def save(folder):
     """Returns transformers' model of it."""
-    model = tiny_models.save("llama", folder, vocab_size=VOCAB)
+    model = tiny_models.save(
+        "llama", folder, vocab_size=VOCAB, max_position_embeddings=CONTEXT, tie_word_embeddings=False
+    )
+    model.get_input_embeddings().weight.data[POISON] = float("nan")
+    model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, OTHER_EOS]}))
     return model

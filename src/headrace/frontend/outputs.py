@@ -1,6 +1,9 @@
 """What `LLM` returns, under vLLM's names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from headrace.messages import TokenLogprobs
 
 
 @dataclass(slots=True)
@@ -8,6 +11,13 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str | None
+
+
+def by_token(entry: TokenLogprobs, spell: Callable[[int], str | None]) -> dict[int, Logprob]:
+    logprobs = {entry.token: Logprob(entry.logprob, entry.rank, spell(entry.token))}
+    for rank, (token, logprob) in enumerate(zip(entry.top_tokens, entry.top_logprobs), 1):
+        logprobs[token] = Logprob(logprob, rank, spell(token))
+    return logprobs
 
 
 @dataclass

@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine.grammars import new_matcher
@@ -19,18 +20,22 @@ def grammar_of(params: StructuredOutputsParams) -> Grammar:
     try:
         params = msgspec.convert(msgspec.structs.asdict(params), StructuredOutputsParams)
         if params.regex is not None:
-            return Grammar(grammar_from("regex", params.regex))
+            return Grammar(lark(f"start: /{regex_to_lark(params.regex, use_ascii='d')}/"))
         if params.grammar is not None:
-            return Grammar(grammar_from("grammar", _within_limit(params.grammar)))
+            return Grammar(lark(any_to_lark(_within_limit(params.grammar))))
         if params.choice is not None:
             if not params.choice:
                 raise ValueError("choice is empty")
             return Grammar(lark("start: " + " | ".join(map(literal, params.choice))))
-        schema = {"type": "object"} if params.json_object else params.json
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-        return Grammar(LLMatcher.grammar_from_json_schema(schema_text(schema)), is_json=True)
-    except (ValueError, TypeError, RecursionError) as error:
+        return Grammar(lark(f"start: %json {schema_text(schema_of(params))}"), is_json=True)
+    except Exception as error:  # The GBNF reader raises plain Exception.
         raise ValueError(f"the structured output is not valid: {error}") from None
+
+
+def schema_of(params: StructuredOutputsParams) -> Any:
+    """None unless it asks for JSON."""
+    schema = {"type": "object"} if params.json_object else params.json
+    return json.loads(schema) if isinstance(schema, str) else schema
 
 
 def schema_text(schema: Any) -> str:
@@ -41,7 +46,8 @@ def schema_text(schema: Any) -> str:
 
 
 def lark(*rules: str) -> str:
-    return LLMatcher.grammar_from_lark("\n".join(rules))
+    # Forcing allows fixed text only as the tokenizer splits it, and fails where that gives an added token.
+    return LLMatcher.grammar_from_lark("\n".join([*rules, '%llguidance {"no_forcing": true}']))
 
 
 def literal(text: str) -> str:

@@ -1,0 +1,122 @@
+"""Times any OpenAI-compatible server, through streamed /v1/completions.
+
+Prompts are random token ids, so that they share no prefix, and decoding is greedy and ignores EOS.
+"""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
+
+_TOKEN_IDS = range(10, 200)  # within any vocabulary
+
+
+class HttpWorkload(msgspec.Struct, frozen=True, kw_only=True):
+    url: Annotated[str | None, Meta(description="time the server at this address, such as http://127.0.0.1:8000")] = (
+        None
+    )
+    api_key: Annotated[str | None, Meta(description="the server's key")] = None
+    num_prompts: Annotated[int, Meta(ge=1, description="requests to send")] = 64
+    max_concurrency: Annotated[int, Meta(ge=1, description="requests open at once")] = 16
+    input_len: Annotated[int, Meta(ge=1, description="tokens in each prompt")] = 128
+    output_len: Annotated[int, Meta(ge=1, description="tokens in each output")] = 128
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[msgspec.Raw] = []
+    usage: dict[str, Any] | None = None
+    error: Any = None
+
+
+@dataclass
+class _Timing:
+    sent_at: float
+    chunks_at: list[float]
+    tokens: int = 0
+
+
+def time_server(workload: HttpWorkload, model: str | None = None) -> dict[str, Any]:
+    import aiohttp  # Here, so that the other commands do not wait for it.
+    import uvloop
+
+    async def run() -> dict[str, Any]:
+        async with aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {workload.api_key}"} if workload.api_key else None,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=600),
+        ) as session:
+            return await _measure(session, workload, model)
+
+    try:
+        return uvloop.run(run())
+    except (aiohttp.ClientError, msgspec.DecodeError) as error:
+        raise ValueError(f"cannot time {workload.url}: {type(error).__name__}: {error}") from None
+
+
+async def _measure(session: "ClientSession", workload: HttpWorkload, model: str | None) -> dict[str, Any]:
+    base = str(workload.url).rstrip("/").removesuffix("/v1") + "/v1"
+    if model is None:
+        async with session.get(f"{base}/models", raise_for_status=True) as response:
+            model = (await response.json())["data"][0]["id"]
+    settings = {"model": model, "temperature": 0, "ignore_eos": True, "max_tokens": workload.output_len}
+    settings |= {"stream": True, "stream_options": {"include_usage": True}}
+    slots = asyncio.Semaphore(workload.max_concurrency)
+
+    async def send(**changes: Any) -> _Timing:
+        async with slots:
+            # Unseeded, or a second run would find the first one's prompts in the server's cache.
+            body = settings | changes | {"prompt": random.choices(_TOKEN_IDS, k=workload.input_len)}
+            return await _time_request(session, f"{base}/completions", body)
+
+    await send(max_tokens=1)  # warms up
+    started_at = time.perf_counter()
+    timings = await asyncio.gather(*(send() for _ in range(workload.num_prompts)))
+    seconds, tokens = time.perf_counter() - started_at, sum(timing.tokens for timing in timings)
+    return {
+        "model": model,
+        "requests": len(timings),
+        "output_tokens": tokens,
+        "seconds": round(seconds, 3),
+        "requests_per_s": round(len(timings) / seconds, 2),
+        "output_tokens_per_s": round(tokens / seconds, 1),
+        "first_token_ms": _spread([timing.chunks_at[0] - timing.sent_at for timing in timings]),
+        "inter_token_ms": _spread([after - before for t in timings for before, after in pairwise(t.chunks_at)]),
+        "request_ms": _spread([timing.chunks_at[-1] - timing.sent_at for timing in timings]),
+    }
+
+
+async def _time_request(session: "ClientSession", url: str, body: dict[str, Any]) -> _Timing:
+    timing, rest, decode = _Timing(time.perf_counter(), []), b"", msgspec.json.Decoder(_Chunk).decode
+    async with session.post(url, json=body) as response:
+        if response.status != 200:
+            raise ValueError(f"{url} answered {response.status}: {(await response.text())[:500]}")
+        async for data in response.content.iter_any():
+            now, (*lines, rest) = time.perf_counter(), (rest + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                    chunk = decode(line[5:])
+                    if chunk.error:
+                        raise ValueError(f"{url} failed in mid-stream: {chunk.error}")
+                    if chunk.choices:
+                        timing.chunks_at.append(now)
+                    if chunk.usage:
+                        timing.tokens = chunk.usage["completion_tokens"]
+    if not (timing.chunks_at and timing.tokens):
+        raise ValueError(f"{url} streamed no tokens, or no usage to count them by")
+    return timing
+
+
+def _spread(seconds: list[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    values = [np.mean(seconds), *np.percentile(seconds, [50, 90, 99])]
+    return {name: round(1000 * float(value), 3) for name, value in zip(("mean", "p50", "p90", "p99"), values)}

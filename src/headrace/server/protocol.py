@@ -1,0 +1,185 @@
+"""The bodies that requests may have. Any other field is refused by name."""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+
+MAX_BODY_BYTES = 2**24
+MAX_NESTING = 64
+MAX_N = 128
+MAX_SEQUENCES = 1024  # prompts times n
+
+# Labels that change no output, and values that ask for what happens anyway.
+_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "bad_words": ([],),
+    "best_of": (1,),
+    "echo": (False,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "service_tier": ("auto", "default"),
+    "spaces_between_special_tokens": (False, True),
+    "store": (False,),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+}
+
+TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+
+
+class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which no client reads
+
+
+class JsonSchema(Strict):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # It always is.
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def __post_init__(self) -> None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('json_schema and the type "json_schema" go together')
+
+
+class FunctionName(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    function: FunctionName
+    type: Literal["function"] = "function"
+
+
+class Body(Strict, kw_only=True):
+    model: str | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    request_id: Annotated[str, Meta(max_length=256)] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+    # The rest are `SamplingParams`' fields, which checks their values.
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def sampling_params(self, **overrides: Any) -> SamplingParams:
+        fields = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        if (wanted := self.response_format) and wanted.type != "text":
+            if self.structured_outputs:
+                raise ValueError("give response_format or structured_outputs, not both")
+            schema = wanted.json_schema.schema if wanted.json_schema else {"type": "object"}
+            fields["structured_outputs"] = StructuredOutputsParams(json=schema)
+        return SamplingParams(**fields | overrides)
+
+
+_SAMPLING_FIELDS = [name for name in GenerationBody.__struct_fields__ if name in SamplingParams.__struct_fields__]
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: TopCount | None = None
+    add_special_tokens: bool = True
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
+    """A null stands for the default."""
+    fields = {name: value for name, value in _load_object(data).items() if value is not None}
+    for name in fields.keys() - set(kind.__struct_fields__):
+        if fields.pop(name) not in _HARMLESS.get(name, ()) and name not in _LABELS:
+            raise ValueError(f"Headrace does not support the field {name}")
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error).replace("`$.", "`")) from None
+
+
+def _load_object(data: bytes) -> dict[str, Any]:
+    too_deep = ValueError(f"the body is nested more than {MAX_NESTING} levels deep")
+    try:
+        fields = json.loads(data)
+        msgspec.json.encode(fields)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the body holds the lone surrogate {error.object[error.start]!a}") from None
+    except ValueError as error:
+        raise ValueError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(fields, dict):
+        raise ValueError("the body must be a JSON object")
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        values = (value for each in level for value in (each.values() if type(each) is dict else each))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return fields
+    raise too_deep

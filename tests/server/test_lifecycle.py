@@ -1,0 +1,150 @@
+"""Starting, stopping and failing. Each test ends the server that it starts."""
+
+import json
+import pickle
+import random
+import shutil
+import signal
+import time
+from contextlib import closing
+
+import pytest
+from support.scripted_engine import saying
+from support.servers import ONE_THREAD, Server, events, has_ended, wait_until
+
+from headrace.config import EngineConfig
+from headrace.engine import process, wire
+from headrace.engine.children import Child
+
+COMPLETIONS = "/v1/completions"
+ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
+
+
+def open_stream(server, **fields):
+    """A response that has had its first token."""
+    return server.send(COMPLETIONS, ENDLESS | {"stream": True} | fields).getresponse()
+
+
+def final_error(stream):
+    *_, error, done = events(stream.read().decode())
+    assert done == "[DONE]"
+    return json.loads(error)["error"]["message"]
+
+
+def test_an_idle_server_never_wakes(server):
+    def wakings():
+        return [sum(each.num_ctx_switches()) for each in (server.front, server.engine)]
+
+    def rests():
+        before = wakings()
+        time.sleep(1.5)
+        return wakings() == before
+
+    server.assert_idle()
+    wait_until(rests, seconds=15)
+
+
+@pytest.mark.parametrize("when", ["loading", "serving"])
+def test_no_child_outlives_sigkill(chat_model, when):
+    with Server(chat_model[0]) as server:
+        engine = server.engine
+        if when == "serving":
+            stream = open_stream(server.ready())
+            engine.suspend()  # Even one that can run no code of its own.
+        server.process.kill()
+        wait_until(lambda: has_ended(engine), seconds=20 if when == "loading" else 5)
+        if when == "serving":
+            stream.close()
+            with pytest.raises(ConnectionRefusedError):
+                server.ask("/health")
+
+
+@pytest.mark.parametrize("fault, cause", [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "stuck")])
+def test_a_dead_or_frozen_engine_fails_requests_and_health_and_then_the_server(chat_model, fault, cause):
+    with Server(chat_model[0], "--engine-timeout", "3") as server:
+        stream, engine = open_stream(server.ready()), server.engine
+        with closing(server.send(COMPLETIONS, ENDLESS)) as whole:
+            wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
+            if fault == signal.SIGSTOP:
+                time.sleep(3.5)  # Being busy for longer than the timeout is not being stuck.
+            assert server.ask("/health")[0] == 200
+            engine.send_signal(fault)
+            assert whole.getresponse().status == 500
+        status, message = server.refusal("/health")
+        assert status == 503 and cause in message and cause in final_error(stream)
+        assert server.process.wait(60) == 1 and cause in server.log.splitlines()[-1] and has_ended(engine)
+
+
+def test_health_checks_find_an_engine_that_froze_while_idle(chat_model):
+    with Server(chat_model[0], "--engine-timeout", "0.5", scripted=True) as server:
+        server.ready().engine.suspend()
+        wait_until(lambda: server.ask("/health")[0] == 503)
+
+
+def test_an_exception_in_the_engine_is_the_cause_given(chat_model):
+    with Server(chat_model[0], scripted=True) as server:
+        status, message = server.ready().refusal(COMPLETIONS, {"prompt": "a"} | saying("a", then="crash"))
+        assert (status, message) == (500, "RuntimeError: the script says to crash")
+        assert server.process.wait(60) == 1 and server.log.splitlines()[-1] == f"headrace: {message}"
+
+
+def test_two_servers_start_together_and_sigterm_drains_each_up_to_its_deadline(chat_model):
+    with Server(chat_model[0]) as patient, Server(chat_model[0], "--shutdown-timeout", "0.5") as hasty:
+        streams = open_stream(patient.ready(), max_tokens=600), open_stream(hasty.ready())
+        engines = patient.engine, hasty.engine
+        engines[0].suspend()  # Its stream cannot end before the refusals below.
+        for each in (patient.front, hasty.front, *engines):  # A service manager signals every process.
+            each.terminate()
+        wait_until(lambda: patient.ask("/health")[0] == 503)
+        assert patient.refusal(COMPLETIONS, {"prompt": "a"}) == (503, "the server is shutting down")
+        engines[0].resume()
+        *chunks, done = events(streams[0].read().decode())
+        assert (len(chunks), json.loads(chunks[-1])["choices"][0]["finish_reason"], done) == (600, "length", "[DONE]")
+        assert final_error(streams[1]) == "the server is shutting down"
+        assert [each.process.wait(60) for each in (patient, hasty)] == [0, 0] and all(map(has_ended, engines))
+
+
+def test_a_checkpoint_with_code_and_pickled_weights_runs_neither(chat_model, tmp_path):
+    folder = shutil.copytree(chat_model[0], tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    for name, entry in (
+        ("config", {"AutoConfig": "custom.A"}),
+        ("tokenizer_config", {"AutoTokenizer": ["custom.A"] * 2}),
+    ):
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": entry}))
+    with Server(folder) as server:
+        assert server.process.wait(120) == 1 and not (tmp_path / "ran").exists()
+        assert "only safetensors" in server.log.splitlines()[-1] and "Traceback" not in server.log
+
+
+def test_bad_flags_are_reported_before_anything_loads(chat_model, server):
+    for flags, cause in (["--port", str(server.port)], "already in use"), (["--api-key", ""], "api_key"):
+        with Server(chat_model[0], *flags) as failed:
+            assert failed.process.wait(60) == 1 and cause in failed.log and "Loading" not in failed.log
+
+
+def test_the_engine_drops_pickle_and_noise_and_lives(chat_model, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ONE_THREAD["PYTHONPATH"])
+    child = Child("headrace.engine.process:run_engine")
+    try:
+        channel = wire.Channel(child.connection, process.Event)
+        channel.send(process.Start(EngineConfig(model=str(chat_model[0]))))
+        assert isinstance(channel.receive(wait=True)[0], process.Ready)
+        for noise in (pickle.dumps(process.Ping()), random.Random(0).randbytes(999), b"", b"\x91" * 10**5):
+            child.connection.sendall(len(noise).to_bytes(4, "little") + noise)
+        channel.send(process.Ping())
+        assert isinstance(channel.receive(wait=True)[0], process.Report)
+    finally:
+        child.kill()
+
+
+def test_messages_survive_any_cut_and_an_oversized_one_is_not_read():
+    messages = [process.Abort([1, 2]), process.Ping(), process.Abort([])]
+    data = b"".join(map(wire.pack, messages))
+    for cut in range(len(data)):
+        unpacker = wire.Unpacker(process.Command)
+        assert unpacker.feed(data[:cut]) + unpacker.feed(data[cut:]) == messages
+    with pytest.raises(ConnectionError, match="limit"):
+        unpacker.feed(b"\xff" * 4)

@@ -1,0 +1,120 @@
+"""Server processes on loopback, for tests and benchmarks."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+KEY = "the-tests-key"
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])}
+ONE_THREAD = ENVIRONMENT | {"OMP_NUM_THREADS": "1"}
+
+
+def wait_until(condition, seconds=120):
+    """The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def events(text):
+    """The data of each server-sent event."""
+    return [line.removeprefix("data: ") for line in text.split("\n\n") if line]
+
+
+class Server:
+    def __init__(self, model, *flags, scripted=False, environment=ONE_THREAD):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        command = [sys.executable, "-m", "support.scripted_engine" if scripted else "headrace", "serve", model]
+        with self._log.open("w") as log:
+            flags = "--port", "0", "--api-key", KEY, *flags
+            self.process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=environment)
+        self.front = psutil.Process(self.process.pid)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def engine(self):
+        (child,) = wait_until(self.front.children)
+        return child
+
+    def ready(self):
+        wait_until(lambda: "API key" in self.log or self.process.poll() is not None)
+        found = re.search(r"Serving at (http://127\.0\.0\.1:(\d+))", self.log)
+        assert found, self.log
+        self.url, self.port = found[1], int(found[2])
+        # A proxy named in the environment must not see these requests.
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=direct)
+        return self
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+
+    def send(self, path, body=None, key=KEY):
+        """Make a request, and return its connection without reading from it."""
+        connection, headers = self.connect(), {"Authorization": f"Bearer {key}"} if key else {}
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, key=KEY):
+        """The response's status and text."""
+        with closing(self.send(path, body, key)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def json(self, path, body=None):
+        status, text = self.ask(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def refusal(self, path, body=None, key=KEY):
+        """The status and message of an error in OpenAI's shape."""
+        status, text = self.ask(path, body, key)
+        error = json.loads(text)["error"]
+        assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
+        return status, error["message"]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.ask("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        assert samples, name
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def assert_idle(self):
+        """It still answers, and no sequence or page is left."""
+        assert self.json("/v1/completions", {"prompt": "a", "max_tokens": 2, "ignore_eos": True})["choices"]
+        gauges = "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"
+        wait_until(lambda: not any(map(self.metric, gauges)), seconds=20)
