@@ -43,6 +43,7 @@ def favouring(llm, text, bias=50):
         ({"json": json.dumps({"enum": [1, "b"]})}, lambda text: json.loads(text) in (1, "b")),
         ({"regex": PATTERN}, re.compile(PATTERN).fullmatch),
         ({"choice": ['a "b"', "🙂"]}, lambda text: text in ('a "b"', "🙂")),
+        ({"choice": ["", *map(str, range(5000))]}, lambda text: int(text or 0) < 5000),
         ({"regex": "<think>/\n?"}, lambda text: text.strip() == "<think>/"),
         ({"grammar": 'root ::= "(" ("x" | "y") ")"'}, lambda text: text in ("(x)", "(y)")),
         ({"grammar": 'start: "[" /[ab]/ "]"'}, lambda text: text in ("[a]", "[b]")),

@@ -117,6 +117,12 @@ def test_nulls_labels_and_values_that_change_nothing_are_accepted(server):
     assert server.json(CHAT, {"messages": messages, "max_completion_tokens": 1} | fields)["choices"]
 
 
+def test_numbers_may_be_spelled_loosely_and_text_stays_text(server):
+    body = {"prompt": ["7", "null"], "stop": "null", "max_tokens": 2.0, "temperature": "0", "ignore_eos": True}
+    usage = server.json(COMPLETIONS, b"\xef\xbb\xbf" + json.dumps(body).encode())["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (7, 4)
+
+
 def test_a_prompt_and_max_tokens_may_fill_the_context_exactly(scripted):
     usage = scripted.json(COMPLETIONS, {"prompt": [9] * (CONTEXT - 3), "max_tokens": 3})["usage"]
     assert usage["total_tokens"] == CONTEXT
@@ -192,6 +198,7 @@ def test_every_route_but_health_needs_the_key_and_no_key_is_logged(server):
         assert {server.refusal(path, {}, key)[0] for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize")} == {401}
         assert server.ask("/health", key=key)[0] == 200
     assert [server.refusal(path)[0] for path in ("/unknown", CHAT)] == [404, 405]
+    assert server.ask("/version", key=KEY + "\x01")[0] == 400  # Not even HTTP.
     assert KEY[:-1] not in server.log + " ".join(server.engine.cmdline())
 
 

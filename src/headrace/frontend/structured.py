@@ -26,7 +26,7 @@ def grammar_of(params: StructuredOutputsParams) -> Grammar:
         if params.choice is not None:
             if not params.choice:
                 raise ValueError("choice is empty")
-            return Grammar(lark("start: " + " | ".join(map(literal, params.choice))))
+            return Grammar(lark("start: CHOICE", "CHOICE: " + " | ".join(map(literal, params.choice))))
         return Grammar(lark(f"start: %json {schema_text(schema_of(params))}"), is_json=True)
     except Exception as error:  # The GBNF reader raises plain Exception.
         raise ValueError(f"the structured output is not valid: {error}") from None

@@ -7,10 +7,12 @@ import resource
 import signal
 import socket
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
@@ -63,12 +65,14 @@ async def _run(child: Child, model: ServedModel, listener: socket.socket, config
     }
     routes = Routes(model, engine, metrics, config)
     runner = web.AppRunner(routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    logging.getLogger("aiohttp.server").addFilter(_is_not_malformed_http)
     await runner.setup()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     gc.freeze()  # Otherwise each full collection walks all of transformers, while every stream waits.
-    await web.SockSite(runner, listener, backlog=4096).start()
+    with _naming_the_address(config):  # Another server may have bound the port too, and been ready first.
+        await web.SockSite(runner, listener, backlog=4096).start()
     metrics.startup_seconds = time.monotonic() - since
     logger.info("Ready in %.1f s: %s", metrics.startup_seconds, ready.description)
     logger.info("Chat: %s", model.describe_chat())
@@ -91,16 +95,26 @@ async def _first_of(*futures: asyncio.Future, timeout: float | None = None) -> N
     await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
 
+def _is_not_malformed_http(record: logging.LogRecord) -> bool:
+    """The client gets its 400. A log entry would quote the bad line, which may be the one with the key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 def _bind(config: ServerConfig) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once. It listens only when ready."""
     listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
+    with _naming_the_address(config):
         listener.bind((config.host, config.port))
-    except OSError as error:
-        listener.close()
-        raise ValueError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from None
     return listener
+
+
+@contextmanager
+def _naming_the_address(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from None
 
 
 def _url(listener: socket.socket) -> str:

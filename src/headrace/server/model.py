@@ -121,9 +121,9 @@ class ServedModel:
 
     def _use_template(self, path: str) -> None:
         try:
-            self.intake.tokenizer.chat_template = Path(path).expanduser().read_text(encoding="utf-8")
+            self.intake.tokenizer.chat_template = template = Path(path).expanduser().read_text(encoding="utf-8")
             probe = "Does the template show this?"
-            if probe not in str(self.intake.chat_prompt([{"role": "user", "content": probe}]).text):
+            if not template or probe not in str(self.intake.chat_prompt([{"role": "user", "content": probe}]).text):
                 raise ValueError("it leaves the user's message out of the prompt")
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot use {path} as a chat template in UTF-8: {error}") from None

@@ -159,7 +159,7 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
         if fields.pop(name) not in _HARMLESS.get(name, ()) and name not in _LABELS:
             raise ValueError(f"Headrace does not support the field {name}")
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, strict=False)  # vLLM takes 4.0 and "4" for 4.
     except msgspec.ValidationError as error:
         raise ValueError(str(error).replace("`$.", "`")) from None
 

@@ -95,7 +95,7 @@ class Routes:
 
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._check_serving()
-        self._check_room(max(self._open_requests, len(self._engine.live)) + 1)
+        self._check_room(self._open_requests + 1)
         self._open_requests += 1
         try:
             return await handler(request)
@@ -138,6 +138,7 @@ class Routes:
 
     def _generating(self, kind: type[AnyBody], prepare: Callable[[AnyBody], Responder]) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
+            self._check_room(len(self._engine.live) + 1)  # before any work is done for it
             arrived_at, responder = time.monotonic(), await self._prepare(request, kind, prepare)
             generation = responder.generation
             generation.arrived_at = arrived_at
