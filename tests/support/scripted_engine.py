@@ -38,6 +38,9 @@ class ScriptedEngine:
     def describe(self):
         return "a scripted engine"
 
+    def close(self):
+        self._running.clear()
+
     def add(self, request):
         self._running[request.id] = self._updates(request)
 

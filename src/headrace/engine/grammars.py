@@ -3,6 +3,7 @@
 A matcher sees only confirmed tokens and belongs to a request, not to a row, so preemption does not touch it.
 """
 
+import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property, lru_cache
 
@@ -15,6 +16,8 @@ from headrace.messages import Grammar, Masks, Request, Update
 
 MAX_FILLER_RUN = 32  # JSON allows whitespace and digits for ever, and a model can get stuck on them.
 _FILLER = b" \t\r\n0123456789"
+_COMPILER_STACK_BYTES = 2**29  # address space; only what is used takes memory
+_stack_size_lock = threading.Lock()  # The size of new threads' stacks is one setting for the process.
 
 
 class Vocabulary:
@@ -43,8 +46,16 @@ vocabulary_of = lru_cache(1)(Vocabulary)
 
 
 def new_matcher(checkpoint: Checkpoint, definition: str) -> LLMatcher:
-    limits = LLParserLimits(verbose_errors=False)
-    return LLMatcher(vocabulary_of(checkpoint).tokenizer, definition, log_level=0, limits=limits)
+    """On a thread with a deep stack: the compiler recurses along references, and an overflow ends the process."""
+    tokenizer, limits = vocabulary_of(checkpoint).tokenizer, LLParserLimits(verbose_errors=False)
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                matcher = thread.submit(LLMatcher, tokenizer, definition, log_level=0, limits=limits)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
 
 
 class _Progress:

@@ -66,11 +66,10 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
         with suppress(ValueError):  # A request that needs it is refused with the same error.
             vocabulary_of(checkpoint)  # It holds the GIL, so it would stall other requests later.
         gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
-        channel.send(Ready(engine.max_model_len, engine.num_pages, engine.describe()))
-        while True:
-            _take_a_turn(engine, channel)
-    except ConnectionError:
-        return
+        with suppress(ConnectionError):
+            channel.send(Ready(engine.max_model_len, engine.num_pages, engine.describe()))
+            _serve(engine, channel)
+        engine.close()
     except Exception as error:
         is_users = isinstance(error, ValueError)
         if not is_users:
@@ -79,11 +78,12 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
         sys.exit(1)
 
 
-def _take_a_turn(engine: Engine, channel: Channel) -> None:
-    for command in channel.receive(wait=not engine.has_work):
-        if isinstance(command, Add):
-            engine.add(command.request)
-        elif isinstance(command, Abort):
-            for request_id in command.ids:
-                engine.abort(request_id)
-    channel.send(Report(engine.step(), engine.load))
+def _serve(engine: Engine, channel: Channel) -> None:
+    while True:
+        for command in channel.receive(wait=not engine.has_work):
+            if isinstance(command, Add):
+                engine.add(command.request)
+            elif isinstance(command, Abort):
+                for request_id in command.ids:
+                    engine.abort(request_id)
+        channel.send(Report(engine.step(), engine.load))

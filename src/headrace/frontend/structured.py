@@ -14,6 +14,7 @@ from headrace.messages import Grammar
 from headrace.sampling_params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_GRAMMAR_LINES = 2048  # Reading GBNF takes time that grows with the square of its rules.
 
 
 def grammar_of(params: StructuredOutputsParams) -> Grammar:
@@ -22,6 +23,8 @@ def grammar_of(params: StructuredOutputsParams) -> Grammar:
         if params.regex is not None:
             return Grammar(lark(f"start: /{regex_to_lark(params.regex, use_ascii='d')}/"))
         if params.grammar is not None:
+            if params.grammar.count("\n") > MAX_GRAMMAR_LINES:
+                raise ValueError(f"the grammar is over the limit of {MAX_GRAMMAR_LINES} lines")
             return Grammar(lark(any_to_lark(_within_limit(params.grammar))))
         if params.choice is not None:
             if not params.choice:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from headrace.engine.children import Child
@@ -14,6 +14,7 @@ from headrace.server.generation import Generation, Sequence
 from headrace.server.metrics import Metrics
 
 SHUTTING_DOWN = "the server is shutting down"
+_PROBE_S = 0.5
 
 
 class EngineClient(asyncio.Protocol):
@@ -23,7 +24,7 @@ class EngineClient(asyncio.Protocol):
         self.ready: asyncio.Future[Ready] = self._loop.create_future()
         self.failure: asyncio.Future[str] = self._loop.create_future()  # the first cause
         self.live: dict[int, Sequence] = {}
-        self._unpacker = Unpacker(Event)
+        self._unpacker, self._heard = Unpacker(Event), asyncio.Event()
         self._owed_since: float | None = None  # when the engine last spoke, if it owes a report
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -43,20 +44,22 @@ class EngineClient(asyncio.Protocol):
                     self._metrics.finished(self.live.pop(request_id), "abort", time.monotonic())
                 self._send(pack(Abort(left)))
 
-    def probe(self) -> None:
-        """Make an idle engine show that it is alive, or be found stuck when the timeout has passed."""
+    async def probe(self) -> None:
+        """Make an idle engine show that it is alive. One that does not is found stuck when the timeout has passed."""
         if self._owed_since is None:
+            self._heard.clear()
             self._send(pack(Ping()))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._heard.wait(), _PROBE_S)
 
     def check_alive(self) -> None:
         if self.failure.done():
             raise ApiError(503, self.failure.result())
 
     def close(self) -> None:
-        """End the requests that are left, and the engine."""
+        """End the requests that are left. The engine takes the closed connection as its cue to exit."""
         self._fail(SHUTTING_DOWN, 503)
         self._transport.abort()
-        self._child.process.kill()
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -66,6 +69,7 @@ class EngineClient(asyncio.Protocol):
             self._fail(f"the engine's process {self._child.cause_of_exit()}")
 
     def data_received(self, data: bytes) -> None:
+        self._heard.set()
         for event in self._unpacker.feed(data):
             if isinstance(event, Report):
                 self._take(event)

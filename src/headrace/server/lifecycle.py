@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,6 +19,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine.children import Child
 from headrace.engine.grammars import vocabulary_of
+from headrace.engine.nodes import run_node
 from headrace.engine.process import Start
 from headrace.engine.wire import pack
 from headrace.server.config import ServerConfig
@@ -30,10 +32,14 @@ logger = logging.getLogger(__name__)
 
 ENGINE_MAIN = "headrace.engine.process:run_engine"
 _FAILED_FOR_S = 2.0  # how long a server whose engine has failed stays up to say so
+_EXIT_S = 5.0  # how long an engine has to tell other machines, and remove its files
 
 
 def serve(options: EngineConfig, config: ServerConfig) -> None:
     """Returns after SIGTERM or SIGINT. Raises ChildProcessError if the engine fails."""
+    if options.node_rank:
+        logger.info("Running the ranks of machine %d; machine 0 takes the requests", options.node_rank)
+        return run_node(options)
     started_at = time.monotonic()
     _allow_many_connections()
     with closing(_bind(config)) as listener:
@@ -45,6 +51,8 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
             with suppress(ValueError):  # A request that needs it is refused with the same error.
                 vocabulary_of(model.checkpoint)
             uvloop.run(_run(child, model, listener, config, started_at))
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(_EXIT_S)
         finally:
             child.kill()
 

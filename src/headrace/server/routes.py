@@ -39,7 +39,8 @@ class Routes:
     def __init__(self, model: ServedModel, engine: EngineClient, metrics: Metrics, config: ServerConfig) -> None:
         self._model, self._engine, self._metrics = model, engine, metrics
         self._keys = [_digest(key) for key in config.api_key or ()]
-        self._capacity = model.checkpoint.options.max_num_seqs + config.max_queued_seqs
+        options = model.checkpoint.options
+        self._capacity = options.max_num_seqs * options.data_parallel_size + config.max_queued_seqs
         self._threads = ThreadPoolExecutor(16, "request")
         self._open_requests = 0
         self._draining = False
@@ -180,8 +181,8 @@ class Routes:
         return _json(self._model.card(request.match_info["name"]))
 
     async def _health(self, request: web.Request) -> web.Response:
+        await self._engine.probe()
         self._check_serving()
-        self._engine.probe()
         return web.Response()
 
     async def _version(self, request: web.Request) -> web.Response:
