@@ -99,6 +99,8 @@ def test_the_grammar_binds_where_reasoning_ends(llm, thinking, start):
         ({"regex": "(a"}, "unclosed"),
         ({"regex": 7}, "regex"),
         ({"regex": "a" * 2**20}, "limit"),
+        ({"grammar": "\n" * 3000}, "3000 lines"),
+        ({"choice": ["a" * 2**20]}, "limit"),
         ({"choice": []}, "empty"),
         ({"grammar": "start: missing"}, "missing"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),

@@ -46,13 +46,15 @@ def test_an_idle_server_never_wakes(server):
 
 @pytest.mark.parametrize("when", ["loading", "serving"])
 def test_no_child_outlives_sigkill(chat_model, when):
-    with Server(chat_model[0]) as server:
-        engine = server.engine
+    with Server(chat_model[0], "--tensor-parallel-size", "2") as server:
+        children = [server.engine]
         if when == "serving":
-            stream = open_stream(server.ready())
-            engine.suspend()  # Even one that can run no code of its own.
+            stream, children = open_stream(server.ready()), server.front.children(recursive=True)
+            assert len(children) == 3
+            for child in children:
+                child.suspend()  # Even those that can run no code of their own.
         server.process.kill()
-        wait_until(lambda: has_ended(engine), seconds=20 if when == "loading" else 5)
+        wait_until(lambda: all(map(has_ended, children)), seconds=20 if when == "loading" else 5)
         if when == "serving":
             stream.close()
             with pytest.raises(ConnectionRefusedError):
@@ -73,6 +75,19 @@ def test_a_dead_or_frozen_engine_fails_requests_and_health_and_then_the_server(c
         status, message = server.refusal("/health")
         assert status == 503 and cause in message and cause in final_error(stream)
         assert server.process.wait(60) == 1 and cause in server.log.splitlines()[-1] and has_ended(engine)
+
+
+def test_two_ranks_listen_only_on_loopback_and_health_finds_one_that_died_while_idle(chat_model, server):
+    with Server(chat_model[0], "--tensor-parallel-size", "2") as split:
+        body = {"prompt": "a", "seed": 0, "structured_outputs": {"regex": "[a-z]{9}"}}
+        assert split.ready().json(COMPLETIONS, body)["choices"] == server.json(COMPLETIONS, body)["choices"]
+        ranks = split.engine.children()
+        sockets = [each for child in (split.engine, *ranks) for each in child.net_connections()]
+        assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        ranks[1].kill()
+        wait_until(lambda: split.ask("/health")[0] == 503)
+        assert split.process.wait(60) == 1 and "killed by SIGKILL" in split.log.splitlines()[-1]
+        wait_until(lambda: all(map(has_ended, ranks)), seconds=20)
 
 
 def test_health_checks_find_an_engine_that_froze_while_idle(chat_model):

@@ -215,6 +215,16 @@ def test_a_remote_ref_is_refused_and_not_fetched(server):
         assert not select.select([listener], [], [], 0)[0]
 
 
+def test_a_long_chain_of_references_compiles_while_other_requests_are_served(server):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(20_000)}
+    chain = {"$ref": "#/$defs/0", "$defs": links | {"20000": {"const": 7}}}
+    with closing(server.send(COMPLETIONS, {"prompt": "a", "max_tokens": 1} | schema(chain))) as slow:
+        rounds = 0
+        while not select.select([slow.sock], [], [], 0)[0]:
+            rounds += len(server.json(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["choices"])
+        assert json.loads(slow.getresponse().read())["choices"][0]["text"] == "7" and rounds > 3
+
+
 def test_a_template_cannot_reach_python(scripted):
     status, message = scripted.refusal(CHAT, {"messages": HELLO, "chat_template_kwargs": {"pry": True}})
     assert status == 400 and "unsafe" in message

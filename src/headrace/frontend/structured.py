@@ -13,19 +13,22 @@ from headrace.engine.grammars import new_matcher
 from headrace.messages import Grammar
 from headrace.sampling_params import StructuredOutputsParams
 
-MAX_GRAMMAR_CHARACTERS = 2**20
-MAX_GRAMMAR_LINES = 2048  # Reading GBNF takes time that grows with the square of its rules.
+MAX_DEFINITION_CHARACTERS = 2**20
+# The time to compile these can grow with the square of their size.
+MAX_REGEX_CHARACTERS = 2**14
+MAX_GRAMMAR_CHARACTERS, MAX_GRAMMAR_LINES = 2**16, 2048
 
 
 def grammar_of(params: StructuredOutputsParams) -> Grammar:
     try:
         params = msgspec.convert(msgspec.structs.asdict(params), StructuredOutputsParams)
         if params.regex is not None:
+            _check_size("regex", len(params.regex), MAX_REGEX_CHARACTERS)
             return Grammar(lark(f"start: /{regex_to_lark(params.regex, use_ascii='d')}/"))
         if params.grammar is not None:
-            if params.grammar.count("\n") > MAX_GRAMMAR_LINES:
-                raise ValueError(f"the grammar is over the limit of {MAX_GRAMMAR_LINES} lines")
-            return Grammar(lark(any_to_lark(_within_limit(params.grammar))))
+            _check_size("grammar", len(params.grammar), MAX_GRAMMAR_CHARACTERS)
+            _check_size("grammar", params.grammar.count("\n"), MAX_GRAMMAR_LINES, "lines")
+            return Grammar(lark(any_to_lark(params.grammar)))
         if params.choice is not None:
             if not params.choice:
                 raise ValueError("choice is empty")
@@ -59,7 +62,8 @@ def literal(text: str) -> str:
 
 def checked_grammar(checkpoint: Checkpoint, grammar: Grammar) -> Grammar:
     """Compiles it, which can take a second but does not hold the GIL."""
-    if problem := _problem(checkpoint, _within_limit(grammar.definition)):
+    _check_size("schema or list of choices", len(grammar.definition), MAX_DEFINITION_CHARACTERS)
+    if problem := _problem(checkpoint, grammar.definition):
         raise ValueError(f"the schema or grammar cannot be enforced: {problem}")
     return grammar
 
@@ -71,7 +75,6 @@ def _problem(checkpoint: Checkpoint, definition: str) -> str:
     return (matcher.get_error() or "; ".join(matcher.get_grammar_warnings()))[:1000]
 
 
-def _within_limit(text: str) -> str:
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(f"the schema or grammar has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
-    return text
+def _check_size(name: str, size: int, limit: int, unit: str = "characters") -> None:
+    if size > limit:
+        raise ValueError(f"the {name} has {size} {unit}; the limit is {limit}")

@@ -38,8 +38,7 @@ _EXIT_S = 5.0  # how long an engine has to tell other machines, and remove its f
 def serve(options: EngineConfig, config: ServerConfig) -> None:
     """Returns after SIGTERM or SIGINT. Raises ChildProcessError if the engine fails."""
     if options.node_rank:
-        logger.info("Running the ranks of machine %d; machine 0 takes the requests", options.node_rank)
-        return run_node(options)
+        return _lend_ranks(options)
     started_at = time.monotonic()
     _allow_many_connections()
     with closing(_bind(config)) as listener:
@@ -55,6 +54,14 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
                 child.process.wait(_EXIT_S)
         finally:
             child.kill()
+
+
+def _lend_ranks(options: EngineConfig) -> None:
+    logger.info("Running the ranks of machine %d; machine 0 takes the requests", options.node_rank)
+    try:
+        run_node(options)
+    except RuntimeError as error:
+        raise ChildProcessError(error) from None
 
 
 async def _run(child: Child, model: ServedModel, listener: socket.socket, config: ServerConfig, since: float) -> None:

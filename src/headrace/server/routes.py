@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # A thread costs more than a small request's preparation, but anything slow must leave the event loop free.
 _SMALL_BODY_BYTES = 2048
-_SLOW_FIELDS = ("structured_outputs", "response_format", "tools")
+_GRAMMAR_FIELDS = ("structured_outputs", "response_format", "tools")
 _BODY_TIMEOUT_S = 120  # A request holds a place in the queue while its body arrives.
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -41,7 +41,8 @@ class Routes:
         self._keys = [_digest(key) for key in config.api_key or ()]
         options = model.checkpoint.options
         self._capacity = options.max_num_seqs * options.data_parallel_size + config.max_queued_seqs
-        self._threads = ThreadPoolExecutor(16, "request")
+        # Apart, so that slow grammars cannot take every thread.
+        self._threads, self._grammar_threads = ThreadPoolExecutor(16, "request"), ThreadPoolExecutor(16, "grammar")
         self._open_requests = 0
         self._draining = False
         self._idle = asyncio.Event()
@@ -120,16 +121,16 @@ class Routes:
             is_small = len(data) <= _SMALL_BODY_BYTES
             body = protocol.parse_body(data, kind) if is_small else await self._aside(protocol.parse_body, data, kind)
             self._model.check_name(body.model)
-            if is_small and not any(getattr(body, name, None) for name in _SLOW_FIELDS):
-                return work(body)
-            return await self._aside(work, body)
+            if any(getattr(body, name, None) for name in _GRAMMAR_FIELDS):
+                return await asyncio.wrap_future(self._grammar_threads.submit(work, body))
+            return work(body) if is_small else await self._aside(work, body)
         except ValueError as error:
             raise ApiError(400, str(error)) from None
         except RecursionError:
             raise ApiError(400, "a schema is nested, or refers to itself, too deeply") from None
 
     def _aside(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+        return asyncio.wrap_future(self._threads.submit(work, *arguments))
 
     def _answering(self, kind: type[AnyBody], answer: Callable[[AnyBody], Any]) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
