@@ -108,8 +108,6 @@ class Checkpoint:
         architecture = str((raw.get("architectures") or ["(none given)"])[0])
         if architecture not in ARCHITECTURES:
             raise ValueError(f"the architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}")
-        if quantization := raw.get("quantization_config"):
-            raise ValueError(f"quantised checkpoints are not supported: {quantization.get('quant_method')}")
         # It fills in defaults and unifies old and new keys. Kimi K2 has V3's, under a model_type of its own.
         config_class = getattr(transformers, architecture.replace("ForCausalLM", "Config"))
         raw.pop("model_type", None)

@@ -18,6 +18,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
     dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
+    quantization: Annotated[
+        Literal["fp8", "compressed-tensors"] | None, _help("fp8 quantises at load (default: as the checkpoint is)")
+    ] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _help("type of the cache; auto is dtype")] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], _help("dummy draws random weights")] = "auto"
     skip_tokenizer_init: Annotated[bool, _help("work on token ids alone")] = False
     device: Annotated[str, _help("auto, cpu, cuda or cuda:N")] = "auto"
@@ -70,7 +74,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 _HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": ("mp",),
     "pipeline_parallel_size": (1,),
-    "kv_cache_dtype": ("auto",),
     "enable_chunked_prefill": (True,),
     "trust_remote_code": (False, True),
 }

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from headrace import ops, parallel
-from headrace.layers.cache_field import CacheField
 from headrace.layers.projection import Projection
 from headrace.layers.stream import Stream
 from headrace.layers.weights import Dim, Weights
@@ -33,7 +32,7 @@ class Attention:
         self.out = Projection.load(weights, {"o_proj": hidden}, q.times(width), out_bias)
         norms = [weights.norm(name, width, config.rms_norm_eps) for name in ("q_norm", "k_norm") if qk_norm]
         self.spec = ops.GqaSpec(q.size, scale or width**-0.5, rope, *norms)
-        self.cache = CacheField(kv.size, 2 * width)
+        self.cache = weights.cache_field(kv.size, width, width)
         self.cache_fields = [self.cache]
 
     def __call__(self, stream: Stream, step: ops.Step) -> None:

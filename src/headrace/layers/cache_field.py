@@ -1,5 +1,6 @@
 """A layer's share of the paged cache."""
 
+import torch
 from torch import Tensor
 
 
@@ -8,5 +9,5 @@ class CacheField:
 
     pages: Tensor  # [pages, heads, page size, width], strided over pages and heads
 
-    def __init__(self, heads: int, width: int) -> None:
-        self.heads, self.width = heads, width
+    def __init__(self, heads: int, width: int, dtype: torch.dtype | None = None) -> None:
+        self.heads, self.width, self.dtype = heads, width, dtype  # Without a type, it has the model's.

@@ -8,13 +8,14 @@ from torch import Tensor
 from headrace import ops, parallel
 from headrace.layers.stream import Stream
 from headrace.layers.weights import Weights
+from headrace.ops import Matrix
 from headrace.parallel import Share
 
 # Reads one expert's gate, up and down matrices, given this rank's share of their inner width.
-Reader = Callable[[Weights, int, int, Share, Tensor, Tensor, Tensor], None]
+Reader = Callable[[Weights, int, int, Share, Matrix, Matrix, Matrix], None]
 
 
-def _read_mlp(weights: Weights, width: Share, gate: Tensor, up: Tensor, down: Tensor) -> None:
+def _read_mlp(weights: Weights, width: Share, gate: Matrix, up: Matrix, down: Matrix) -> None:
     weights.read_into(gate, "gate_proj.weight", width, len(down))
     weights.read_into(up, "up_proj.weight", width, len(down))
     weights.read_into(down, "down_proj.weight", len(down), width)
@@ -26,20 +27,27 @@ def _within(width: Share, index: int, count: int) -> Share:
 
 
 def read_separate(
-    weights: Weights, expert: int, experts: int, width: Share, gate: Tensor, up: Tensor, down: Tensor
+    weights: Weights, expert: int, experts: int, width: Share, gate: Matrix, up: Matrix, down: Matrix
 ) -> None:
     """As DeepSeek, GLM and Qwen publish them."""
     _read_mlp(weights / "experts" / expert, width, gate, up, down)
 
 
 def read_stacked(
-    weights: Weights, expert: int, experts: int, width: Share, gate: Tensor, up: Tensor, down: Tensor
+    weights: Weights, expert: int, experts: int, width: Share, gate: Matrix, up: Matrix, down: Matrix
 ) -> None:
     """As Granite publishes them."""
     one, hidden = Share(expert, expert + 1, experts), len(down)
     for half, out in enumerate((gate, up)):
         weights.read_into(out[None], "input_linear.weight", one, _within(width, half, 2), hidden)
     weights.read_into(down[None], "output_linear.weight", one, hidden, width)
+
+
+# For each reader, the tensors that show whether a layer's experts are quantised.
+_FIRST_TENSORS: dict[Reader, tuple[str, str]] = {
+    read_separate: ("experts.0.gate_proj.weight", "experts.0.down_proj.weight"),
+    read_stacked: ("input_linear.weight", "output_linear.weight"),
+}
 
 
 class Experts:
@@ -59,14 +67,16 @@ class Experts:
         if grid.layout.expert_parallel and grid.world.size > 1:
             self.exchange = parallel.ExpertExchange(grid, experts, gating.shared, weights.device)
             local, inner = self.exchange.local, Share(0, width, width)
-        gate_up = weights.empty(local.size + gating.shared, 2, inner, hidden)
-        down = weights.empty(local.size + gating.shared, hidden, inner)
-        for index, ((gate, up), out) in enumerate(zip(gate_up, down)):
+        count, (first_up, first_down) = local.size + gating.shared, _FIRST_TENSORS[read]
+        gate_up = weights.empty_matrix([first_up], count, 2 * inner.size, hidden)
+        down = weights.empty_matrix([first_down], count, hidden, inner, period=width if gating.shared > 1 else 0)
+        for index in range(count):
+            gate, up, out = gate_up[index, : inner.size], gate_up[index, inner.size :], down[index]
             if index < local.size:
                 read(weights, local.start + index, experts, inner, gate, up, out)
             else:  # The file holds the shared experts as one wide MLP, whose sum splits by inner unit.
                 _read_mlp(weights / "shared_experts", _within(inner, index - local.size, gating.shared), gate, up, out)
-        self.weights = ops.ExpertWeights(ops.pack_experts(gate_up.flatten(1, 2)), ops.pack_experts(down))
+        self.weights = ops.ExpertWeights(ops.pack_experts(gate_up), ops.pack_experts(down))
 
     def __call__(self, stream: Stream, step: ops.Step) -> None:
         x, norm = stream.x, stream.norm

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from headrace import ops, parallel
-from headrace.layers.cache_field import CacheField
 from headrace.layers.indexer import Indexer
 from headrace.layers.projection import Projection
 from headrace.layers.rope import to_half_split
 from headrace.layers.stream import Stream
-from headrace.layers.weights import Weights
+from headrace.layers.weights import Dim, Weights
 
 LATENT_EPS = 1e-6  # transformers' value, whatever rms_norm_eps says
 EXPANDED_KEYS = {"cpu": 2048, "gpu": 16_384}  # keys expanded at a time: a gibibyte at DeepSeek-V3's sizes
@@ -31,7 +30,7 @@ class LatentAttention:
         self.scale = _softmax_scale(config)
         self.widths = latent, config.qk_nope_head_dim + value
         self.chunk = EXPANDED_KEYS["cpu" if weights.device.type == "cpu" else "gpu"]
-        self.cache = CacheField(1, latent + rope.shape[1])
+        self.cache = weights.cache_field(1, latent, rest=rope.shape[1])
         self.cache_fields = [self.cache, indexer.cache] if indexer else [self.cache]
 
     def __call__(self, stream: Stream, step: ops.Step) -> None:
@@ -64,19 +63,24 @@ def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, ind
     def reordered(rows: Tensor, head_width: int) -> Tensor:
         return to_half_split(rows, head_width, head_width - rope_width, rope_width) if interleaved else rows
 
+    def with_rope(name: str, rows: Dim, columns: int, head_width: int) -> ops.Matrix:
+        return ops.map_rows(weights.matrix({name: rows}, columns), lambda stored: reordered(stored, head_width))
+
     query_name = "q_b_proj.weight" if q_rank else "q_proj.weight"
-    queries = reordered(weights.take(query_name, heads.times(nope + rope_width), q_rank or hidden), nope + rope_width)
+    queries = with_rope(query_name, heads.times(nope + rope_width), q_rank or hidden, nope + rope_width)
     down = [
-        weights.take("q_a_proj.weight", q_rank, hidden) if q_rank else queries,
-        reordered(weights.take("kv_a_proj_with_mqa.weight", latent + rope_width, hidden), latent + rope_width),
+        weights.matrix({"q_a_proj.weight": q_rank}, hidden) if q_rank else queries,
+        with_rope("kv_a_proj_with_mqa.weight", latent + rope_width, hidden, latent + rope_width),
     ]
-    up = [queries]
+    up, index_down = [queries], None
     if indexer:
         index_down, index_up = indexer.projections(weights / "indexer", config)
-        down, up = [*down, index_down], [*up, index_up]
+        up.append(index_up)
+        if isinstance(down[0], Tensor):
+            down, index_down = [*down, index_down], None
     bias = None
     if config.attention_bias:
-        biases = [queries.new_zeros(len(rows)) for rows in down]
+        biases = [weights.empty(len(rows)).zero_() for rows in down]
         biases[0] = weights.take("q_a_proj.bias", q_rank) if q_rank else biases[0]
         biases[1] = reordered(weights.take("kv_a_proj_with_mqa.bias", latent + rope_width), latent + rope_width)
         bias = torch.cat(biases)
@@ -84,12 +88,13 @@ def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, ind
         0, (heads.size, -1)
     )
     return ops.MlaWeights(
-        down=ops.pack_weight(torch.cat(down)),
+        down=ops.pack_weight(ops.join_rows(down, weights.dtype)),
         down_bias=bias,
         q_norm=weights.norm("q_a_layernorm", q_rank, LATENT_EPS) if q_rank else None,
-        q_up=ops.pack_weight(torch.cat(up)) if q_rank else None,
+        q_up=ops.pack_weight(ops.join_rows(up, weights.dtype)) if q_rank else None,
         kv_norm=weights.norm("kv_a_layernorm", latent, LATENT_EPS),
         key_up=kv_up[:, :nope].mT.clone(memory_format=torch.contiguous_format),
         value_up=kv_up[:, nope:].clone(memory_format=torch.contiguous_format),
         rope=rope,
+        index_down=index_down,
     )

@@ -10,13 +10,13 @@ from headrace.layers.weights import Dim, Weights, as_share
 
 
 class Projection(NamedTuple):
-    weight: Tensor
+    weight: ops.Matrix
     bias: Tensor | None
 
     @classmethod
     def load(cls, weights: Weights, outputs: dict[str, Dim], inputs: Dim, bias: bool = False) -> Self:
         """One projection whose outputs are those of the named linear layers, side by side."""
-        matrix = ops.pack_weight(weights.stack({f"{name}.weight": dim for name, dim in outputs.items()}, inputs))
+        matrix = ops.pack_weight(weights.matrix({f"{name}.weight": dim for name, dim in outputs.items()}, inputs))
         # Ranks that split the inputs sum their results, so only the first adds the bias.
         if not bias or as_share(inputs).start:
             return cls(matrix, None)

@@ -23,7 +23,7 @@ class Stream:
         self.x = self.residual = total
         self.norm: ops.Norm | None = next(self._norms)
 
-    def add_projection(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def add_projection(self, x: Tensor, weight: ops.Matrix, bias: Tensor | None) -> None:
         if self._tp.size == 1:
             self.advance(ops.linear(x, weight, bias, scale=self.scale, residual=self.residual))
         else:

@@ -31,7 +31,11 @@ class Vocabulary:
         if not tied or "lm_head.weight" in weights:
             head = load("lm_head.weight")
             head = self.embedding if tied and torch.equal(head, self.embedding) else head
-        self.head = ops.pack_weight(head[:rows])
+        self.head: ops.Matrix
+        if weights.scheme and weights.scheme.head and head is not self.embedding:
+            self.head = ops.quantise.definition(head[:rows], weights.scheme.dtype, ops.WHOLE_ROW)
+        else:
+            self.head = ops.pack_weight(head[:rows])
 
     def embed(self, tokens: Tensor, scale: float) -> Tensor:
         if self._group.size > 1:

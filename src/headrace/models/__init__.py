@@ -12,6 +12,7 @@ from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
+from headrace.models.schemes import choose_scheme
 from headrace.models.sources import open_weights
 from headrace.parallel import Grid
 from headrace.progress import progress_bar
@@ -44,9 +45,11 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
         raise ValueError(
             f"sliding_window attention is not supported; with max_model_len={window} or less the window never slides"
         )
-    rope = rope_table(config, max_len, device)
+    rope, scheme = rope_table(config, max_len, device), choose_scheme(checkpoint)
+    fp8_cache = checkpoint.options.kv_cache_dtype != "auto"
     with (
         open_weights(checkpoint, device) as source,
         progress_bar("Loading", config.num_hidden_layers, grid.world.rank == 0) as advance,
     ):
-        return FAMILIES[checkpoint.architecture](Weights(source, dtype, device, grid, advance), config, rope)
+        weights = Weights(source, dtype, device, grid, advance, scheme=scheme, fp8_cache=fp8_cache)
+        return FAMILIES[checkpoint.architecture](weights, config, rope)

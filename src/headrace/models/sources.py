@@ -13,7 +13,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.layers.weights import WeightSource
 from headrace.parallel import Share
 
-_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e8m0fnu)
 
 
 class FileWeights:
@@ -32,8 +32,13 @@ class FileWeights:
         if not out.numel():
             return
         tensor = stored[tuple(slice(share.start, share.stop) for share in shares)]
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise ValueError(f"the tensor {name} is quantised ({tensor.dtype}), which is not supported")
+        if out.dtype not in _FLOAT_TYPES and tensor.dtype != out.dtype:
+            raise ValueError(f"the tensor {name} is {tensor.dtype}; quantization_config implies {out.dtype}")
+        if out.dtype in _FLOAT_TYPES and tensor.dtype not in _FLOAT_TYPES:
+            raise ValueError(
+                f"the tensor {name} is quantised ({tensor.dtype}), but the checkpoint lacks a quantization_config, "
+                f"or the scales {name}_scale_inv or {name}_scale"
+            )
         out.copy_(tensor)
 
 

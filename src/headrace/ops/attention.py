@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.ops.attention_parts import attend
+from headrace.ops.cache_rows import decode_rows, encode_rows
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.rope import rotate
@@ -37,20 +38,21 @@ class _Geometry(NamedTuple):
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
     """QK-norm, RoPE, the cache write and causal attention: [tokens, q | k | v] -> [tokens, heads * width]."""
     q, matrix, geometry = _rotate_and_cache(qkv, cache, spec, step)
-    tokens, kv_heads, pair, width = len(qkv), geometry.heads, cache.shape[3], q.shape[2]
-    groups, out = step.shared(_decode_groups, geometry, q.dtype), None
+    kv_heads, (tokens, _, width), dtype = geometry.heads, q.shape, q.dtype
+    groups, out = step.shared(_decode_groups, geometry, dtype), None
     if step.shape.prompts or len(groups) > 1:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     for requests, rows, mask in groups:
         queries = (q if out is None else q[requests]).view(len(requests), kv_heads, -1, width)
-        keys, values = matrix.index_select(0, rows).view(len(requests), kv_heads, -1, pair).chunk(2, -1)
+        pairs = decode_rows(matrix.index_select(0, rows), dtype, width, width)
+        keys, values = pairs.view(len(requests), kv_heads, -1, 2 * width).chunk(2, -1)
         result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale)
         if out is None:
             return result.reshape(tokens, -1)
         out[requests] = result.reshape(-1, spec.heads, width)
     assert out is not None
     for span, rows in step.shared(_prompt_rows, geometry):
-        keys, values = matrix.index_select(0, rows).view(kv_heads, -1, pair).chunk(2, -1)
+        keys, values = _keys_and_values(matrix, rows, q, kv_heads)
         out[span.tokens] = _causal_attention(q[span.tokens], keys, values, spec.scale)
     return out.view(tokens, -1)
 
@@ -69,7 +71,7 @@ def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tu
     for span in step.spans():
         if span.end:
             rows = _context_rows(step, geometry, [span.request], torch.arange(span.end, device=q.device)[None])
-            keys, values = matrix.index_select(0, rows).view(geometry.heads, span.end, -1).chunk(2, -1)
+            keys, values = _keys_and_values(matrix, rows, q, geometry.heads)
             # The heads of a group stand in for tokens, and all of them see every key.
             grouped = q[span.request].unflatten(0, (geometry.heads, -1)).transpose(0, 1)
             result, lse = attend(grouped, keys, values, spec.scale, span.end)
@@ -79,8 +81,8 @@ def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tu
 
 def _rotate_and_cache(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor, _Geometry]:
     """Returns the queries, and the cache as one matrix: a CPU reads and writes that fastest, by row number."""
-    pages, kv_heads, page_size, pair = cache.shape
-    qk, v = qkv.view(len(qkv), -1, pair // 2).split_with_sizes([spec.heads + kv_heads, kv_heads], 1)
+    (pages, kv_heads, page_size, pair), width = cache.shape, spec.rope.shape[1]
+    qk, v = qkv.view(len(qkv), -1, width).split_with_sizes([spec.heads + kv_heads, kv_heads], 1)
     if spec.q_norm and spec.k_norm:
         q, k = qk.split_with_sizes([spec.heads, kv_heads], 1)
         qk = torch.cat([rms_norm.definition(q, spec.q_norm), rms_norm.definition(k, spec.k_norm)], 1)
@@ -88,8 +90,14 @@ def _rotate_and_cache(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> 
     geometry = _Geometry(cache.stride(0) // pair, cache.stride(1) // pair, kv_heads, page_size)
     height = (pages - 1) * geometry.page_stride + (kv_heads - 1) * geometry.head_stride + page_size
     matrix, new = cache.as_strided((height, pair), (pair, 1)), step.stored(torch.cat([k, v], -1))
-    matrix.index_copy_(0, step.shared(_written_rows, geometry), new.view(-1, pair))
+    matrix.index_copy_(0, step.shared(_written_rows, geometry), encode_rows(new, cache, width, width).view(-1, pair))
     return q, matrix, geometry
+
+
+def _keys_and_values(matrix: Tensor, rows: Tensor, q: Tensor, kv_heads: int) -> tuple[Tensor, ...]:
+    """One sequence's, each [kv heads, length, width]."""
+    width = q.shape[2]
+    return decode_rows(matrix.index_select(0, rows), q.dtype, width, width).view(kv_heads, -1, 2 * width).chunk(2, -1)
 
 
 def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from headrace.ops.cache_rows import decode_rows, encode_rows
 from headrace.ops.step import Step
 
 _QUERY_TILE = 128  # bounds the scores held at once
@@ -21,12 +22,13 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, position: int)
     return torch.cat(outs), torch.cat(lses)
 
 
-def write_cache(cache: Tensor, step: Step, rows: Tensor) -> None:
+def write_cache(cache: Tensor, step: Step, rows: Tensor, part: int) -> None:
+    """An FP8 cache rounds the first `part` columns."""
     slots = step.stored(step.slots)
-    cache[slots // cache.shape[2], 0, slots % cache.shape[2]] = step.stored(rows)
+    cache[slots // cache.shape[2], 0, slots % cache.shape[2]] = encode_rows(step.stored(rows), cache, part)
 
 
-def read_cache(cache: Tensor, step: Step, request: int, start: int, end: int) -> Tensor:
+def read_cache(cache: Tensor, step: Step, request: int, start: int, end: int, dtype: torch.dtype, part: int) -> Tensor:
     size = cache.shape[2]
     pages = step.page_table[request, start // size : -(-end // size)]
-    return cache[pages, 0].flatten(0, 1)[start % size :][: end - start]
+    return decode_rows(cache[pages, 0].flatten(0, 1)[start % size :][: end - start], dtype, part)

@@ -8,19 +8,25 @@ from torch import Tensor
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.projection import linear, pack_weight
+from headrace.ops.quantised import FEW_TOKENS, WIDEST_GROUP, Matrix, Quantised, dequantise, rounded
 from headrace.ops.routing import Routes
 
 
 class ExpertWeights(NamedTuple):
     """A matrix for each expert: one tensor, or a list where a CPU has packed them."""
 
-    gate_up: Tensor | list[Tensor]  # [experts, 2 * width, hidden]
-    down: Tensor | list[Tensor]  # [experts, hidden, width]
+    gate_up: Matrix | list[Matrix]  # [experts, 2 * width, hidden]
+    down: Matrix | list[Matrix]  # [experts, hidden, width]
 
 
-def pack_experts(weights: Tensor) -> Tensor | list[Tensor]:
-    packed = [pack_weight(matrix) for matrix in weights]
-    return packed if packed[0].is_mkldnn else weights
+def pack_experts(weights: Matrix) -> Matrix | list[Matrix]:
+    packed = [pack_weight(weights[expert]) for expert in range(len(weights))]
+    return packed if isinstance(packed[0], Tensor) and packed[0].is_mkldnn else weights
+
+
+def input_group(weights: Quantised, gated: bool) -> int:
+    """The SwiGLU's output is quantised tile by tile as it is made, so there a whole row cannot share a scale."""
+    return weights.input_group if gated else min(weights.group, WIDEST_GROUP)
 
 
 @Op
@@ -36,8 +42,13 @@ def run_experts(
         if expert < 0:
             outputs.append(torch.zeros_like(rows))
         else:
-            hidden = linear.definition(rows, weights.gate_up[expert], gated=True)
-            outputs.append(linear.definition(hidden, weights.down[expert]))
+            for matrix, gated in (weights.gate_up[expert], True), (weights.down[expert], False):
+                if isinstance(matrix, Quantised):
+                    if len(x) > FEW_TOKENS:  # The whole step decides, not this expert's share of it.
+                        rows = rounded(rows, matrix.values.dtype, input_group(matrix, gated))
+                    matrix = dequantise(matrix, x.dtype)
+                rows = linear.definition(rows, matrix, gated=gated)
+            outputs.append(rows)
     total = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
     if outputs:
         total.index_add_(0, tokens, torch.cat(outputs) * routes.weights.flatten()[order, None], alpha=scale)

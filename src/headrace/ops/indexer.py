@@ -28,9 +28,9 @@ def index_preprocess(queries: Tensor, inputs: Tensor, cache: Tensor, spec: Index
 
     `inputs` is [tokens, key | a weight for each head].
     """
-    width, norm = cache.shape[3], spec.key_norm
+    width, norm = spec.key_norm.weight.shape[0], spec.key_norm
     keys = F.layer_norm(inputs[:, None, :width], (width,), norm.weight, norm.bias, norm.eps)
-    write_cache(cache, step, _rotate_start(keys, spec.rope, step)[:, 0])
+    write_cache(cache, step, _rotate_start(keys, spec.rope, step)[:, 0], width)
     return _rotate_start(queries.unflatten(1, (-1, width)), spec.rope, step)
 
 
@@ -48,10 +48,11 @@ def lightning_index(
 
     A query with n keys gets min(top_k, n) slots in order of position, then -1. Of equal scores the earliest wins.
     """
-    size, weights = cache.shape[2], inputs[:, None, cache.shape[3] :]
+    size, width = cache.shape[2], queries.shape[2]
+    weights = inputs[:, None, width:]
     chosen = step.slots.new_full((absorbed.tokens, spec.top_k), -1)
     for span in (span for span in list(step.spans())[: absorbed.requests] if span.end):
-        keys = read_cache(cache, step, span.request, 0, span.end).float()
+        keys = read_cache(cache, step, span.request, 0, span.end, queries.dtype, width).float()
         positions = torch.arange(span.end, device=keys.device)
         slots = (step.page_table[span.request, positions // size] * size + positions % size).int()
         tile = max(_SCORES_AT_ONCE // (span.end * queries.shape[1]), 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.ops.attention_parts import attend, read_cache
+from headrace.ops.cache_rows import decode_rows
 from headrace.ops.dispatch import Op
 from headrace.ops.mla_preprocess import MlaQueries
 from headrace.ops.step import Step
@@ -63,9 +64,10 @@ def absorbed_attention(
 
     for span in list(step.spans())[:requests]:
         if chosen is None:
-            attend_to(read_cache(cache, step, span.request, 0, span.end), span.tokens, span.start)
+            attend_to(read_cache(cache, step, span.request, 0, span.end, out.dtype, latent), span.tokens, span.start)
             continue
         for token in range(span.tokens.start, span.tokens.stop):
             slots = chosen[token][chosen[token] >= 0]
-            attend_to(cache[slots // cache.shape[2], 0, slots % cache.shape[2]], slice(token, token + 1), len(slots))
+            rows = decode_rows(cache[slots // cache.shape[2], 0, slots % cache.shape[2]], out.dtype, latent)
+            attend_to(rows, slice(token, token + 1), len(slots))
     return out

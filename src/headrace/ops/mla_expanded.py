@@ -19,7 +19,7 @@ def expanded_attention(
     for span in list(step.spans())[first:]:
         queries, result = torch.cat([q.nope[span.tokens], q.rope[span.tokens]], 2), None
         for start in range(0, span.end, chunk):
-            rows = read_cache(cache, step, span.request, start, min(start + chunk, span.end))
+            rows = read_cache(cache, step, span.request, start, min(start + chunk, span.end), out.dtype, latent)
             nope, values = expand(rows[:, :latent], weights)
             keys = torch.cat([nope, rows[:, latent:].expand(heads, -1, -1)], 2)
             part = attend(queries, keys, values, scale, span.start - start)

@@ -9,6 +9,7 @@ from headrace.ops.attention_parts import write_cache
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.projection import linear
+from headrace.ops.quantised import Matrix
 from headrace.ops.rope import rotate
 from headrace.ops.step import Step
 
@@ -16,14 +17,15 @@ from headrace.ops.step import Step
 class MlaWeights(NamedTuple):
     """Laid out at load: projections of one input are stacked, and RoPE rows are in half-split order."""
 
-    down: Tensor  # rows: query latent (or the queries, if there is none) | latent | rope key | indexer's
+    down: Matrix  # rows: query latent (or the queries, if there is none) | latent | rope key | indexer's
     down_bias: Tensor | None
     q_norm: Norm | None
-    q_up: Tensor | None  # rows: each head's nope and rope | indexer's
+    q_up: Matrix | None  # rows: each head's nope and rope | indexer's
     kv_norm: Norm
     key_up: Tensor  # [heads, latent, nope]
     value_up: Tensor  # [heads, value, latent]
     rope: Tensor
+    index_down: Tensor | None = None  # the indexer's rows, where a quantised `down` cannot hold them
 
 
 class MlaQueries(NamedTuple):
@@ -41,7 +43,8 @@ def project_down_and_up(h: Tensor, norm: Norm | None, weights: MlaWeights) -> tu
     first = len(weights.q_norm.weight) if weights.q_norm else width
     up = down[:, :first] if weights.q_up is None else linear(down[:, :first], weights.q_up, norm=weights.q_norm)
     last = first + latent + rope
-    return up[:, :width].unflatten(1, (heads, -1)), down[:, first:last], up[:, width:], down[:, last:]
+    index_inputs = down[:, last:] if weights.index_down is None else linear(h, weights.index_down, norm=norm)
+    return up[:, :width].unflatten(1, (heads, -1)), down[:, first:last], up[:, width:], index_inputs
 
 
 @Op
@@ -52,7 +55,7 @@ def mla_preprocess(
     q, kv, *for_indexer = project_down_and_up(h, norm, weights)
     _, latent, nope = weights.key_up.shape
     key = rotate(kv[:, None, latent:], weights.rope, step)[:, 0]
-    write_cache(cache, step, torch.cat([rms_norm.definition(kv[:, :latent], weights.kv_norm), key], 1))
+    write_cache(cache, step, torch.cat([rms_norm.definition(kv[:, :latent], weights.kv_norm), key], 1), latent)
     q_latent = h.new_empty(absorbed, len(weights.key_up), latent)
     head_linear.definition(q[:absorbed, :, :nope], weights.key_up, q_latent)
     return MlaQueries(q_latent, q[..., :nope], rotate(q[..., nope:], weights.rope, step), *for_indexer)

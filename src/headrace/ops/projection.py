@@ -6,11 +6,17 @@ from torch import Tensor
 
 from headrace.ops.dispatch import Op, kernels_in_use
 from headrace.ops.norm import Norm, rms_norm
+from headrace.ops.quantised import FEW_TOKENS, Matrix, Quantised, dequantise, rounded
 
 
-def pack_weight(weight: Tensor) -> Tensor:
+def pack_weight(weight: Matrix) -> Matrix:
     """Lay a matrix out for `linear`. On a CPU, oneDNN's blocked layout nearly halves a decode step."""
-    if kernels_in_use() or not weight.is_cpu or not torch.backends.mkldnn.is_available():
+    if (
+        kernels_in_use()
+        or isinstance(weight, Quantised)
+        or not weight.is_cpu
+        or not torch.backends.mkldnn.is_available()
+    ):
         return weight
     supported = {
         torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
@@ -24,7 +30,7 @@ def pack_weight(weight: Tensor) -> Tensor:
 @Op
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -36,10 +42,15 @@ def linear(
     """`residual + scale * activation(norm(x) @ weight.T + bias)` for x of [tokens, in].
 
     With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU.
+    Past a few tokens, a quantised weight has its input quantised too.
     """
     if norm:
         x = rms_norm.definition(x, norm)
-    if weight.is_mkldnn:
+    if isinstance(weight, Quantised):
+        if len(x) > FEW_TOKENS:
+            x = rounded(x, weight.values.dtype, weight.input_group)
+        y = F.linear(x, dequantise(weight, x.dtype), bias)
+    elif weight.is_mkldnn:
         y = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     else:
         y = F.linear(x, weight, bias)

@@ -39,7 +39,7 @@ def gqa_attention(qkv: Tensor, pages: Tensor, spec: ops.GqaSpec, step: ops.Step)
         return ops.gqa_attention(qkv, cache, spec, step)
     if not isinstance(step, LocalDecodes):
         return ops.gqa_attention(qkv, pages, spec, step)
-    heads = qkv.unflatten(1, (-1, pages.shape[3] // 2))
+    heads = qkv.unflatten(1, (-1, spec.rope.shape[1]))
     q = _gather_heads(heads[:, : spec.heads], step.grid)
     qkv = torch.cat([q, heads[:, spec.heads :]], 1).flatten(1)
     return _merge(*ops.gqa_decode_part(qkv, pages, spec._replace(heads=q.shape[1]), step), step.grid).flatten(1)

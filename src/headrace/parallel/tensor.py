@@ -10,7 +10,7 @@ OVERLAP_TOKENS = 1024  # A larger step is cut into pieces at least this large, u
 
 
 def matmul_allreduce_add_rmsnorm(
-    x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, residual: Tensor, norm: ops.Norm, group: Group
+    x: Tensor, weight: ops.Matrix, bias: Tensor | None, scale: float, residual: Tensor, norm: ops.Norm, group: Group
 ) -> tuple[Tensor, Tensor]:
     """Each piece's reduction runs beside the next piece's matmul. Only one rank may hold the bias."""
     partial, count = torch.empty_like(residual), min(len(x) // OVERLAP_TOKENS, 4)

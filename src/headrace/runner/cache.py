@@ -10,7 +10,7 @@ def allocate_cache(
     fields: list[CacheField], num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Give each field its view. Nothing is written, so on a CPU a page takes memory only once it is used."""
-    (heads,) = {field.heads for field in fields}
+    ((heads, dtype),) = {(field.heads, field.dtype or dtype) for field in fields}
     sizes = [page_size * field.width for field in fields]
     memory = torch.empty(num_pages, heads, sum(sizes), dtype=dtype, device=device)
     for field, part in zip(fields, memory.split(sizes, 2)):

@@ -1,0 +1,84 @@
+"""Reads a checkpoint's `quantization_config`, and refuses every scheme that is not served."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+import torch
+from msgspec import Meta, Struct
+
+from headrace import ops
+from headrace.checkpoint import Checkpoint
+from headrace.layers.scheme import Scheme
+
+_Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, multiple_of=ops.NARROWEST_GROUP)]]
+_Unused = Annotated[dict, Meta(max_length=0)] | None
+
+
+class _BlockFp8(Struct, tag_field="quant_method", tag="fp8"):
+    weight_block_size: _Block
+    activation_scheme: Literal["dynamic"] = "dynamic"
+    fmt: Literal["e4m3"] = "e4m3"
+    expert_dtype: Literal["fp8"] = "fp8"
+
+    def scheme(self) -> Scheme:
+        return Scheme(ops.FP8, self.weight_block_size, "_scale_inv")
+
+
+class _Numbers(Struct, frozen=True):
+    num_bits: Literal[8]
+    type: Literal["float", "int"]
+    strategy: str
+    symmetric: bool = True
+    dynamic: bool = False
+    block_structure: _Block | None = None
+
+
+class _Group(Struct, frozen=True):
+    weights: _Numbers
+    input_activations: _Numbers
+    output_activations: None = None
+
+    def __post_init__(self) -> None:
+        weights, inputs = self.weights, self.input_activations
+        if weights.strategy != ("block" if weights.block_structure else "channel"):
+            raise ValueError(f"weights have the strategy {weights.strategy!r}, not 'channel' or 'block'")
+        if not inputs.dynamic:
+            raise ValueError("activation scales are static, not dynamic")
+        if not (weights.symmetric and inputs.symmetric):
+            raise ValueError("values are asymmetric")
+
+
+class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tensors"):
+    format: Literal["float-quantized", "int-quantized", "naive-quantized"]
+    config_groups: dict[str, _Group]
+    kv_cache_scheme: None = None
+    sparsity_config: _Unused = None
+    transform_config: _Unused = None
+
+    def __post_init__(self) -> None:
+        if len({group.weights for group in self.config_groups.values()}) != 1:
+            raise ValueError("config_groups must all quantise their weights alike")
+
+    def scheme(self) -> Scheme:
+        (weights,) = {group.weights for group in self.config_groups.values()}
+        dtype = ops.FP8 if weights.type == "float" else torch.int8
+        return Scheme(dtype, weights.block_structure or (1, ops.WHOLE_ROW), "_scale")
+
+
+def choose_scheme(checkpoint: Checkpoint) -> Scheme | None:
+    options, asked = checkpoint.options, checkpoint.options.quantization
+    declared: Any = getattr(checkpoint.config, "quantization_config", None)
+    if not declared:
+        if asked not in (None, "fp8"):
+            raise ValueError(f"quantization={asked} needs a checkpoint in that format; only fp8 is applied at load")
+        return Scheme(ops.FP8, head=True) if asked else None
+    try:
+        scheme = msgspec.convert(declared, _BlockFp8 | _CompressedTensors).scheme()
+    except msgspec.ValidationError as error:
+        raise ValueError(
+            f"the quantization_config of {options.model} is not supported: {error}. Headrace loads block-scaled fp8, "
+            "and compressed-tensors FP8 and W8A8 int8 with dynamic activations"
+        ) from None
+    if asked not in (None, declared["quant_method"]):
+        raise ValueError(f"quantization={asked}, but {options.model} is quantised as {declared['quant_method']}")
+    return scheme._replace(suffix=None) if options.load_format == "dummy" else scheme
