@@ -3,13 +3,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 BIN := .venv/bin
 export PROMPT
+VLLM := build/vllm/imports/installed build/vllm/0.26.0/installed build/vllm/0.36.0/installed
 
 .PHONY: chat test lint test-gpu
 
 chat: .venv/installed
 	$(BIN)/headrace chat $(MODEL) --prompt "$$PROMPT"
 
-test: .venv/installed
+test: .venv/installed $(if $(filter Linux,$(shell uname)),$(VLLM))
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/installed
@@ -30,4 +31,16 @@ test-gpu:
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q "triton==3.6.0; sys_platform == 'linux'"
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# vLLM's official wheels, for tests/plugin. Without their dependencies they bring no CUDA build of PyTorch.
+UNPACK = rm -rf $(@D) && $(BIN)/pip install -q --no-deps --no-compile --only-binary :all: --target $(@D)
+
+build/vllm/imports/installed: tests/plugin/vllm-imports.txt | .venv/installed
+	$(UNPACK) -r $<
+	touch $@
+
+build/vllm/%/installed: | .venv/installed
+	$(UNPACK) vllm==$*
+	find $(@D) -name '*.so' -delete
 	touch $@

@@ -3,7 +3,8 @@
 It fails unless their logprobs agree under chunked prefill and prefix hits, and it times decoding in both.
 
     python benchmarks/vllm_end_to_end.py HuggingFaceTB/SmolLM2-135M-Instruct
-    python benchmarks/vllm_end_to_end.py benchmarks/shapes/qwen3-30b-a3b --only speed --options '{"load_format": "dummy"}'
+    python benchmarks/vllm_end_to_end.py benchmarks/shapes/qwen3-30b-a3b --only speed \\
+        --options '{"load_format": "dummy"}'
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Headrace's models and kernels inside vLLM.
 
-vLLM imports this file in each of its processes, whether or not Headrace is chosen, so it imports nothing itself.
+vLLM imports this file in each of its processes, whether or not Headrace is chosen, so the rest loads on demand.
 """
 
 ARCHITECTURE = "HeadraceForCausalLM"

@@ -101,5 +101,5 @@ class CacheLayer(nn.Module, AttentionLayerBase):
             "block_size": vllm_config.cache_config.block_size,
             "num_kv_heads": self._field.heads,
             "head_size": self._field.width // 2,
-            "dtype": vllm_config.model_config.dtype,
+            "dtype": self._field.dtype or vllm_config.model_config.dtype,
         }

@@ -38,11 +38,12 @@ class HeadraceForCausalLM(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         options, model, ranks = engine_options(vllm_config), vllm_config.model_config, get_tp_group()
-        checkpoint, layout, device = Checkpoint(options), Layout.of(options), torch.get_default_device()
+        checkpoint, layout, device = Checkpoint(options), Layout.of(options), vllm_config.device_config.device
         layout.check(checkpoint.config, nnodes=1)
         group = TensorGroup(ranks.rank_in_group, ranks.world_size, ranks.device_group)
         grid = Grid(layout, world=group, replica=group, tp=group)
         self._vllm_config, self._hidden_size = vllm_config, checkpoint.config.hidden_size
+        self._dtype, self._device = model.dtype, device
         self._use_kernels, self._rehearsed_tokens = runs_kernels(device), 0
         self._expects_weights = options.load_format != "dummy"
         # vLLM has changed PyTorch's defaults, and RoPE's frequencies must not be worked out in 16 bits.
@@ -67,10 +68,9 @@ class HeadraceForCausalLM(nn.Module):
         metadata = get_forward_context().attn_metadata
         with ops.using_kernels(self._use_kernels):
             if metadata is None:
-                self._rehearse(len(input_ids), input_ids.device)
-                return input_ids.new_zeros(
-                    len(input_ids), self._hidden_size, dtype=self._vllm_config.model_config.dtype
-                )
+                if len(input_ids) >= self._rehearsed_tokens:  # Smaller passes only warm up graphs.
+                    self._rehearse(len(input_ids))
+                return input_ids.new_zeros(len(input_ids), self._hidden_size, dtype=self._dtype)
             batch: Batch = metadata[_LAYER_NAME.format(0)]  # All layers have full attention, so they share pages.
             return batch.in_callers_order(self._decoder(batch.step(input_ids, positions)), len(input_ids))
 
@@ -78,22 +78,19 @@ class HeadraceForCausalLM(nn.Module):
         with ops.using_kernels(self._use_kernels):
             return self._decoder.logits(hidden_states)
 
-    def _rehearse(self, tokens: int, device: torch.device) -> None:
+    def _rehearse(self, tokens: int) -> None:
         """vLLM sizes its cache by a pass without metadata, which must take as much memory as any real step."""
-        if tokens <= self._rehearsed_tokens:
-            return
-        self._rehearsed_tokens = tokens
         config, fields = self._vllm_config, self._decoder.cache_fields
         page_size, max_len = config.cache_config.block_size, config.model_config.max_model_len
         caches = [field.pages for field in fields]
-        for field in fields:
-            field.pages = torch.zeros(
-                1, field.heads, page_size, field.width, dtype=config.model_config.dtype, device=device
-            )
+        for field in fields:  # With vLLM's strides, so that the kernels compiled now are the ones that serve.
+            shape = 1, field.heads, page_size, field.width
+            field.pages = torch.zeros(shape, dtype=field.dtype or self._dtype, device=self._device)
         for plan in heaviest_plans(tokens, config.scheduler_config.max_num_seqs, max_len, page_size):
-            self._decoder(_on_one_page(plan, page_size, max_len, device))
+            self._decoder(_on_one_page(plan, page_size, max_len, self._device))
         for field, pages in zip(fields, caches):
             field.pages = pages
+        self._rehearsed_tokens = tokens
 
 
 def _on_one_page(plan: Plan, page_size: int, max_len: int, device: torch.device) -> ops.Step:

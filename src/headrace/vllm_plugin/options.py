@@ -8,37 +8,38 @@ from vllm.config import VllmConfig
 
 from headrace.config import EngineConfig
 
-# vLLM's argument -> where its value is kept, and the values that we serve.
-_SERVED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "runner": ("model_config.runner_type", ("generate",)),
-    "quantization": ("model_config.quantization", (None,)),
-    "hf_config_path": ("model_config.hf_config_path", (None,)),
-    "enable_prompt_embeds": ("model_config.enable_prompt_embeds", (False,)),
-    "enable_sleep_mode": ("model_config.enable_sleep_mode", (False,)),
-    "load_format": ("load_config.load_format", ("auto", "safetensors", "dummy")),
-    "download_dir": ("load_config.download_dir", (None,)),
-    "kv_cache_dtype": ("cache_config.cache_dtype", ("auto",)),
-    "attention_backend": ("attention_config.backend", (None,)),
-    "pipeline_parallel_size": ("parallel_config.pipeline_parallel_size", (1,)),
-    "data_parallel_size": ("parallel_config.data_parallel_size", (1,)),
-    "decode_context_parallel_size": ("parallel_config.decode_context_parallel_size", (1,)),
-    "prefill_context_parallel_size": ("parallel_config.prefill_context_parallel_size", (1,)),
-    "enable_eplb": ("parallel_config.enable_eplb", (False,)),
-    "enable_dbo": ("parallel_config.use_ubatching", (False,)),
-    "cpu_offload_gb": ("offload_config.uva.cpu_offload_gb", (0,)),
-    "offload_group_size": ("offload_config.prefetch.offload_group_size", (0,)),
-    "enable_lora": ("lora_config", (None,)),
-    "speculative_config": ("speculative_config", (None,)),
-    "kv_transfer_config": ("kv_transfer_config", (None,)),
-    "weight_transfer_config": ("weight_transfer_config", (None,)),
+# vLLM's argument -> where its value is kept, and the one value that we serve.
+_SERVED: dict[str, tuple[str, Any]] = {
+    "runner": ("model_config.runner_type", "generate"),
+    "quantization_config": ("model_config.quantization_config", None),
+    "hf_config_path": ("model_config.hf_config_path", None),
+    "enable_prompt_embeds": ("model_config.enable_prompt_embeds", False),
+    "enable_sleep_mode": ("model_config.enable_sleep_mode", False),
+    "download_dir": ("load_config.download_dir", None),
+    "kv_cache_dtype_skip_layers": ("cache_config.kv_cache_dtype_skip_layers", []),
+    "attention_backend": ("attention_config.backend", None),
+    "pipeline_parallel_size": ("parallel_config.pipeline_parallel_size", 1),
+    "data_parallel_size": ("parallel_config.data_parallel_size", 1),
+    "decode_context_parallel_size": ("parallel_config.decode_context_parallel_size", 1),
+    "prefill_context_parallel_size": ("parallel_config.prefill_context_parallel_size", 1),
+    "enable_eplb": ("parallel_config.enable_eplb", False),
+    "enable_dbo": ("parallel_config.use_ubatching", False),
+    "cpu_offload_gb": ("offload_config.uva.cpu_offload_gb", 0),
+    "offload_group_size": ("offload_config.prefetch.offload_group_size", 0),
+    "enable_lora": ("lora_config", None),
+    "speculative_config": ("speculative_config", None),
+    "kv_transfer_config": ("kv_transfer_config", None),
+    "weight_transfer_config": ("weight_transfer_config", None),
 }
 _REFUSED_VARIABLES = "VLLM_USE_BREAKABLE_CUDAGRAPH", "VLLM_BATCH_INVARIANT"
 
 
 def engine_options(config: VllmConfig) -> EngineConfig:
     model, parallel = config.model_config, config.parallel_config
-    refused = [name for name, (path, served) in _SERVED.items() if attrgetter(path)(config) not in served]
+    refused = [name for name, (path, served) in _SERVED.items() if attrgetter(path)(config) != served]
     refused += [name for name in _REFUSED_VARIABLES if getattr(envs, name)]
+    if getattr(config, "aux_output_config", model).enable_return_routed_experts:  # It moved between releases.
+        refused.append("enable_return_routed_experts")
     # Headrace reads config.json itself.
     if callable(model.hf_overrides):
         refused.append("a function as hf_overrides")
@@ -50,6 +51,8 @@ def engine_options(config: VllmConfig) -> EngineConfig:
         model=model.model,
         revision=model.revision,
         seed=model.seed,
+        quantization=model.quantization,
+        kv_cache_dtype=config.cache_config.cache_dtype,
         load_format=config.load_config.load_format,
         tensor_parallel_size=parallel.tensor_parallel_size,
         enable_expert_parallel=parallel.enable_expert_parallel,
