@@ -1,6 +1,6 @@
 """Compiles a model's kernels for sm_90 without a GPU, and prints each one's resources as JSON.
 
-    python tests/support/compile_for_hopper.py benchmarks/shapes/qwen3-8b [dtype]
+    python tests/support/compile_for_hopper.py benchmarks/shapes/qwen3-8b [option=value ...] [quantization_config=JSON]
 
 It runs the engine's own start-up on tensors without data, so these are the very variants that a GPU gets.
 Such tensors also raise if anything in a step reads a device value on the host.
@@ -45,7 +45,8 @@ def resources(kernel):
         "shared_bytes": kernel.metadata.shared,
         "warps": kernel.metadata.num_warps,
         "waits_for_inputs": "griddepcontrol.wait" in kernel.asm["ptx"],
-        "uses": [word for word in ("wgmma", "mma.sync", "cp.async") if word in kernel.asm["ptx"]],
+        "uses": [word for word in ("wgmma", "mma.sync", "cp.async", "e4m3.e4m3", "s8.s8") if word in kernel.asm["ptx"]],
+        "takes": [name for name, kind in kernel.src.signature.items() if kind != "constexpr"],
         "constants": {names[path[0]]: value for path, value in kernel.src.constants.items() if value is not None},
     }
 
@@ -62,7 +63,7 @@ def serve_odd_sizes(runner):
                 runner.launch(plan)
 
 
-def main(shape, dtype="auto"):
+def main(shape, *settings):
     triton.runtime.driver.set_active(H200)
     kernels = {}
 
@@ -70,10 +71,13 @@ def main(shape, dtype="auto"):
         kernels[fn.name, key] = fn.jit_function.device_caches[0][0][key]
 
     triton.knobs.runtime.jit_post_compile_hook = record
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 33_792, "dtype": dtype}
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 33_792}
+    options |= dict(setting.split("=") for setting in settings)
+    declared = json.loads(options.pop("quantization_config", "null"))
     checkpoint = Checkpoint(EngineConfig(model=shape, device="meta", **options))
     # Every kind of layer appears among the first two, and their strides differ only in value.
     checkpoint.config.num_hidden_layers = 2
+    checkpoint.config.quantization_config = declared
     runner = Runner(checkpoint)
     runner.compile()
     at_start = set(kernels)

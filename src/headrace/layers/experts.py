@@ -43,11 +43,8 @@ def read_stacked(
     weights.read_into(down[None], "output_linear.weight", one, hidden, width)
 
 
-# For each reader, the tensors that show whether a layer's experts are quantised.
-_FIRST_TENSORS: dict[Reader, tuple[str, str]] = {
-    read_separate: ("experts.0.gate_proj.weight", "experts.0.down_proj.weight"),
-    read_stacked: ("input_linear.weight", "output_linear.weight"),
-}
+# For each reader, the tensor that shows whether a layer's experts are quantised: all of them must be, or none.
+_FIRST_TENSOR: dict[Reader, str] = {read_separate: "experts.0.down_proj.weight", read_stacked: "output_linear.weight"}
 
 
 class Experts:
@@ -67,9 +64,9 @@ class Experts:
         if grid.layout.expert_parallel and grid.world.size > 1:
             self.exchange = parallel.ExpertExchange(grid, experts, gating.shared, weights.device)
             local, inner = self.exchange.local, Share(0, width, width)
-        count, (first_up, first_down) = local.size + gating.shared, _FIRST_TENSORS[read]
-        gate_up = weights.empty_matrix([first_up], count, 2 * inner.size, hidden)
-        down = weights.empty_matrix([first_down], count, hidden, inner, period=width if gating.shared > 1 else 0)
+        count, first = local.size + gating.shared, [_FIRST_TENSOR[read]]
+        gate_up = weights.empty_matrix(first, count, 2 * inner.size, hidden)
+        down = weights.empty_matrix(first, count, hidden, inner, period=width if gating.shared > 1 else 0)
         for index in range(count):
             gate, up, out = gate_up[index, : inner.size], gate_up[index, inner.size :], down[index]
             if index < local.size:

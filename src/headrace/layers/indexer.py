@@ -24,9 +24,8 @@ class Indexer:
         """
         heads, hidden = config.index_n_heads, config.hidden_size
         key = self._reordered(weights.take("wk.weight", self._width, hidden))
-        queries = ops.map_rows(
-            weights.matrix({"wq_b.weight": heads * self._width}, config.q_lora_rank), self._reordered
-        )
+        queries = weights.matrix({"wq_b.weight": heads * self._width}, config.q_lora_rank)
+        queries = ops.map_rows(queries, self._reordered)
         return torch.cat([key, weights.take("weights_proj.weight", heads, hidden)]), queries
 
     def __call__(self, q: ops.MlaQueries, step: ops.Step, absorbed: ops.Absorbed) -> Tensor:

@@ -24,9 +24,9 @@ def pack_experts(weights: Matrix) -> Matrix | list[Matrix]:
     return packed if isinstance(packed[0], Tensor) and packed[0].is_mkldnn else weights
 
 
-def input_group(weights: Quantised, gated: bool) -> int:
+def inner_group(down: Quantised) -> int:
     """The SwiGLU's output is quantised tile by tile as it is made, so there a whole row cannot share a scale."""
-    return weights.input_group if gated else min(weights.group, WIDEST_GROUP)
+    return min(down.group, WIDEST_GROUP)
 
 
 @Op
@@ -45,7 +45,7 @@ def run_experts(
             for matrix, gated in (weights.gate_up[expert], True), (weights.down[expert], False):
                 if isinstance(matrix, Quantised):
                     if len(x) > FEW_TOKENS:  # The whole step decides, not this expert's share of it.
-                        rows = rounded(rows, matrix.values.dtype, input_group(matrix, gated))
+                        rows = rounded(rows, matrix.values.dtype, matrix.group if gated else inner_group(matrix))
                     matrix = dequantise(matrix, x.dtype)
                 rows = linear.definition(rows, matrix, gated=gated)
             outputs.append(rows)

@@ -42,13 +42,13 @@ def linear(
     """`residual + scale * activation(norm(x) @ weight.T + bias)` for x of [tokens, in].
 
     With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU.
-    Past a few tokens, a quantised weight has its input quantised too.
+    Past a few tokens, a quantised weight has its input quantised too, in the same groups.
     """
     if norm:
         x = rms_norm.definition(x, norm)
     if isinstance(weight, Quantised):
         if len(x) > FEW_TOKENS:
-            x = rounded(x, weight.values.dtype, weight.input_group)
+            x = rounded(x, weight.values.dtype, weight.group)
         y = F.linear(x, dequantise(weight, x.dtype), bias)
     elif weight.is_mkldnn:
         y = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -35,11 +35,6 @@ class Quantised:
     def __getitem__(self, rows: Any) -> "Quantised":
         return Quantised(self.values[rows], self.scales[rows], self.group)
 
-    @property
-    def input_group(self) -> int:
-        """The group in which to quantise what this matrix multiplies."""
-        return self.group
-
 
 Matrix = Tensor | Quantised
 

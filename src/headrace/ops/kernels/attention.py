@@ -17,6 +17,7 @@ from headrace.ops.kernels.attention_parts import (
     tile_rows,
     update_softmax,
 )
+from headrace.ops.kernels.cache_rows import load_part, row_constants, store_part
 from headrace.ops.kernels.launch import hardware, launch, padded, wait_for_inputs
 from headrace.ops.kernels.work_list import ITEM_WORDS, UNBOUNDED, Cut, item_keys, item_queries, plan_work
 from headrace.ops.step import Step
@@ -28,16 +29,15 @@ def _cache_token(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Write one token's keys and values, for a vector of heads, to the pointers `destination`."""
-    d = tl.arange(0, BLOCK)[None, :]
-    mask, keys = live[:, None] & (d < WIDTH), token_qkv + (HEADS + kv_head) * WIDTH
-    tl.store(destination[:, None] + d, load_rotated(keys, live, k_gain, eps, angles, WIDTH, BLOCK), mask)
-    tl.store(destination[:, None] + WIDTH + d, tl.load(keys[:, None] + KV_HEADS * WIDTH + d, mask), mask)
+    keys = token_qkv + (HEADS + kv_head) * WIDTH
+    store_part(destination, live, load_rotated(keys, live, k_gain, eps, angles, WIDTH, BLOCK), 0, WIDTH)
+    store_part(destination, live, load_columns(keys + KV_HEADS * WIDTH, live, WIDTH, BLOCK).to(tl.float32), 1, WIDTH)
 
 
 @triton.jit
 def _rotate_and_cache(
     qkv, queries, cache, rope, q_gain, k_gain, eps, positions, slots,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROW: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A prompt's tokens read each other's keys, so those are written in a launch of their own."""
@@ -56,21 +56,22 @@ def _rotate_and_cache(
             )
         for first in tl.static_range(0, KV_HEADS, ROWS):
             head = first + tl.arange(0, ROWS)
-            to = cache + slot_offset(slot, PAGE, PAGE_STRIDE, 2 * WIDTH) + head.to(tl.int64) * HEAD_STRIDE
+            to = cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW) + head.to(tl.int64) * HEAD_STRIDE
             _cache_token(token_qkv, head, head < KV_HEADS, k_gain, eps, angles, to, HEADS, KV_HEADS, WIDTH, BLOCK)
 
 
 @triton.jit
 def _attend_keys(
     top, total, acc, q, last_visible, cache, pages, start, end, scale,
-    WIDTH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr,
+    WIDTH: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ):  # fmt: skip
     for first in range(start, end, KEYS):
         position = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
         live = position < end if CAUSAL else tl.full((KEYS,), True, tl.int1)
-        at = tile_offsets(pages, first, live, PAGE, PAGE_STRIDE, 2 * WIDTH)
-        keys = load_columns(cache + at, live, WIDTH, q.shape[1])
-        values = load_columns(cache + at + WIDTH, live, WIDTH, q.shape[1])
+        at = tile_offsets(pages, first, live, PAGE, PAGE_STRIDE, ROW)
+        keys = load_part(cache + at, live, q.dtype, 0, WIDTH, q.shape[1])
+        values = load_part(cache + at, live, q.dtype, 1, WIDTH, q.shape[1])
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
         if CAUSAL:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
@@ -83,7 +84,7 @@ def _gqa_attention(
     source, cache, rope, q_gain, k_gain, eps, positions, slots, out, out_lses, partials, partial_lses, items,
     arrivals, page_table, table_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, ROW: tl.constexpr,
     DECODE: tl.constexpr, ROWS: tl.constexpr, LIVE_ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A decode starts from the raw projection and writes its own key; a prompt, from rotated queries."""
@@ -99,10 +100,10 @@ def _gqa_attention(
             token_qkv, slot = source + first_token * (HEADS + 2 * KV_HEADS) * WIDTH, tl.load(slots + first_token)
             angles = rope + tl.load(positions + first_token) * WIDTH
             q = load_rotated(token_qkv + head * WIDTH, live, q_gain, eps, angles, WIDTH, BLOCK)
-            q = q.to(cache.dtype.element_ty)
+            q = q.to(source.dtype.element_ty)
             if (end > position) & (slot >= 0):
                 one = tl.zeros((1,), tl.int32)
-                to = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, 2 * WIDTH) + one
+                to = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW) + one
                 _cache_token(token_qkv, kv_head + one, one == 0, k_gain, eps, angles, to, HEADS, KV_HEADS, WIDTH, BLOCK)
             tl.debug_barrier()  # The loop reads that key back.
         else:
@@ -113,26 +114,13 @@ def _gqa_attention(
             clear = tl.maximum(tl.minimum(position + 1, end) // KEYS * KEYS, start)
             top, total, acc = _attend_keys(
                 top, total, acc, q, last_visible, head_cache, pages, start, clear, scale,
-                WIDTH, PAGE, PAGE_STRIDE, KEYS, False,
+                WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, False,
             )  # fmt: skip
             start = clear
         top, total, acc = _attend_keys(
-            top,
-            total,
-            acc,
-            q,
-            last_visible,
-            head_cache,
-            pages,
-            start,
-            end,
-            scale,
-            WIDTH,
-            PAGE,
-            PAGE_STRIDE,
-            KEYS,
-            True,
-        )
+            top, total, acc, q, last_visible, head_cache, pages, start, end, scale,
+            WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, True,
+        )  # fmt: skip
         finish_item(
             out, out_lses, partials, partial_lses, arrivals, item, kv_head, top, total, acc,
             GROUP, HEADS, WIDTH, LIVE_ROWS,
@@ -140,9 +128,9 @@ def _gqa_attention(
 
 
 def _constants(cache: Tensor, spec: GqaSpec) -> dict[str, int]:
-    _, kv_heads, page_size, pair = cache.shape
-    sizes = {"HEADS": spec.heads, "KV_HEADS": kv_heads, "WIDTH": pair // 2, "BLOCK": padded(pair // 2)}
-    return sizes | {"PAGE": page_size, "PAGE_STRIDE": cache.stride(0), "HEAD_STRIDE": cache.stride(1)}
+    width = spec.rope.shape[1]
+    sizes = {"HEADS": spec.heads, "KV_HEADS": cache.shape[1], "WIDTH": width, "BLOCK": padded(width)}
+    return sizes | row_constants(cache) | {"HEAD_STRIDE": cache.stride(1)}
 
 
 def _rotation(spec: GqaSpec, step: Step) -> tuple:
@@ -160,7 +148,7 @@ def _attend(
     source: Tensor, cache: Tensor, spec: GqaSpec, step: Step, out: Tensor, lses: Tensor | None, decode: bool
 ) -> None:
     constants, kv_heads, processors = _constants(cache, spec), cache.shape[1], hardware().processors
-    group, row_bytes = spec.heads // kv_heads, constants["BLOCK"] * cache.itemsize
+    group, row_bytes = spec.heads // kv_heads, constants["BLOCK"] * source.itemsize
     if decode:
         rows, live_rows, warps = padded(group), padded(group, 1), 4
         cut = Cut(1, 1, 1, kv_heads, max(2 * processors // kv_heads, 1), shortest_part=256)
@@ -177,7 +165,7 @@ def _attend(
 
 
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
-    out = qkv.new_empty(len(qkv), spec.heads * cache.shape[3] // 2)
+    out = qkv.new_empty(len(qkv), spec.heads * spec.rope.shape[1])
     if step.shape.prompts:
         queries = torch.empty_like(out)
         gqa_write(qkv, cache, spec, step, queries)
@@ -188,7 +176,7 @@ def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tens
 
 
 def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor]:
-    out = qkv.new_empty(len(qkv), spec.heads, cache.shape[3] // 2)
+    out = qkv.new_empty(len(qkv), spec.heads, spec.rope.shape[1])
     lses = qkv.new_full(out.shape[:2], -torch.inf, dtype=torch.float32)
     _attend(qkv, cache, spec, step, out, lses, decode=True)
     return out, lses

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from headrace.ops.indexer import IndexerSpec
 from headrace.ops.kernels.attention_parts import load_columns, slot_offset, tile_offsets
+from headrace.ops.kernels.cache_rows import load_part, row_constants, store_part
 from headrace.ops.kernels.launch import cdiv, hardware, launch, padded, wait_for_inputs
 from headrace.ops.kernels.selection import top_k_bound
 from headrace.ops.kernels.work_list import ITEM_WORDS, UNBOUNDED, Cut, item_keys, item_queries, plan_work
@@ -19,7 +20,7 @@ def _rotate_and_cache_index(
     queries, inputs, gain, bias, rope, positions, slots, rotated, cache, eps,
     QUERY_STRIDE: tl.constexpr, INPUT_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
     ROPE: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    PDL: tl.constexpr,
+    ROW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = ROPE // 2
     wait_for_inputs(PDL)
@@ -37,9 +38,9 @@ def _rotate_and_cache_index(
         key = key * inverse * tl.load(gain + d, d < WIDTH).to(tl.float32) + tl.load(bias + d, d < WIDTH).to(tl.float32)
         other = (tl.load(raw + partner).to(tl.float32) - mean) * inverse * tl.load(gain + partner).to(tl.float32)
         other += tl.load(bias + partner).to(tl.float32)
-        tl.store(
-            cache + slot_offset(slot, PAGE, PAGE_STRIDE, WIDTH) + d, key * cos + other * sin, (slot >= 0) & (d < WIDTH)
-        )
+        one = slot + tl.zeros((1,), tl.int32)
+        to = cache + slot_offset(one, PAGE, PAGE_STRIDE, ROW)
+        store_part(to, one >= 0, (key * cos + other * sin)[None, :], 0, WIDTH)
         head = tl.arange(0, HEAD_BLOCK)[:, None]
         rows, live = queries + token * QUERY_STRIDE + head * WIDTH, (head < HEADS) & (d < WIDTH)[None, :]
         q = tl.load(rows + d[None, :], live).to(tl.float32) * cos[None, :]
@@ -51,7 +52,7 @@ def _rotate_and_cache_index(
 def _index_scores(
     queries, inputs, cache, scores, items, page_table, table_stride, slab_start, slab_end,
     INPUT_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCORES_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr, SCORES_STRIDE: tl.constexpr,
     UNSCORED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Decodes and prompts share this one tile shape, so a score is the same however a prompt is chunked."""
@@ -65,8 +66,8 @@ def _index_scores(
         start, end = item_keys(item)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
-            at = tile_offsets(page_table + request * table_stride, first, key < end, PAGE, PAGE_STRIDE, WIDTH)
-            keys = load_columns(cache + at, key < end, WIDTH, BLOCK)
+            at = tile_offsets(page_table + request * table_stride, first, key < end, PAGE, PAGE_STRIDE, ROW)
+            keys = load_part(cache + at, key < end, queries.dtype.element_ty, 0, WIDTH, BLOCK)
             for token in range(begin, stop):
                 q = load_columns(queries + (token * HEADS + head) * WIDTH, head < HEADS, WIDTH, BLOCK)
                 weights = tl.load(inputs + token * INPUT_STRIDE + WIDTH + head, head < HEADS, other=0.0)
@@ -126,11 +127,11 @@ def _choose_slots(
 def _constants(queries: Tensor, inputs: Tensor, cache: Tensor) -> dict[str, int]:
     _, heads, width = queries.shape
     sizes = {"INPUT_STRIDE": inputs.stride(0), "HEADS": heads, "WIDTH": width, "HEAD_BLOCK": padded(heads)}
-    return sizes | {"BLOCK": padded(width), "PAGE": cache.shape[2], "PAGE_STRIDE": cache.stride(0)}
+    return sizes | {"BLOCK": padded(width)} | row_constants(cache)
 
 
 def index_preprocess(queries: Tensor, inputs: Tensor, cache: Tensor, spec: IndexerSpec, step: Step) -> Tensor:
-    rotated = queries.new_empty(queries.shape).unflatten(1, (-1, cache.shape[3]))
+    rotated = queries.new_empty(queries.shape).unflatten(1, (-1, len(spec.key_norm.weight)))
     launch(
         _rotate_and_cache_index, (len(queries),), queries, inputs, spec.key_norm.weight, spec.key_norm.bias, spec.rope,
         step.positions, step.slots, rotated, cache, spec.key_norm.eps,
@@ -162,7 +163,7 @@ def lightning_index(
         launch(
             _index_scores, (len(work.items),), queries, inputs, cache, scores, work.items, table, table.stride(0),
             start, end, **_constants(queries, inputs, cache), SCORES_STRIDE=longest,
-            UNSCORED=0 if found else spec.top_k, KEYS=128 if cache.itemsize == 2 else 32, num_warps=4, num_stages=2,
+            UNSCORED=0 if found else spec.top_k, KEYS=128 if queries.itemsize == 2 else 32, num_warps=4, num_stages=2,
         )  # fmt: skip
         launch(
             _choose_slots, (end - start,), scores, chosen, *(found or (None, None)), step.lengths, step.query_starts,

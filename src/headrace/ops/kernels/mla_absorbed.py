@@ -14,6 +14,7 @@ from headrace.ops.kernels.attention_parts import (
     tile_rows,
     update_softmax,
 )
+from headrace.ops.kernels.cache_rows import load_part, rest_of, row_constants
 from headrace.ops.kernels.launch import cdiv, hardware, launch, padded, wait_for_inputs
 from headrace.ops.kernels.work_list import ITEM_WORDS, UNBOUNDED, Cut, item_keys, item_queries, plan_work
 from headrace.ops.mla_preprocess import MlaQueries
@@ -25,7 +26,7 @@ def _absorbed_attention(
     q_latent, q_rope, cache, chosen, out, out_lses, partials, partial_lses, items, arrivals, page_table,
     table_stride, scale,
     HEADS: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr, LATENT_BLOCK: tl.constexpr,
-    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TOP_K: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr, TOP_K: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One load of a latent serves every head of the tile, as key and as value."""
@@ -45,12 +46,12 @@ def _absorbed_attention(
             key = first + tl.arange(0, KEYS)
             if chosen is None:
                 real = key < end
-                at = tile_offsets(page_table + request * table_stride, first, real, PAGE, PAGE_STRIDE, LATENT + ROPE)
+                at = tile_offsets(page_table + request * table_stride, first, real, PAGE, PAGE_STRIDE, ROW)
             else:
                 slot = tl.load(chosen + first_token * TOP_K + key, key < end, other=-1)
-                real, at = slot >= 0, slot_offset(slot, PAGE, PAGE_STRIDE, LATENT + ROPE)
-            latents = load_columns(cache + at, real, LATENT, LATENT_BLOCK)
-            rotated_keys = load_columns(cache + at + LATENT, real, ROPE, ROPE_BLOCK)
+                real, at = slot >= 0, slot_offset(slot, PAGE, PAGE_STRIDE, ROW)
+            latents = load_part(cache + at, real, queries.dtype, 0, LATENT, LATENT_BLOCK)
+            rotated_keys = load_columns(rest_of(cache + at, rotated_queries.dtype, LATENT), real, ROPE, ROPE_BLOCK)
             scores = tl.dot(rotated_queries, tl.trans(rotated_keys), input_precision="ieee")
             scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee")
             scores = tl.where(
@@ -86,7 +87,7 @@ def absorbed_attention(
 ) -> Tensor:
     (tokens, heads, latent), rope = q.absorbed.shape, q.rope.shape[2]
     out, processors, block = q.absorbed.new_empty(tokens, heads, latent), hardware().processors, padded(latent)
-    top_k, row_bytes = UNBOUNDED if chosen is None else chosen.shape[1], (block + padded(rope)) * cache.itemsize
+    top_k, row_bytes = UNBOUNDED if chosen is None else chosen.shape[1], (block + padded(rope)) * out.itemsize
     # The tallest tile whose queries leave room in shared memory for two tiles of keys.
     tall = 64 if 192 * row_bytes <= hardware().shared_memory else 16
 
@@ -94,12 +95,12 @@ def absorbed_attention(
         group = min(heads, rows)
         head_tiles, tile_tokens = cdiv(heads, group), rows // group if most > 1 and chosen is None else 1
         cut = Cut(fewest, most, tile_tokens, head_tiles, max(processors // head_tiles, 1), 256, top_k, requests)
-        work, keys = step.shared(plan_work, cut), 32 if cache.itemsize == 2 else 16
+        work, keys = step.shared(plan_work, cut), 32 if out.itemsize == 2 else 16
         launch(
             _absorbed_attention, (len(work.items) * head_tiles,), q.absorbed, q.rope, cache, chosen, out, lses,
             *split_scratch(cut, rows, block, out.device), *work, step.page_table, step.page_table.stride(0),
             scale * LOG2_E, HEADS=heads, LATENT=latent, ROPE=rope, LATENT_BLOCK=block, ROPE_BLOCK=padded(rope),
-            PAGE=cache.shape[2], PAGE_STRIDE=cache.stride(0), TOP_K=top_k, GROUP=group, ROWS=rows, KEYS=keys,
+            **row_constants(cache), TOP_K=top_k, GROUP=group, ROWS=rows, KEYS=keys,
             num_warps=8, num_stages=paged_stages(keys * row_bytes, rows * row_bytes),
         )  # fmt: skip
 

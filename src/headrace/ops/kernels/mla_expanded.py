@@ -13,6 +13,7 @@ from headrace.ops.kernels.attention_parts import (
     start_softmax,
     update_softmax,
 )
+from headrace.ops.kernels.cache_rows import load_part, rest_of, row_constants
 from headrace.ops.kernels.launch import cdiv, launch, padded, stages_that_fit, wait_for_inputs
 from headrace.ops.mla_expanded import expand
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
@@ -63,16 +64,18 @@ def _plan_rounds(step: Step, first: int, chunk: int) -> list[tuple[list[_Segment
 @triton.jit(do_not_specialize=["table_stride"])
 def _gather_latents(
     cache, segments, page_table, table_stride, out,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr,
-    PDL: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(PDL)
     segment, first = segments + tl.program_id(1) * _SEGMENT_WORDS, tl.program_id(0) * KEYS
-    key, d = first + tl.arange(0, KEYS), tl.arange(0, BLOCK)[None, :]
+    key, d, r = first + tl.arange(0, KEYS), tl.arange(0, LATENT_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
     live, pages = key < tl.load(segment + 5), page_table + tl.load(segment).to(tl.int64) * table_stride
-    at = cache_offsets(pages, tl.load(segment + 4) + key, live, PAGE, PAGE_STRIDE, WIDTH)
-    rows = load_columns(cache + at, live, WIDTH, BLOCK)
-    tl.store(out + (tl.load(segment + 6) + key)[:, None] * WIDTH + d, rows, live[:, None] & (d < WIDTH))
+    rows = cache + cache_offsets(pages, tl.load(segment + 4) + key, live, PAGE, PAGE_STRIDE, ROW)
+    to = out + (tl.load(segment + 6) + key)[:, None] * (LATENT + ROPE)
+    tl.store(to + d, load_part(rows, live, out.dtype.element_ty, 0, LATENT, LATENT_BLOCK), live[:, None] & (d < LATENT))
+    rope_keys = load_columns(rest_of(rows, out.dtype.element_ty, LATENT), live, ROPE, ROPE_BLOCK)
+    tl.store(to + LATENT + r, rope_keys, live[:, None] & (r < ROPE))
 
 
 @triton.jit
@@ -143,8 +146,8 @@ def expanded_attention(
         latents = out.new_empty(segments[-1].offset + segments[-1].keys, latent + rope)
         launch(
             _gather_latents, (cdiv(max(segment.keys for segment in segments), _GATHERED), len(segments)),
-            cache, table, step.page_table, step.page_table.stride(0), latents, WIDTH=latent + rope,
-            BLOCK=padded(latent + rope), PAGE=cache.shape[2], PAGE_STRIDE=cache.stride(0), KEYS=_GATHERED, num_warps=8,
+            cache, table, step.page_table, step.page_table.stride(0), latents, LATENT=latent, ROPE=rope,
+            LATENT_BLOCK=padded(latent), ROPE_BLOCK=padded(rope), **row_constants(cache), KEYS=_GATHERED, num_warps=8,
         )  # fmt: skip
         launch(
             _expanded_attention, (cdiv(max(segment.tokens for segment in segments), rows), heads, len(segments)),

@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.kernels.attention_parts import load_columns, rotate_into, slot_offset
+from headrace.ops.kernels.cache_rows import rest_of, row_constants, store_part
 from headrace.ops.kernels.launch import cdiv, launch, padded, stages_that_fit, wait_for_inputs
 from headrace.ops.kernels.matmul_parts import tile_product
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights, project_down_and_up
@@ -40,7 +41,7 @@ def _head_linear(
 def _absorb_rotate_and_cache(
     q, kv, key_up, kv_gain, rope, positions, slots, q_latent, q_rope, cache, eps, num_tokens, num_absorbed,
     KV_STRIDE: tl.constexpr, ROPE: tl.constexpr, LATENT_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr,
     HEADS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -63,14 +64,14 @@ def _absorb_rotate_and_cache(
         for offset in range(tile * 4, TOKENS, tl.num_programs(0) * 4):
             few = first_token + offset + tl.arange(0, 4).to(tl.int64)
             slot = tl.load(slots + few, few < num_tokens, other=-1)
-            rows, to = kv + few * KV_STRIDE, cache + slot_offset(slot, PAGE, PAGE_STRIDE, N + ROPE)
+            rows, to = kv + few * KV_STRIDE, cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW)
             latent = load_columns(rows, slot >= 0, N, LATENT_BLOCK).to(tl.float32)
             latent *= tl.rsqrt(tl.sum(latent * latent, 1) / N + eps)[:, None] * tl.load(kv_gain + d, d < N).to(
                 tl.float32
             )
-            tl.store(to[:, None] + d, latent, (slot >= 0)[:, None] & (d < N))
+            store_part(to, slot >= 0, latent, 0, N)
             key_angles = rope + tl.load(positions + few, slot >= 0, other=0) * ROPE
-            rotate_into(to + N, rows + N, key_angles, slot >= 0, ROPE, HALF_BLOCK)
+            rotate_into(rest_of(to, kv.dtype.element_ty, N), rows + N, key_angles, slot >= 0, ROPE, HALF_BLOCK)
 
 
 def _head_tiling(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
@@ -101,6 +102,6 @@ def mla_preprocess(
         _absorb_rotate_and_cache, (*grid, heads + 1), q, kv, weights.key_up, weights.kv_norm.weight, weights.rope,
         step.positions, step.slots, q_latent, q_rope, cache, weights.kv_norm.eps, len(h), absorbed,
         KV_STRIDE=kv.stride(0), ROPE=rope, LATENT_BLOCK=padded(latent), HALF_BLOCK=padded(rope // 2, 1),
-        PAGE=cache.shape[2], PAGE_STRIDE=cache.stride(0), **constants,
+        **row_constants(cache), **constants,
     )  # fmt: skip
     return MlaQueries(q_latent[:absorbed], q[..., :nope], q_rope, *for_indexer)

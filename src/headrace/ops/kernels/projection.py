@@ -7,31 +7,37 @@ from torch import Tensor
 from headrace.ops.kernels.launch import cdiv, hardware, launch, padded, stages_that_fit, wait_for_inputs
 from headrace.ops.kernels.matmul_parts import (
     activate,
+    scaled_product,
     stream_weights,
-    tile_product,
     vector_product,
     weight_rows,
 )
 from headrace.ops.kernels.norm import rms_norm
+from headrace.ops.kernels.quantised import as_quantised, quantise
 from headrace.ops.norm import Norm
+from headrace.ops.quantised import FEW_TOKENS, Matrix, Quantised
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _linear(
-    x, weight, bias, gain, residual, out, eps, scale, num_tokens,
-    N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    x, x_scales, weight, scales, bias, gain, residual, out, eps, scale, num_tokens,
+    N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, X_GROUP: tl.constexpr, GROUP: tl.constexpr,
+    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program takes ROWS rows of the weight and TOKENS tokens."""
-    tile, token = tl.program_id(0), tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    rows = weight_rows(tile, N, ROWS, GATED)
+    tile, token_tile = tl.program_id(0), tl.program_id(1)
+    if x_scales is not None:  # With many tokens, programs that run together should share both their inputs.
+        token_tile, tile = tl.swizzle2d(token_tile, tile, tl.num_programs(1), tl.num_programs(0), 16)
+    token, rows = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS), weight_rows(tile, N, ROWS, GATED)
     if TOKENS == 1:
         first_weights = stream_weights(weight + rows * K, 0, K, BLOCK_K)
         wait_for_inputs(PDL)
-        y = vector_product(x, gain, eps, weight + rows * K, first_weights, K)
+        y = vector_product(x, gain, eps, weight, scales, rows, first_weights, K, GROUP)
     else:
         wait_for_inputs(PDL)
-        y = tile_product(x + tl.minimum(token, num_tokens - 1) * X_STRIDE, weight + rows * K, K, BLOCK_K)
+        real = tl.minimum(token, num_tokens - 1)
+        y = scaled_product(x, x_scales, real, weight, scales, rows, K, X_STRIDE, X_GROUP, GROUP, BLOCK_K, STAGES)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     result, column = activate(y, tile, GATED)
@@ -59,24 +65,38 @@ def _take_rows(table, indices, out, scale, WIDTH: tl.constexpr, BLOCK: tl.conste
     tl.store(out + row * WIDTH + column, values.to(tl.float32) * scale, column < WIDTH)
 
 
-def vector_tiling(rows: int, k: int) -> dict[str, int]:
+def vector_tiling(rows: int, k: int, itemsize: int) -> dict[str, int]:
     """For one token: many small programs, so that enough loads are in flight to fill the memory bus."""
     block_k = min(padded(k), 1024)
-    per_program = min(max(padded(rows // (8 * hardware().processors), 1), 2), 4096 // block_k)
+    per_program = min(
+        max(padded(rows // (8 * hardware().processors), 1), 2), (8192 if itemsize == 1 else 4096) // block_k
+    )
     return {"ROWS": per_program, "BLOCK_K": block_k, "num_warps": 4, "num_stages": 1}
 
 
-def _batch_tiling(tokens: int, rows: int, k: int, itemsize: int) -> dict[str, int]:
+def _batch_tiling(tokens: int, rows: int, k: int, itemsize: int, weight_itemsize: int, group: int) -> dict[str, int]:
     """For a few tokens: the tallest tile that still gives nearly every processor a program."""
     per_program = next((size for size in (64, 32) if rows >= 0.95 * size * hardware().processors), 16)
-    block_k = min(padded(k), 64 if itemsize == 4 else 128 if 64 in (per_program, tokens) else 256)
-    stages = stages_that_fit(4, (tokens + per_program) * block_k * itemsize)
-    return {"ROWS": per_program, "BLOCK_K": block_k, "num_warps": 4, "num_stages": stages}
+    block_k = min(padded(k), group, 64 if itemsize == 4 else 128 if 64 in (per_program, tokens) else 256)
+    # 8-bit weights need twice the stages to keep as many bytes in flight.
+    stage_bytes = (tokens * itemsize + per_program * weight_itemsize) * block_k
+    stages = stages_that_fit(8 if weight_itemsize == 1 else 4, stage_bytes)
+    return {"TOKENS": tokens, "ROWS": per_program, "BLOCK_K": block_k, "num_warps": 4, "num_stages": stages}
+
+
+def _eight_bit_tiling(tokens: int, rows: int, k: int, group: int, crowded: bool) -> dict[str, int]:
+    """Large tiles once they fill the GPU. A sum for each group takes registers; so do a residual and int32 sums."""
+    tall, wide, warps = (64, 128, 4) if group < k else (128, 128 if crowded else 256, 8)
+    if cdiv(tokens, tall) * cdiv(rows, wide) < 0.7 * hardware().processors:
+        tall, wide, warps = 64, 64, 4
+    block_k = min(padded(k, 32), group, 128)
+    stages = stages_that_fit(4, (tall + wide) * block_k)
+    return {"TOKENS": tall, "ROWS": wide, "BLOCK_K": block_k, "num_warps": warps, "num_stages": stages}
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -92,14 +112,21 @@ def linear(
     if out is None:
         out = x.new_empty(tokens, n)
     # Every program reads all the tokens, so past a few dozen cuBLAS wins unless launches dominate.
-    if tokens > (64 if weight.nbytes <= 2**24 else 32) and out.dtype == x.dtype:
+    if isinstance(weight, Tensor) and tokens > (64 if weight.nbytes <= 2**24 else 32) and out.dtype == x.dtype:
         return _large_linear(x, weight, bias, gated, scale, residual, out)
-    block = 1 if tokens == 1 else min(padded(tokens), 64)
-    tiling = vector_tiling(rows, k) if tokens == 1 else _batch_tiling(block, rows, k, x.itemsize)
+    (values, scales, group), (x, x_scales, x_group) = as_quantised(weight), as_quantised(x)
+    if isinstance(weight, Quantised) and tokens > FEW_TOKENS:
+        x, x_scales, x_group = as_quantised(quantise(x, values.dtype, group))
+        tiling = _eight_bit_tiling(tokens, rows, k, x_group, residual is not None or values.dtype == torch.int8)
+    elif tokens > 1:
+        tiling = _batch_tiling(min(padded(tokens), 64), rows, k, x.itemsize, values.itemsize, group)
+    else:
+        tiling = vector_tiling(rows, k, values.itemsize) | {"TOKENS": 1}
     gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     launch(
-        _linear, (cdiv(rows, tiling["ROWS"]), cdiv(tokens, block)), x, weight, bias, gain, residual, out, eps,
-        float(scale), tokens, N=n, K=k, X_STRIDE=x.stride(0), GATED=gated, TOKENS=block, **tiling,
+        _linear, (cdiv(rows, tiling["ROWS"]), cdiv(tokens, tiling["TOKENS"])), x, x_scales, values, scales, bias, gain,
+        residual, out, eps, float(scale), tokens, N=n, K=k, X_STRIDE=x.stride(0), X_GROUP=x_group, GROUP=group,
+        GATED=gated, STAGES=tiling["num_stages"], **tiling,
     )  # fmt: skip
     return out
 
