@@ -2,6 +2,7 @@ import functools
 import importlib
 import pkgutil
 
+import huggingface_hub.constants
 import pytest
 import torch
 from support import chat_models, servers, tiny_models
@@ -16,6 +17,15 @@ if not torch.cuda.is_available():
         kernels = importlib.import_module("headrace.ops.kernels")
         for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
             importlib.import_module(module.name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    """The notes on hashed weights stay out of the user's cache, and models that are there are still found."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

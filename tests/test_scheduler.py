@@ -9,7 +9,7 @@ from collections import deque
 
 import pytest
 
-from headrace.messages import FAILED, Request, StepResult
+from headrace.messages import FAILED, Fetch, Request, Save, Source, StepResult
 from headrace.scheduler import Replicas, Scheduler
 
 VOCAB = 3  # Small, so that prompts share prefixes by chance.
@@ -67,6 +67,7 @@ class Harness:
             deque(),
         )
         self.outputs, self.cached, self.finished, self.computed = [], {}, {}, 0
+        self.orders, self.pool, self.rng = [], {}, random.Random(0)
 
     def add(self, prompt, max_tokens=4, **settings):
         self.scheduler.add(Request(len(self.outputs), array("i", prompt).tobytes(), max_tokens, **settings))
@@ -79,8 +80,35 @@ class Harness:
             self.computed += plan.num_tokens
             self.results.append(self.device.run(plan))
 
+    def run_some_orders(self, rng):
+        """Copies end late, in any order, and a fetch may stop anywhere."""
+        self.orders += self.scheduler.take_orders()
+        slots, size = self.device.slots, self.scheduler.page_size
+        rng.shuffle(self.orders)
+        while self.orders and rng.random() < 0.5:
+            order = self.orders.pop()
+            if isinstance(order, Fetch):
+                end, stop = order.first, rng.randint(order.first, len(order.hashes) + 1)
+                for column in range(order.first, len(order.pages)):
+                    arrives = end == column < min(stop, len(order.hashes)) and order.hashes[column] in self.pool
+                    values = self.pool[order.hashes[column]] if arrives else [None] * size
+                    slots.update({(order.pages[column], offset): value for offset, value in enumerate(values)})
+                    end += arrives
+                self.scheduler.fetched(order.request, end * size, from_pool=True)
+                continue
+            if isinstance(order, Save):
+                for page_hash, page in zip(order.hashes, order.pages):
+                    self.pool[page_hash] = [slots[page, offset] for offset in range(size)]
+            else:
+                prompt = list(array("i", order.request.prompt))
+                assert [slots[order.pages[at // size], at % size][1] for at in range(len(prompt))] == prompt
+            self.scheduler.unpin(order)
+
     def step(self):
         self.launch()
+        self.run_some_orders(self.rng)
+        if not self.results:
+            return
         for update in self.scheduler.complete(self.results.popleft()):
             assert update.id not in self.finished
             self.outputs[update.id] += update.tokens
@@ -89,9 +117,11 @@ class Harness:
                 self.finished[update.id] = update.finish_reason
 
     def drain(self):
-        while self.scheduler.has_work:
+        for _ in range(100_000):
+            if not self.scheduler.has_work and not self.scheduler.pages.in_use:
+                return
             self.step()
-        assert self.scheduler.pages.in_use == 0
+        pytest.fail("a sequence is stuck, or a page has leaked")
 
     def cached_tokens(self, prompt, **settings):
         request = self.add(prompt, **settings)
@@ -111,14 +141,16 @@ def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
         in_flight=rng.randint(1, 3),
         max_seqs=rng.randint(1, 6),
         max_tokens=rng.choice([1, 3, 7, 50]),
-        prefix_caching=rng.random() < 0.8,
+        prefix_caching=(caching := rng.random() < 0.8),
+        pooled=caching and rng.random() < 0.6,
     )
     expected, stem = [], rng.choices(range(VOCAB), k=8)
     for _ in range(60):
         if rng.random() < 0.4:
             prompt = stem[: rng.randint(0, 8)] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
             max_tokens, stops = rng.randint(1, 10), frozenset(rng.choice([(), (), (0,)]))
-            harness.add(prompt, max_tokens, stop_token_ids=stops)
+            handoff = rng.choice([{}, {}, {"lease": "held"}, {"source": Source("", 0, "")}])
+            harness.add(prompt, max_tokens, stop_token_ids=stops, **handoff)
             expected.append(expected_output(prompt, max_tokens, stops))
         if expected and rng.random() < 0.15:
             victim = rng.randrange(len(expected))

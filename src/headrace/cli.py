@@ -16,7 +16,7 @@ from headrace.config import EngineConfig
 from headrace.frontend.chat import Message
 from headrace.llm import LLM
 from headrace.sampling_params import SamplingParams
-from headrace.server.config import ServerConfig
+from headrace.server.config import RouterConfig, ServerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -44,6 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_flags(serve, "engine options", EngineConfig)
     serve.set_defaults(run=_serve)
 
+    route = commands.add_parser("route", help="front prefill and decode instances with one OpenAI address")
+    _add_flags(route, "router options", RouterConfig)
+    route.set_defaults(run=_route)
+
     chat = commands.add_parser("chat", help="talk to a model in the terminal")
     chat.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     chat.add_argument("--prompt", help="answer this and exit")
@@ -70,14 +74,14 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Struct
             continue
         kind, text = field.type.type, field.type.extra_json_schema["description"]
         if isinstance(kind, inspect.UnionType):
-            kind = kind.types[0]
+            kind = next((each for each in kind.types if isinstance(each, inspect.StrType)), kind.types[0])
         how: dict[str, Any]
         if isinstance(kind, inspect.BoolType):
             how = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, inspect.LiteralType):
             how = {"choices": kind.values}
         elif isinstance(kind, inspect.ListType):
-            how = {"nargs": "+", "metavar": "STR"}
+            how = {"nargs": "+", "action": "extend", "metavar": "STR"}
         else:
             parse = {inspect.IntType: int, inspect.FloatType: float}.get(type(kind), str)
             how = {"type": parse, "metavar": parse.__name__.upper()}
@@ -97,11 +101,22 @@ def _checked(args: argparse.Namespace, options: type[Options]) -> Options:
         raise ValueError(f"invalid option: {error}".replace("`$.", "`")) from None
 
 
+def _log_progress() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("headrace").setLevel(logging.INFO)
+
+
+def _route(args: argparse.Namespace) -> None:
+    from headrace.server.router import route
+
+    _log_progress()
+    route(_checked(args, RouterConfig))
+
+
 def _serve(args: argparse.Namespace) -> None:
     from headrace.server.lifecycle import serve  # The other commands should not wait for aiohttp to load.
 
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("headrace").setLevel(logging.INFO)
+    _log_progress()
     serve(EngineConfig.from_options(**_engine_options(args)), _checked(args, ServerConfig))
 
 

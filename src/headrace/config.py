@@ -1,5 +1,7 @@
 """The engine's options. `LLM`'s keywords and the command line's flags both come from here."""
 
+import os
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -7,6 +9,8 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
+Seconds = Annotated[float, Meta(gt=0, le=3600)]
+MOONCAKE_SCHEME = "mooncake://"
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 
 
@@ -49,8 +53,37 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     master_addr: Annotated[str, _help("the address of machine 0")] = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65534), _help("machine 0 listens on this port and the next")] = 29501
     rank_timeout: Annotated[float, Meta(ge=2, le=3600), _help("seconds of silence after which a rank is frozen")] = 30.0
+    kv_pool: Annotated[str | None, _help("share prefixes through a directory, or mooncake://HOST:PORT")] = None
+    kv_pool_size: Annotated[
+        int | str, _help("bytes, or a size such as 20G: a directory's limit, or the memory lent to Mooncake")
+    ] = "4G"
+    kv_pool_timeout: Annotated[Seconds, _help("most seconds that a slow or dead pool adds to a first token")] = 0.5
+    kv_role: Annotated[
+        Literal["kv_producer", "kv_consumer"] | None, _help("compute prompts for other instances, or decode from them")
+    ] = None
+    kv_transport: Annotated[Literal["nixl", "mooncake"], _help("what moves a handoff's pages")] = "nixl"
+    kv_host: Annotated[str, _help("this instance's address, as the other side of a handoff reaches it")] = "127.0.0.1"
+    kv_peers: Annotated[list[str] | None, _help("hosts and networks to hand off with (default: loopback)")] = None
+    kv_lease_seconds: Annotated[Seconds, _help("how long a prompt's pages wait for a decode instance")] = 30.0
+    kv_handoff_timeout: Annotated[Seconds, _help("seconds without progress after which a prompt is recomputed")] = 5.0
+
+    @property
+    def pool_bytes(self) -> int:
+        if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", str(self.kv_pool_size).upper())):
+            raise ValueError(f"kv_pool_size must be bytes, or a size such as 512M or 20G, not {self.kv_pool_size!r}")
+        return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
 
     def __post_init__(self) -> None:
+        if self.kv_pool is not None:
+            is_mooncake = re.fullmatch(rf"{MOONCAKE_SCHEME}[\w.-]+:\d{{1,5}}", self.kv_pool)
+            if not self.kv_pool or ("://" in self.kv_pool and not is_mooncake):
+                raise ValueError(f"kv_pool must be a directory or {MOONCAKE_SCHEME}HOST:PORT, not {self.kv_pool!r}")
+            if self.pool_bytes < 2**16 and not is_mooncake:
+                raise ValueError(
+                    f"a kv_pool_size of {self.pool_bytes} bytes is too small; did you mean a size like 20G?"
+                )
+            if not self.enable_prefix_caching:
+                raise ValueError("kv_pool needs enable_prefix_caching")
         if self.node_rank >= self.nnodes:
             raise ValueError(f"node_rank ({self.node_rank}) must be below nnodes ({self.nnodes})")
 
@@ -58,6 +91,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Check a user's options. None stands for the default, as it does in vLLM."""
         given = {name: value for name, value in options.items() if value is not None}
+        given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
         for name in given.keys() - set(cls.__struct_fields__):
             value, harmless = given.pop(name), _HARMLESS_VLLM_OPTIONS.get(name, ())
             if value not in harmless:

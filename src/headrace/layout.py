@@ -6,6 +6,11 @@ from typing import Any, NamedTuple, Self
 from headrace.config import EngineConfig
 
 
+def kv_heads_of(config: Any) -> int:
+    """Latent attention caches one head."""
+    return 1 if getattr(config, "kv_lora_rank", None) else config.num_key_value_heads
+
+
 class Layout(NamedTuple):
     tp: int = 1
     dcp: int = 1  # Adds no ranks: it cuts a tensor group into runs that would hold the same cache.
@@ -55,7 +60,7 @@ class Layout(NamedTuple):
 
     def _problem(self, config: Any) -> str | None:
         heads = config.num_attention_heads
-        kv_heads = 1 if getattr(config, "kv_lora_rank", None) else config.num_key_value_heads
+        kv_heads = kv_heads_of(config)
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", 0)
         if heads % self.tp:
             return f"its {heads} attention heads do not divide by {self.tp}"

@@ -31,6 +31,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model=os.fspath(model), **options)
+        if config.kv_role:
+            raise ValueError("kv_role is an option of `headrace serve`: the handoff runs over HTTP")
         if config.node_rank:  # Every machine can run the same script: only machine 0 gets past this line.
             run_node(config)
             sys.exit()

@@ -50,6 +50,14 @@ class Grammar(Struct, frozen=True):
     reasoning: Reasoning | None = None
 
 
+class Source(Struct, frozen=True):
+    """A prefill instance that holds a prompt's pages."""
+
+    host: str
+    port: int
+    lease: str
+
+
 class Request(Struct, frozen=True):
     """One sequence to generate. The frontend has checked it and fitted it to the context limit."""
 
@@ -62,6 +70,8 @@ class Request(Struct, frozen=True):
     prompt_logprobs: int | None = None
     cache_salt: str = ""
     grammar: Grammar | None = None
+    lease: str = ""  # Hold the prompt's pages under this name, for a decode instance.
+    source: Source | None = None
 
 
 class TokenLogprobs(Struct, array_like=True):
@@ -94,6 +104,31 @@ class Load(Struct, array_like=True):
     waiting: int = 0
     cache_usage: float = 0.0  # share of the pages that sequences hold
     preemptions: int = 0  # since it started
+    transfers: dict[str, float] = {}  # the pool's and the handoff's counters
+
+
+class Fetch(Struct):
+    """A scheduler's order: fill these pages from column `first`, up to `tokens` tokens, then call `fetched`."""
+
+    request: int
+    hashes: list[bytes]  # of the whole pages among those tokens
+    pages: list[int]
+    first: int
+    tokens: int
+
+
+class Save(Struct):
+    """A scheduler's order: put these pages in the pool, then call `unpin`."""
+
+    hashes: list[bytes]
+    pages: list[int]
+
+
+class Hold(Struct):
+    """A scheduler's order: offer a prompt's pages under the request's lease, and call `unpin` when that ends."""
+
+    request: Request
+    pages: list[int]
 
 
 class Join(Struct):
@@ -134,6 +169,7 @@ class Capacity(Struct):
     max_len: int
     on_cpu: bool
     description: str
+    page_format: str
 
 
 class Plan(Struct):

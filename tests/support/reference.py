@@ -60,5 +60,8 @@ def assert_idle(llm):
     engine = llm.engine
     while engine.has_work:
         assert engine.step() == []
+    if engine.transfers:
+        engine.transfers.wait_for_jobs()
+        engine.step()
     assert engine.load.cache_usage == 0
     assert llm.generate(random_prompts(3), greedy(2))[0].outputs[0].finish_reason == "length"

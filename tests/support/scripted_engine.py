@@ -7,6 +7,7 @@ STEP_SECONDS in the environment gives it a pace.
 import itertools
 import json
 import os
+import select
 import time
 
 from headrace import cli
@@ -21,6 +22,8 @@ def saying(text, per_step=1, then=None):
 
 
 class ScriptedEngine:
+    handoff_address = None
+
     def __init__(self, checkpoint):
         self.max_model_len, self.num_pages = checkpoint.context_length, 0
         self._tokenizer, self._running = checkpoint.tokenizer, {}
@@ -37,6 +40,9 @@ class ScriptedEngine:
 
     def describe(self):
         return "a scripted engine"
+
+    def idle(self, connection):
+        select.select([connection], [], [])
 
     def close(self):
         self._running.clear()

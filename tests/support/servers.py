@@ -43,13 +43,17 @@ def events(text):
 
 
 class Server:
+    _ANNOUNCEMENT = "Serving at"
+
     def __init__(self, model, *flags, scripted=False, environment=ONE_THREAD):
+        command = [sys.executable, "-m", "support.scripted_engine" if scripted else "headrace", "serve", model]
+        self._start([*command, "--port", "0", "--api-key", KEY, *flags], environment)
+
+    def _start(self, command, environment):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = [sys.executable, "-m", "support.scripted_engine" if scripted else "headrace", "serve", model]
         with self._log.open("w") as log:
-            flags = "--port", "0", "--api-key", KEY, *flags
-            self.process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=environment)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         self.front = psutil.Process(self.process.pid)
 
     def __enter__(self):
@@ -70,8 +74,8 @@ class Server:
         return child
 
     def ready(self):
-        wait_until(lambda: "API key" in self.log or self.process.poll() is not None)
-        found = re.search(r"Serving at (http://127\.0\.0\.1:(\d+))", self.log)
+        wait_until(lambda: self._ANNOUNCEMENT in self.log or self.process.poll() is not None)
+        found = re.search(rf"{self._ANNOUNCEMENT} (http://127\.0\.0\.1:(\d+))", self.log)
         assert found, self.log
         self.url, self.port = found[1], int(found[2])
         # A proxy named in the environment must not see these requests.
@@ -118,3 +122,10 @@ class Server:
         assert self.json("/v1/completions", {"prompt": "a", "max_tokens": 2, "ignore_eos": True})["choices"]
         gauges = "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"
         wait_until(lambda: not any(map(self.metric, gauges)), seconds=20)
+
+
+class Router(Server):
+    _ANNOUNCEMENT = "Routing at"
+
+    def __init__(self, *flags, command=(sys.executable, "-m", "headrace", "route", "--port=0")):
+        self._start([*command, *flags], ONE_THREAD)

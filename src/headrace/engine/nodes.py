@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from headrace.config import EngineConfig
 from headrace.engine.children import Child
-from headrace.engine.wire import Channel
 from headrace.layout import Layout
+from headrace.wire import Channel
 
 MEETING_S = 600  # how long the machines wait for each other to be started
 RANK_TARGET = "headrace.engine.rank_process:run_rank"

@@ -13,8 +13,8 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine.core import Engine
 from headrace.engine.grammars import vocabulary_of
-from headrace.engine.wire import Channel
-from headrace.messages import Load, Request, Update
+from headrace.messages import Load, Request, Source, Update
+from headrace.wire import Channel
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,12 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
+class Decline(Struct, tag=True):
+    """A request for these pages was refused, so the prefill instance can free them."""
+
+    source: Source
+
+
 class Ping(Struct, tag=True):
     """Asks an idle engine for a report."""
 
@@ -39,6 +45,7 @@ class Ready(Struct, tag=True):
     max_model_len: int
     num_pages: int
     description: str
+    handoff_address: tuple[str, int] | None
 
 
 class Report(Struct, tag=True):
@@ -52,7 +59,7 @@ class Failure(Struct, tag=True):
     cause: str
 
 
-Command = Add | Abort | Ping
+Command = Add | Abort | Decline | Ping
 Event = Ready | Report | Failure
 
 
@@ -67,8 +74,8 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
             vocabulary_of(checkpoint)  # It holds the GIL, so it would stall other requests later.
         gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
         with suppress(ConnectionError):
-            channel.send(Ready(engine.max_model_len, engine.num_pages, engine.describe()))
-            _serve(engine, channel)
+            channel.send(Ready(engine.max_model_len, engine.num_pages, engine.describe(), engine.handoff_address))
+            _serve(engine, channel, connection)
         engine.close()
     except Exception as error:
         is_users = isinstance(error, ValueError)
@@ -78,11 +85,15 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
         sys.exit(1)
 
 
-def _serve(engine: Engine, channel: Channel) -> None:
+def _serve(engine: Engine, channel: Channel, connection: socket.socket) -> None:
     while True:
-        for command in channel.receive(wait=not engine.has_work):
+        if not engine.has_work:
+            engine.idle(connection)
+        for command in channel.receive(wait=False):
             if isinstance(command, Add):
                 engine.add(command.request)
+            elif isinstance(command, Decline) and engine.transfers:
+                engine.transfers.decline(command.source)
             elif isinstance(command, Abort):
                 for request_id in command.ids:
                     engine.abort(request_id)

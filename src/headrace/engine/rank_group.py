@@ -3,6 +3,7 @@
 The engine joins no collective itself, so whatever happens to a rank, it is free to notice and say why.
 """
 
+import itertools
 import selectors
 import socket
 import tempfile
@@ -10,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 
 from headrace.config import EngineConfig
@@ -17,24 +19,28 @@ from headrace.engine import rank_process as protocol
 from headrace.engine.children import Child
 from headrace.engine.nodes import RANK_TARGET, End, await_nodes, ranks_of
 from headrace.engine.ranks import LaunchSampling, Wait
-from headrace.engine.wire import Channel, pack
 from headrace.layout import Layout
 from headrace.messages import Capacity, Masks, Plan, StepResult
+from headrace.transfer.jobs import Job, JobResult
+from headrace.wire import Channel, pack
 
 STEP_TIMEOUT_S = 600  # for ranks that are alive, but stuck in a kernel or a collective
+_NO_RANKS = JobResult(failure="the ranks have ended")
 _GRACE_S = 0.5  # One rank's death makes the others fail too, and their reports may arrive first.
 
 
 class _Supervisor(threading.Thread):
     """Owns the processes and reads their reports. Children die with the thread that starts them."""
 
-    def __init__(self, options: EngineConfig) -> None:
+    def __init__(self, options: EngineConfig, on_end: Callable[[], None]) -> None:
         super().__init__(name="rank supervisor", daemon=True)
         self._options, self._layout = options, Layout.of(options)
         self.connections: dict[int, socket.socket] = {}
         self.capacities: dict[int, Capacity] = {}
         self.results: dict[tuple[int, int], StepResult] = {}  # by step and replica
         self.failure: Exception | None = None
+        self._on_end, self._ended = on_end, False
+        self._jobs: dict[tuple[int, int], Future[JobResult]] = {}  # by number and rank
         self._children: dict[int, Child] = {}
         self._nodes: list[socket.socket] = []
         self._changed, self._closing = threading.Condition(), False
@@ -44,6 +50,15 @@ class _Supervisor(threading.Thread):
             if not self._changed.wait_for(lambda: self.failure or happened(), timeout):
                 self.failure = RuntimeError(f"the ranks did not finish a step within {timeout} s")
         self.check()
+
+    def expect_job(self, number: int, rank: int) -> Future[JobResult]:
+        job: Future[JobResult] = Future()
+        with self._changed:
+            if self._ended:
+                job.set_result(_NO_RANKS)
+            else:
+                self._jobs[number, rank] = job
+        return job
 
     def check(self) -> None:
         if self.failure:
@@ -63,7 +78,11 @@ class _Supervisor(threading.Thread):
             except Exception as error:
                 self.failure = self.failure or error
             with self._changed:
+                self._ended = True
+                for job in self._jobs.values():
+                    job.set_result(_NO_RANKS)
                 self._changed.notify_all()
+            self._on_end()
             for node in self._nodes:
                 with node, suppress(OSError):
                     node.sendall(pack(End(str(self.failure) if self.failure else None)))
@@ -122,6 +141,8 @@ class _Supervisor(threading.Thread):
                     return ValueError(report.cause) if report.is_users else RuntimeError(f"rank {rank}: {report.cause}")
                 if isinstance(report, protocol.Started):
                     self.capacities[rank] = report.capacity
+                elif isinstance(report, protocol.JobDone):
+                    self._jobs.pop((report.number, rank)).set_result(report.result)
                 elif isinstance(report, protocol.Done):
                     self.results[report.step, rank // self._layout.replica_size] = report.result
                 self._changed.notify_all()
@@ -129,9 +150,10 @@ class _Supervisor(threading.Thread):
 
 
 class RankGroup:
-    def __init__(self, options: EngineConfig) -> None:
-        self._layout, self._step = Layout.of(options), 0
-        self._supervisor = supervisor = _Supervisor(options)
+    def __init__(self, options: EngineConfig, on_end: Callable[[], None]) -> None:
+        self._layout, self._step, self._job_numbers = Layout.of(options), 0, itertools.count()
+        self._sending = threading.Lock()
+        self._supervisor = supervisor = _Supervisor(options, on_end)
         supervisor.start()
         self._finalizer = weakref.finalize(self, supervisor.close)
         try:
@@ -157,18 +179,29 @@ class RankGroup:
 
         return launch_sampling
 
+    def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
+        number = next(self._job_numbers)
+        jobs = [self._supervisor.expect_job(number, rank) for rank in self._ranks_of(replica)]
+        with suppress(RuntimeError):  # The jobs then fail, and the next step names the cause.
+            self._send({replica: pack(protocol.RunJob(number, job))})
+        return jobs
+
     def check(self) -> None:
         self._supervisor.check()
 
     def close(self) -> None:
         self._finalizer()
 
+    def _ranks_of(self, replica: int) -> range:
+        return range(replica * self._layout.replica_size, (replica + 1) * self._layout.replica_size)
+
     def _send(self, messages: dict[int, bytes]) -> None:
-        supervisor, size = self._supervisor, self._layout.replica_size
+        supervisor = self._supervisor
         try:
-            for replica, message in messages.items():
-                for rank in range(replica * size, (replica + 1) * size):
-                    supervisor.connections[rank].sendall(message)
+            with self._sending:
+                for replica, message in messages.items():
+                    for rank in self._ranks_of(replica):
+                        supervisor.connections[rank].sendall(message)
         except OSError:
             supervisor.wait_until(lambda: False, STEP_TIMEOUT_S)  # It is about to learn the cause.
         except BaseException:

@@ -7,15 +7,17 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
-from headrace.engine.wire import Channel
 from headrace.messages import Capacity, Extent, Masks, Plan, StepResult
+from headrace.transfer.jobs import Job, JobResult
+from headrace.wire import Channel
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,16 @@ class RunSampling(Struct, tag=True):
     masks: Masks | None
 
 
+class RunJob(Struct, tag=True):
+    number: int
+    job: Job
+
+
+class JobDone(Struct, tag=True):
+    number: int
+    result: JobResult
+
+
 class Started(Struct, tag=True):
     capacity: Capacity
 
@@ -59,29 +71,33 @@ class Failed(Struct, tag=True):
     is_users: bool = False
 
 
-Report = Started | Done | Beat | Failed
+Report = Started | Done | JobDone | Beat | Failed
 
 
 class _Rank:
     def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._channel = connection, Channel(connection, Begin | RunForward | RunSampling)
+        self._connection, self._channel = connection, Channel(connection, Begin | RunForward | RunSampling | RunJob)
         self._sending = threading.Lock()
 
     def serve(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
         (begin,) = self._channel.receive(wait=True)
         from headrace.runner.group import start_rank
+        from headrace.transfer.mover import Mover
 
-        options = begin.options
-        address = (
-            self._connection.getsockname()[0] if self._connection.family != socket.AF_UNIX else options.master_addr
-        )
-        runner = start_rank(Checkpoint(options), begin.rank, begin.rendezvous, address)
-        self._send(Started(runner.start()))
+        checkpoint, options = Checkpoint(begin.options), begin.options
+        own_address = None if self._connection.family == socket.AF_UNIX else self._connection.getsockname()[0]
+        runner = start_rank(checkpoint, begin.rank, begin.rendezvous, own_address or options.master_addr)
+        capacity = runner.start()
+        mover = Mover(checkpoint, runner, own_address or options.kv_host)
+        self._send(Started(capacity))
         gc.freeze()
         waiter = ThreadPoolExecutor(1)  # It waits for step n while this thread launches step n+1.
         while True:
             for command in self._channel.receive(wait=True):
+                if isinstance(command, RunJob):
+                    mover.submit(command.job).add_done_callback(partial(self.guard, self._report_job, command.number))
+                    continue
                 if isinstance(command, RunForward):
                     forward, sample = command, runner.launch_forward(command.plan, command.peers)
                     if command.masks_follow:
@@ -106,6 +122,9 @@ class _Rank:
 
     def _report(self, step: int, wait: Callable[[], StepResult]) -> None:
         self._send(Done(step, wait()))
+
+    def _report_job(self, number: int, job: Future[JobResult]) -> None:
+        self._send(JobDone(number, job.result()))
 
     def _beat(self) -> None:
         with suppress(OSError):

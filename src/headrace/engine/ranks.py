@@ -1,10 +1,12 @@
 """What the engine drives: one runner in its own process, or a group of rank processes."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol
 
 from headrace.checkpoint import Checkpoint
 from headrace.messages import Capacity, Masks, Plan, StepResult
+from headrace.transfer.jobs import Job, JobResult
 
 # Plans, masks and results are keyed by replica. An idle replica has none.
 Wait = Callable[[], dict[int, StepResult]]
@@ -16,6 +18,9 @@ class Ranks(Protocol):
 
     def launch_forward(self, plans: dict[int, Plan]) -> LaunchSampling: ...
 
+    def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
+        """A result from each of the replica's ranks. Any thread may call this."""
+
     def check(self) -> None:
         """Raise a RuntimeError with the first cause if a rank has failed."""
 
@@ -25,9 +30,11 @@ class Ranks(Protocol):
 class LocalRank:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from headrace.runner import Runner  # Importing PyTorch takes a second; `--help` should not wait.
+        from headrace.transfer.mover import Mover
 
         self.runner = Runner(checkpoint)
         self.capacity = self.runner.start()
+        self._mover = Mover(checkpoint, self.runner, checkpoint.options.kv_host)
 
     def launch_forward(self, plans: dict[int, Plan]) -> LaunchSampling:
         sample = self.runner.launch_forward(plans[0])
@@ -38,8 +45,13 @@ class LocalRank:
 
         return launch_sampling
 
+    def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
+        return [self._mover.submit(job)]
+
     def check(self) -> None:
         """Its failures are raised where they happen."""
 
     def close(self) -> None:
+        self._mover.close()
+        del self._mover
         self.runner.close()

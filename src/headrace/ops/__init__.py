@@ -27,6 +27,7 @@ from headrace.ops.routing import Gating, Routes, route
 from headrace.ops.rows import Rows
 from headrace.ops.sampling import sample
 from headrace.ops.step import Step, StepShape, build_step, pack_batch
+from headrace.ops.transpose import transpose_kv_cache_by_block
 
 __all__ = [
     "FP8",
@@ -75,5 +76,6 @@ __all__ = [
     "run_experts",
     "sample",
     "take_rows",
+    "transpose_kv_cache_by_block",
     "using_kernels",
 ]

@@ -58,7 +58,8 @@ class Runner:
                 self.capture(devices.capture_graphs)
         how = "Triton kernels" if self.use_kernels else "PyTorch ops"
         description = f"{str(self.dtype).removeprefix('torch.')} on {self.device} with {how}"
-        return Capacity(pages, self.max_seqs, self.max_tokens, self.max_len, not on_gpu, description)
+        page_format = f"{self.dtype} {self.options.kv_cache_dtype} {self.cache[0, 0].nbytes}"
+        return Capacity(pages, self.max_seqs, self.max_tokens, self.max_len, not on_gpu, description, page_format)
 
     def compile(self) -> None:
         """Compile, side by side, every kernel that a step can launch."""

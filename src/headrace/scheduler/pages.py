@@ -56,6 +56,11 @@ class PagePool:
         pages.append(page)
         return True
 
+    def pin(self, pages: list[int]) -> None:
+        """Add a user to pages that have one."""
+        for page in pages:
+            self._users[page] += 1
+
     def release(self, pages: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end.
         for page in reversed(pages):

@@ -32,7 +32,7 @@ class Replicas:
         sequence = Sequence(request)
 
         def cost(scheduler: Scheduler) -> int:
-            live = len(scheduler.running) + len(scheduler.waiting)
+            live = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.fetching)
             return live * _TOKENS_PER_SEQUENCE - len(scheduler.find_prefix(sequence)[1]) * scheduler.page_size
 
         min(self.schedulers, key=cost).add(request)

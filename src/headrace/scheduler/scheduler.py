@@ -7,7 +7,20 @@ import time
 from collections import OrderedDict, deque
 from itertools import islice
 
-from headrace.messages import FAILED, NOT_FINITE, Join, Load, Plan, PromptScoring, Request, StepResult, Update
+from headrace.messages import (
+    FAILED,
+    NOT_FINITE,
+    Fetch,
+    Hold,
+    Join,
+    Load,
+    Plan,
+    PromptScoring,
+    Request,
+    Save,
+    StepResult,
+    Update,
+)
 from headrace.scheduler.pages import PagePool
 from headrace.scheduler.sequence import Sequence
 
@@ -24,12 +37,17 @@ class Scheduler:
         max_tokens: int,
         prefix_caching: bool = True,
         context_ranks: int = 1,
+        pooled: bool = False,
     ) -> None:
         self.pages = PagePool(num_pages * context_ranks, context_ranks)
         self.page_size, self.max_tokens, self.prefix_caching = page_size, max_tokens, prefix_caching
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
+        self.fetching: dict[int, Sequence] = {}  # These have a row and pages, which a copy is filling.
         self.preemptions = 0
+        self._pooled, self._pages_being_saved = pooled, 0
+        self._orders: list[Fetch | Save | Hold] = []
+        self._joins: list[Join] = []
         self._free_rows = list(reversed(range(min(max_seqs, max_tokens))))
         self._in_flight: deque[tuple[int, list[Sequence], Plan]] = deque()
         self._step = 0
@@ -40,11 +58,12 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting or self.running or self._in_flight)
+        return bool(self.waiting or self.running or self.fetching or self._in_flight)
 
     @property
     def load(self) -> Load:
-        return Load(len(self.running), len(self.waiting), self.pages.in_use / self.pages.size, self.preemptions)
+        waiting = len(self.waiting) + len(self.fetching)
+        return Load(len(self.running), waiting, self.pages.in_use / self.pages.size, self.preemptions)
 
     def add(self, request: Request) -> None:
         sequence, capacity = Sequence(request), self.pages.size * self.page_size
@@ -55,8 +74,30 @@ class Scheduler:
     def abort(self, request_id: int) -> None:
         if request_id in self.running:
             self._finish(self.running[request_id])
+        elif request_id in self.fetching:
+            self.fetching[request_id].finished = True  # `fetched` releases its pages.
         else:
             self.waiting.pop(request_id, None)
+
+    def take_orders(self) -> list[Fetch | Save | Hold]:
+        orders, self._orders = self._orders, []
+        return orders
+
+    def fetched(self, request_id: int, tokens: int, from_pool: bool) -> None:
+        """The copy has stopped, and the sequence's first `tokens` are in its pages. The rest will be computed."""
+        sequence = self.fetching.pop(request_id)
+        if sequence.finished:
+            return self._release(sequence)
+        local = sequence.computed
+        sequence.computed = max(tokens, local)
+        if self.prefix_caching:
+            self._publish(sequence, sequence.computed // self.page_size)
+        self._start(sequence, sequence.computed if from_pool else local)
+
+    def unpin(self, order: Save | Hold) -> None:
+        self.pages.release(order.pages)
+        if isinstance(order, Save):
+            self._pages_being_saved -= len(order.pages)
 
     def find_prefix(self, sequence: Sequence) -> tuple[list[bytes], list[int]]:
         """The hashes of the pages that a cache may supply, and the leading pages that this one has."""
@@ -70,7 +111,6 @@ class Scheduler:
         if not self._grow():
             return None
         self._step += 1
-        plan = Plan()
         batch = [s for s in self.running.values() if s.known - s.computed == 1 and s.known < s.final_length]
         budget = self.max_tokens - len(batch)
         chunks: list[Chunk] = []
@@ -80,11 +120,11 @@ class Scheduler:
                     chunks.append((sequence, min(gap, budget)))
                     budget -= chunks[-1][1]
         if self.waiting and self.preemptions == preemptions:
-            chunks += self._admit(budget, plan)
+            chunks += self._admit(budget)
         if not batch and not chunks:
             return None
         chunks.sort(key=lambda chunk: (chunk[1] > 1, chunk[0].computed == 0))
-        plan.counts = [1] * len(batch) + [count for _, count in chunks]
+        plan, self._joins = Plan(counts=[1] * len(batch) + [count for _, count in chunks], joins=self._joins), []
         batch += [sequence for sequence, _ in chunks]
         self._describe(batch, plan)
         self._in_flight.append((self._step, batch, plan))
@@ -110,6 +150,7 @@ class Scheduler:
                     update.prompt_logprobs = result.prompt_logprobs.get(index)
                 if end == sequence.prompt_length:
                     update.started_at = sequence.started_at
+                    self._offer_prompt(sequence)
                 if end == len(sequence.tokens) and not request.max_tokens:
                     update.finish_reason = "length"
                 elif end == len(sequence.tokens):
@@ -138,12 +179,12 @@ class Scheduler:
             sequence.room = len(sequence.pages) * self.page_size
         return True
 
-    def _admit(self, budget: int, plan: Plan) -> list[Chunk]:
+    def _admit(self, budget: int) -> list[Chunk]:
         """Start waiting sequences in order, each with pages for all its known tokens."""
         chunks: list[Chunk] = []
         if not budget or not self._free_rows:
             return chunks
-        coming = {page_hash for s in self.running.values() for page_hash in self._unwritten_hashes(s)}
+        coming = {page_hash for s in (self.running | self.fetching).values() for page_hash in self._unwritten_hashes(s)}
         for sequence in list(islice(self.waiting.values(), len(self._free_rows))):
             hashes, found = self.find_prefix(sequence)
             if len(found) < len(hashes) and hashes[len(found)] in coming:
@@ -151,8 +192,14 @@ class Scheduler:
             pages = self.pages.acquire(found, -(-sequence.known // self.page_size))
             if pages is None:
                 break
-            plan.joins.append(self._start(sequence, pages, len(found)))
+            self._place(sequence, pages, len(found))
             coming.update(self._unwritten_hashes(sequence))
+            is_handed_off = sequence.request.source and sequence.num_cached_tokens < 0
+            if is_handed_off or (self._pooled and len(found) < len(hashes)):
+                self.fetching[sequence.request.id] = sequence
+                self._orders.append(Fetch(sequence.request.id, hashes, pages[:], len(found), sequence.reusable_tokens))
+                continue
+            self._start(sequence, sequence.computed)
             chunks.append((sequence, min(sequence.known - sequence.computed, budget)))
             if not (budget := budget - chunks[-1][1]):
                 break
@@ -164,22 +211,27 @@ class Scheduler:
             return []
         return sequence.page_hashes(full, self.page_size)[sequence.published : full]
 
-    def _start(self, sequence: Sequence, pages: list[int], hits: int) -> Join:
-        request = sequence.request
-        self.running[request.id] = self.waiting.pop(request.id)
+    def _place(self, sequence: Sequence, pages: list[int], hits: int) -> None:
+        del self.waiting[sequence.request.id]
         sequence.row = self._free_rows.pop()
         sequence.pages, sequence.room = pages, len(pages) * self.page_size
         sequence.published, sequence.computed = hits, hits * self.page_size
+
+    def _start(self, sequence: Sequence, cached_tokens: int) -> None:
+        request = sequence.request
+        self.running[request.id] = sequence
         if sequence.num_cached_tokens < 0:
-            sequence.num_cached_tokens, sequence.started_at = sequence.computed, time.monotonic()
+            sequence.num_cached_tokens, sequence.started_at = cached_tokens, time.monotonic()
         if not request.sampling.is_argmax:
             self._not_argmax.add(sequence)
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self._want_logprobs.add(sequence)
         if request.sampling.masked:
             self._masked.add(sequence)
-        tokens = sequence.tokens.tobytes()
-        return Join(sequence.row, tokens, sequence.prompt_length, pages[:], request.sampling, request.stop_token_ids)
+        tokens, pages = sequence.tokens.tobytes(), sequence.pages[:]
+        self._joins.append(
+            Join(sequence.row, tokens, sequence.prompt_length, pages, request.sampling, request.stop_token_ids)
+        )
 
     def _describe(self, batch: list[Sequence], plan: Plan) -> None:
         """Fill in the plan, and advance each sequence as if the step had run."""
@@ -212,6 +264,25 @@ class Scheduler:
             self.pages.publish(sequence.pages[index], hashes[index])
         sequence.published = count
 
+    def _offer_prompt(self, sequence: Sequence) -> None:
+        if sequence.request.lease and len(sequence.tokens) == sequence.prompt_length:
+            self._orders.append(
+                Hold(sequence.request, self._pin(sequence, -(-sequence.prompt_length // self.page_size)))
+            )
+        self._save(sequence)
+
+    def _save(self, sequence: Sequence) -> None:
+        # A slow pool may not take more than half the cache from the sequences.
+        has_room = self._pages_being_saved <= self.pages.size // 2
+        if self._pooled and has_room and (count := sequence.published) > sequence.saved:
+            self._orders.append(Save(sequence.page_hashes(count, self.page_size)[:count], self._pin(sequence, count)))
+            sequence.saved = count
+            self._pages_being_saved += count
+
+    def _pin(self, sequence: Sequence, count: int) -> list[int]:
+        self.pages.pin(pages := sequence.pages[:count])
+        return pages
+
     def _preempt(self, sequence: Sequence) -> None:
         request_id = sequence.request.id
         self.waiting[request_id] = self.running.pop(request_id)
@@ -222,6 +293,7 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self.running[sequence.request.id]
+        self._save(sequence)
         # A step in flight can still write its pages; `complete` releases them after that step.
         if not self._in_flight or sequence.last_step < self._in_flight[0][0]:
             self._release(sequence)

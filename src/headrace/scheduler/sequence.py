@@ -22,6 +22,7 @@ class Sequence:
         self.pages: list[int] = []
         self.room = 0  # tokens that `pages` hold
         self.published = 0  # leading pages that the prefix cache has been offered
+        self.saved = 0  # leading pages that the pool has been offered
         self.num_cached_tokens = -1  # Set on first admission, as is the next.
         self.started_at = 0.0
         self.last_step = -1

@@ -39,3 +39,17 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError(f"tool_call_parser must be one of {', '.join(FORMATS)}")
         if self.enable_auto_tool_choice is False:
             raise ValueError('enable_auto_tool_choice is always on; a request can send tool_choice "none"')
+
+
+class RouterConfig(msgspec.Struct, frozen=True, kw_only=True):
+    prefill: Annotated[list[Word] | None, Meta(description="URLs of kv_producer instances")] = None
+    decode: Annotated[list[Word] | None, Meta(description="URLs of kv_consumer instances")] = None
+    host: Annotated[str, Meta(min_length=1, description="address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free one")] = 8000
+    health_timeout: Annotated[
+        float, Meta(gt=0, description="seconds without an answer after which an instance's requests are failed")
+    ] = 10.0
+
+    def __post_init__(self) -> None:
+        if not self.prefill or not self.decode:
+            raise ValueError("a router needs at least one --prefill URL and one --decode URL")

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from headrace.engine.children import Child
-from headrace.engine.process import Abort, Event, Failure, Ping, Ready, Report
-from headrace.engine.wire import Unpacker, pack
+from headrace.engine.process import Abort, Decline, Event, Failure, Ping, Ready, Report
+from headrace.messages import Source
 from headrace.server.errors import ApiError
 from headrace.server.generation import Generation, Sequence
 from headrace.server.metrics import Metrics
+from headrace.wire import Unpacker, pack
 
 SHUTTING_DOWN = "the server is shutting down"
 _PROBE_S = 0.5
@@ -43,6 +44,9 @@ class EngineClient(asyncio.Protocol):
                 for request_id in left:
                     self._metrics.finished(self.live.pop(request_id), "abort", time.monotonic())
                 self._send(pack(Abort(left)))
+
+    def decline(self, source: Source) -> None:
+        self._send(pack(Decline(source)))
 
     async def probe(self) -> None:
         """Make an idle engine show that it is alive. One that does not is found stuck when the timeout has passed."""

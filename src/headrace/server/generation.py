@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 
 from headrace.engine.process import Add
-from headrace.engine.wire import pack
 from headrace.frontend.choice import Choice
 from headrace.server.errors import ApiError
+from headrace.wire import pack
 
 MAX_COMMAND_BYTES = 2**27  # Each choice carries its own copy of the prompt, the biases and the grammar.
 

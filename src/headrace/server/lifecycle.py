@@ -3,13 +3,11 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 import uvloop
 from aiohttp import web
@@ -21,17 +19,19 @@ from headrace.engine.children import Child
 from headrace.engine.grammars import vocabulary_of
 from headrace.engine.nodes import run_node
 from headrace.engine.process import Start
-from headrace.engine.wire import pack
 from headrace.server.config import ServerConfig
 from headrace.server.engine_client import EngineClient
+from headrace.server.listening import allow_many_connections, bind, naming_the_address, url_of
 from headrace.server.metrics import Metrics
 from headrace.server.model import ServedModel
 from headrace.server.routes import Routes
+from headrace.wire import pack
 
 logger = logging.getLogger(__name__)
 
 ENGINE_MAIN = "headrace.engine.process:run_engine"
 _FAILED_FOR_S = 2.0  # how long a server whose engine has failed stays up to say so
+_SAVES_S = 60.0  # how long an engine has to finish its saves to the pool
 _EXIT_S = 5.0  # how long an engine has to tell other machines, and remove its files
 
 
@@ -40,8 +40,8 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
     if options.node_rank:
         return _lend_ranks(options)
     started_at = time.monotonic()
-    _allow_many_connections()
-    with closing(_bind(config)) as listener:
+    allow_many_connections()
+    with closing(bind(config.host, config.port)) as listener:
         logger.info("Loading %s", options.model)
         child = Child(ENGINE_MAIN)
         try:
@@ -51,7 +51,7 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
                 vocabulary_of(model.checkpoint)
             uvloop.run(_run(child, model, listener, config, started_at))
             with suppress(subprocess.TimeoutExpired):
-                child.process.wait(_EXIT_S)
+                child.process.wait(_EXIT_S + (_SAVES_S if options.kv_pool else 0))
         finally:
             child.kill()
 
@@ -72,7 +72,7 @@ async def _run(child: Child, model: ServedModel, listener: socket.socket, config
     if engine.failure.done():
         raise ChildProcessError(engine.failure.result())
     ready = engine.ready.result()
-    model.intake.max_model_len = ready.max_model_len
+    model.intake.max_model_len, model.handoff.address = ready.max_model_len, ready.handoff_address
     metrics.cache_config = {
         "block_size": options.block_size,
         "num_gpu_blocks": ready.num_pages,
@@ -86,12 +86,12 @@ async def _run(child: Child, model: ServedModel, listener: socket.socket, config
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     gc.freeze()  # Otherwise each full collection walks all of transformers, while every stream waits.
-    with _naming_the_address(config):  # Another server may have bound the port too, and been ready first.
+    with naming_the_address(config.host, config.port):  # Another server may have bound it too, and been ready first.
         await web.SockSite(runner, listener, backlog=4096).start()
     metrics.startup_seconds = time.monotonic() - since
     logger.info("Ready in %.1f s: %s", metrics.startup_seconds, ready.description)
     logger.info("Chat: %s", model.describe_chat())
-    logger.info("Serving at %s, %s API key", _url(listener), "with an" if config.api_key else "with no")
+    logger.info("Serving at %s, %s API key", url_of(listener), "with an" if config.api_key else "with no")
 
     await _first_of(asyncio.ensure_future(signals.get()), engine.failure)
     if not engine.failure.done():
@@ -113,32 +113,3 @@ async def _first_of(*futures: asyncio.Future, timeout: float | None = None) -> N
 def _is_not_malformed_http(record: logging.LogRecord) -> bool:
     """The client gets its 400. A log entry would quote the bad line, which may be the one with the key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-
-
-def _bind(config: ServerConfig) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once. It listens only when ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with _naming_the_address(config):
-        listener.bind((config.host, config.port))
-    return listener
-
-
-@contextmanager
-def _naming_the_address(config: ServerConfig) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ValueError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from None
-
-
-def _url(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is below the queue's."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

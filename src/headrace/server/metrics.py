@@ -110,6 +110,10 @@ class Metrics:
             ("vllm:prefix_cache_queries", "counter", "Prompt tokens looked up.", self._prompt_tokens),
             ("vllm:prefix_cache_hits", "counter", "Prompt tokens found in the cache.", self._cached_tokens),
             ("headrace:startup_seconds", "gauge", "Time taken to load the model.", self.startup_seconds),
+            *(
+                (f"headrace:{name}", "counter", f"KV {name.replace('_', ' ')}.", value)
+                for name, value in load.transfers.items()
+            ),
         ]:
             yield self._family(name, kind, text, [("_total" if kind == "counter" else "", {}, value)])
         samples: list = [("_total", {"finished_reason": reason}, count) for reason, count in self._finished.items()]

@@ -18,6 +18,7 @@ from headrace.server import protocol
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError
 from headrace.server.generation import Generation
+from headrace.server.handoff import Handoff
 from headrace.server.protocol import ChatBody, CompletionBody, DetokenizeBody, NamedTool, TokenizeBody
 from headrace.server.responses import ChatView, CompletionView, Responder
 
@@ -28,6 +29,7 @@ class ServedModel:
         self.names = config.served_model_name or [checkpoint.options.model]
         # The engine may lower this limit, once it knows how large the cache is.
         self.intake = Intake(checkpoint, checkpoint.context_length)
+        self.handoff = Handoff(checkpoint.options)
         self._created = int(time.time())
         if config.chat_template is not None:
             self._use_template(config.chat_template)
@@ -60,7 +62,7 @@ class ServedModel:
             scored = body.logprobs or 0
         max_tokens = 16 if body.max_tokens is None else body.max_tokens
         params = body.sampling_params(max_tokens=max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
-        generation, views = Generation(body.stream), []
+        generation, views, held = Generation(body.stream), [], None
         for given in prompts:
             if isinstance(given, str):
                 prompt = Prompt(self.intake.encode(given, body.add_special_tokens), given, body.cache_salt)
@@ -70,9 +72,11 @@ class ServedModel:
             choices = self.intake.open(prompt, params, score_each=True)
             if body.echo and prompt.text is None:
                 prompt.text = self.intake.decode(prompt.token_ids) if self.checkpoint.tokenizer is not None else ""
+            if len(prompts) == 1:  # The parameters have room for one prompt.
+                held = self.handoff.attach(body.kv_transfer_params, choices[0])
             generation.add(choices, len(prompt.token_ids))
             views += [CompletionView(choice, prompt, body, self._spell) for choice in choices]
-        return Responder(generation, views, body, self.names[0])
+        return Responder(generation, views, body, self.names[0], held)
 
     def chat(self, body: ChatBody) -> Responder:
         if body.top_logprobs and not body.logprobs:
@@ -97,11 +101,12 @@ class ServedModel:
             raise ValueError("tool_choice asks for a call, and there are no tools")
         prompt.cache_salt, prompt.markup = body.cache_salt, THINK + END_THINK + (tools.format.markup if calling else "")
         generation, choices = Generation(body.stream), self.intake.open(prompt, params, grammar, score_each=True)
+        held = self.handoff.attach(body.kv_transfer_params, choices[0])
         generation.add(choices, len(prompt.token_ids))
         views = [ChatView(choice, prompt, body, self._spell) for choice in choices]
         for view in views if calling or prompt.reasoning else ():
             view.parser = ReplyParser(prompt.reasoning, calling, verbatim)
-        return Responder(generation, views, body, self.names[0])
+        return Responder(generation, views, body, self.names[0], held)
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (body.messages is None):

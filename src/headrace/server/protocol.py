@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from headrace.server.handoff import TransferParams
 
 MAX_BODY_BYTES = 2**24
 MAX_NESTING = 64
@@ -78,6 +79,7 @@ class GenerationBody(Body, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
+    kv_transfer_params: TransferParams | None = None
     # The rest are `SamplingParams`' fields, which checks their values.
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     temperature: float | None = None
@@ -154,7 +156,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
     """A null stands for the default."""
-    fields = {name: value for name, value in _load_object(data).items() if value is not None}
+    fields = {name: value for name, value in load_object(data).items() if value is not None}
     for name in fields.keys() - set(kind.__struct_fields__):
         if fields.pop(name) not in _HARMLESS.get(name, ()) and name not in _LABELS:
             raise ValueError(f"Headrace does not support the field {name}")
@@ -164,7 +166,7 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
         raise ValueError(str(error).replace("`$.", "`")) from None
 
 
-def _load_object(data: bytes) -> dict[str, Any]:
+def load_object(data: bytes) -> dict[str, Any]:
     too_deep = ValueError(f"the body is nested more than {MAX_NESTING} levels deep")
     try:
         fields = json.loads(data)

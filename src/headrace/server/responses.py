@@ -134,19 +134,23 @@ class ChatView(View):
 
 
 class Responder:
-    def __init__(self, generation: Generation, views: Sequence[View], body: GenerationBody, model: str) -> None:
+    def __init__(
+        self, generation: Generation, views: Sequence[View], body: GenerationBody, model: str, held: Json | None
+    ) -> None:
         self.generation, self.streamed, self._views = generation, body.stream, views
         self._options, self._prompts = body.stream_options, views[:: body.n]
         request = views[0].choice.request
         self.scores_prompt = request.prompt_logprobs is not None
         self.has_logprobs = self.scores_prompt or request.logprobs is not None
         self._is_chat = isinstance(body, ChatBody)
-        self._head = {
+        self._head: Json = {
             "id": f"{views[0].id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": views[0].objects[body.stream],
             "created": int(time.time()),
             "model": model,
         }
+        if held:
+            self._head["kv_transfer_params"] = held
         self._chunk_start = b'data: %b,"choices":[' % encode(self._head)[:-1]
 
     def whole(self) -> bytes:

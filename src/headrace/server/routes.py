@@ -4,9 +4,9 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import Any, TypeVar
 
@@ -78,12 +78,12 @@ class Routes:
                 self._check_key(request.headers.get("Authorization", ""))
             response = await (self._admit(request, handler) if request.method == "POST" else handler(request))
         except ApiError as error:
-            response = _json(error.body, error.status)
+            response = json_response(error.body, error.status)
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {request.raw_path!a}"
-            response = _json(ApiError(error.status, message).body, error.status)
+            response = json_response(ApiError(error.status, message).body, error.status)
         except Exception as error:
-            response = _json(_unexpected(error).body, 500)
+            response = json_response(_unexpected(error).body, 500)
         resource = request.match_info.route.resource
         labels = (resource.canonical, request.method) if resource else ("none", "other")
         self._metrics.responses[*labels, response.status] += 1
@@ -116,25 +116,37 @@ class Routes:
             raise ApiError(429, f"the queue is full: this server holds {self._capacity} sequences; try again soon")
 
     async def _prepare(self, request: web.Request, kind: type[AnyBody], work: Callable[[AnyBody], T]) -> T:
-        data = await _read(request)
+        data = await read_body(request)
         try:
             is_small = len(data) <= _SMALL_BODY_BYTES
             body = protocol.parse_body(data, kind) if is_small else await self._aside(protocol.parse_body, data, kind)
-            self._model.check_name(body.model)
-            if any(getattr(body, name, None) for name in _GRAMMAR_FIELDS):
-                return await asyncio.wrap_future(self._grammar_threads.submit(work, body))
-            return work(body) if is_small else await self._aside(work, body)
+            with self._declining_on_error(body):
+                self._model.check_name(body.model)
+                if any(getattr(body, name, None) for name in _GRAMMAR_FIELDS):
+                    return await asyncio.wrap_future(self._grammar_threads.submit(work, body))
+                return work(body) if is_small else await self._aside(work, body)
         except ValueError as error:
             raise ApiError(400, str(error)) from None
         except RecursionError:
             raise ApiError(400, "a schema is nested, or refers to itself, too deeply") from None
+
+    @contextmanager
+    def _declining_on_error(self, body: protocol.Body) -> Iterator[None]:
+        """A refused request should not keep its prompt's pages on the prefill instance."""
+        source = self._model.handoff.source_of(getattr(body, "kv_transfer_params", None))
+        try:
+            yield
+        except BaseException:
+            if source:
+                self._engine.decline(source)
+            raise
 
     def _aside(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._threads.submit(work, *arguments))
 
     def _answering(self, kind: type[AnyBody], answer: Callable[[AnyBody], Any]) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            return _json(await self._prepare(request, kind, answer))
+            return json_response(await self._prepare(request, kind, answer))
 
         return handle
 
@@ -176,10 +188,10 @@ class Routes:
         return response
 
     async def _models(self, request: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [self._model.card(name) for name in self._model.names]})
+        return json_response({"object": "list", "data": [self._model.card(name) for name in self._model.names]})
 
     async def _one_model(self, request: web.Request) -> web.Response:
-        return _json(self._model.card(request.match_info["name"]))
+        return json_response(self._model.card(request.match_info["name"]))
 
     async def _health(self, request: web.Request) -> web.Response:
         await self._engine.probe()
@@ -187,13 +199,13 @@ class Routes:
         return web.Response()
 
     async def _version(self, request: web.Request) -> web.Response:
-        return _json({"version": headrace.__version__})
+        return json_response({"version": headrace.__version__})
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def _read(request: web.Request) -> bytes:
+async def read_body(request: web.Request) -> bytes:
     too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
@@ -208,7 +220,7 @@ async def _read(request: web.Request) -> bytes:
         raise ApiError(400, f"the body could not be read: {error}") from None
 
 
-def _json(data: Any, status: int = 200) -> web.Response:
+def json_response(data: Any, status: int = 200) -> web.Response:
     return web.Response(body=encode(data), status=status, content_type="application/json")
 
 

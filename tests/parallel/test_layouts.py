@@ -2,25 +2,12 @@
 
 import pytest
 from support import tiny_models
+from support.layouts import name_of, start
 from support.reference import assert_idle, assert_matches, greedy, load, random_prompts, tokens_of
 
 from headrace import SamplingParams
 
-NAMES = {
-    "tp": "tensor_parallel_size",
-    "dp": "data_parallel_size",
-    "ep": "enable_expert_parallel",
-    "dcp": "decode_context_parallel_size",
-    "pcp": "prefill_context_parallel_size",
-}
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
-
-
-def start(folder, layout, **options):
-    """Each replica's cache holds 96 tokens, however many ranks share it."""
-    pages = 32 // (layout.get("dcp", 1) * layout.get("pcp", 1))
-    small = {"block_size": 3, "max_num_batched_tokens": 23, "num_gpu_blocks_override": pages, "max_model_len": 96}
-    return load(folder, **small | {NAMES[name]: value for name, value in layout.items()} | options)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +28,7 @@ def start(folder, layout, **options):
         ("glm-5", {}, {"tp": 2, "dcp": 2, "pcp": 2}),
         ("deepseek-v3.2", {}, {"dp": 2, "pcp": 2, "ep": True}),
     ],
-    ids=lambda value: value if isinstance(value, str) else "-".join(f"{k}{v}" for k, v in value.items() if k in NAMES),
+    ids=name_of,
 )
 def test_layout_gives_the_single_rank_result(tmp_path, family, overrides, layout):
     model = tiny_models.save(family, tmp_path, **overrides)
@@ -82,3 +69,9 @@ def test_an_impossible_layout_is_refused_with_those_that_work(tiny, family, layo
     with pytest.raises(ValueError, match=problem) as refusal:
         start(tiny(family)[0], layout)
     assert remedy in str(refusal.value)
+
+
+def test_a_step_large_enough_to_overlap_its_reductions(tmp_path):
+    model = tiny_models.save("llama3", tmp_path)
+    with load(tmp_path, tensor_parallel_size=2, max_num_batched_tokens=4096) as llm:
+        assert_matches(model, llm.generate(random_prompts(*[430] * 5), greedy(1, logprobs=3)))

@@ -19,7 +19,8 @@ def pack(message: msgspec.Struct) -> bytes:
 
 
 class Unpacker:
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, limit: int = MAX_MESSAGE_BYTES) -> None:
+        self._limit = limit
         self._decode = msgspec.msgpack.Decoder(kind).decode
         self._buffer = bytearray()
 
@@ -28,8 +29,8 @@ class Unpacker:
         buffer, messages = self._buffer, []
         buffer += data
         while len(buffer) >= _HEADER_BYTES:
-            if (size := int.from_bytes(buffer[:_HEADER_BYTES], "little")) > MAX_MESSAGE_BYTES:
-                raise ConnectionError(f"a message claims {size} bytes, and the limit is {MAX_MESSAGE_BYTES}")
+            if (size := int.from_bytes(buffer[:_HEADER_BYTES], "little")) > self._limit:
+                raise ConnectionError(f"a message claims {size} bytes, and the limit is {self._limit}")
             if len(buffer) < (end := _HEADER_BYTES + size):
                 break
             try:

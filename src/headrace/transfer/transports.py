@@ -1,0 +1,103 @@
+"""The engines that read a prefill instance's memory. Each is a thin adapter."""
+
+import os
+import threading
+import time
+import uuid
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Protocol
+
+from headrace.transfer.extras import import_extra
+from headrace.transfer.jobs import Endpoint
+from headrace.transfer.lane import StillWriting
+
+_GIVE_UP_S = 30  # on a read that neither ends nor fails
+_FORGET_S = 300  # a peer that has not been read from, and has perhaps restarted under a new name
+
+
+class Transport(Protocol):
+    def register(self, address: int, size: int, gpu: int | None) -> None: ...
+
+    def identify(self) -> tuple[str, bytes]:
+        """A name that no restart reuses, and whatever else a reader needs."""
+
+    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
+        """Copy `size` bytes from each remote address to a local one, or raise."""
+
+
+def _memory_kind(gpu: int | None) -> str:
+    return "DRAM" if gpu is None else "VRAM"
+
+
+class Nixl:
+    def __init__(self, host: str) -> None:
+        if ip_address(host).is_loopback:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        nixl = import_extra("nixl", "nixl")
+        config = nixl.nixl_agent_config(backends=["UCX"], sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT)
+        self._agent = nixl.nixl_agent(uuid.uuid4().hex, config)
+        self._last_used: dict[str, float] = {}
+        self._peers = threading.Lock()
+
+    def register(self, address: int, size: int, gpu: int | None) -> None:
+        self._agent.register_memory([(address, size, gpu or 0, "")], _memory_kind(gpu))
+
+    def identify(self) -> tuple[str, bytes]:
+        return self._agent.name, self._agent.get_agent_metadata()
+
+    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
+        agent, deadline = self._agent, time.monotonic() + _GIVE_UP_S
+        self._meet(peer)
+        try:
+            here = agent.get_xfer_descs([(address, size, 0) for address in local], "DRAM")
+            there = agent.get_xfer_descs([(address, size, peer.gpu or 0) for address in remote], _memory_kind(peer.gpu))
+            handle = agent.initialize_xfer("READ", here, there, peer.name)
+            state = agent.transfer(handle)
+            while state == "PROC" and time.monotonic() < deadline:
+                time.sleep(5e-5)
+                state = agent.check_xfer_state(handle)
+            if state != "DONE":
+                raise StillWriting(f"a NIXL read ended in the state {state}")
+            agent.release_xfer_handle(handle)
+        except Exception:
+            with self._peers:
+                self._forget(peer.name)
+            raise
+
+    def _meet(self, peer: Endpoint) -> None:
+        with self._peers:
+            now = time.monotonic()
+            for name in [name for name, used in self._last_used.items() if now - used > _FORGET_S]:
+                self._forget(name)
+            if peer.name not in self._last_used:
+                self._agent.add_remote_agent(peer.metadata)
+            self._last_used[peer.name] = now
+
+    def _forget(self, name: str) -> None:
+        if self._last_used.pop(name, None) is not None:
+            with suppress(Exception):  # NIXL drops a disconnected peer by itself.
+                self._agent.remove_remote_agent(name)
+
+
+class MooncakeEngine:
+    def __init__(self, host: str) -> None:
+        self._engine = import_extra("mooncake.engine", "mooncake").TransferEngine()
+        if code := self._engine.initialize(host, "P2PHANDSHAKE", os.environ.get("MOONCAKE_PROTOCOL", "tcp"), ""):
+            raise ValueError(f"Mooncake's transfer engine could not start on {host} (error {code})")
+        self._session = f"{host}:{self._engine.get_rpc_port()}"
+
+    def register(self, address: int, size: int, gpu: int | None) -> None:
+        if code := self._engine.register_memory(address, size):
+            raise OSError(f"Mooncake could not register memory (error {code})")
+
+    def identify(self) -> tuple[str, bytes]:
+        return uuid.uuid4().hex, self._session.encode()
+
+    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
+        if code := self._engine.batch_transfer_sync_read(peer.metadata.decode(), local, remote, [size] * len(local)):
+            raise StillWriting(f"a Mooncake read failed (error {code})")
+
+
+TRANSPORTS: dict[str, type[Nixl | MooncakeEngine]] = {"nixl": Nixl, "mooncake": MooncakeEngine}

@@ -1,0 +1,71 @@
+"""Against a real master. Each test's body runs in a network namespace of its own."""
+
+import threading
+
+import numpy as np
+import pytest
+from support import tiny_models
+from support.namespaces import in_namespace, require_module
+from support.pools import MooncakeMaster, check_every_layout_hits_every_other, counter, fresh_prompt, hit, start
+from support.reference import assert_idle, assert_matches, greedy
+from support.servers import wait_until
+
+from headrace.transfer.mooncake_store import MooncakeStore
+
+POOL = MooncakeMaster.URL
+
+
+@pytest.mark.parametrize("body", ["layouts", "damaged_values", "master_faults"])
+def test_mooncake(tmp_path, body):
+    require_module("mooncake.store")
+    in_namespace(f"transfer.test_mooncake_pool:{body}", tmp_path)
+
+
+def layouts(folder):
+    MooncakeMaster().start()
+    model = tiny_models.save("deepseek-v3.2", folder)
+    check_every_layout_hits_every_other(folder, model, POOL, [{}, {"tp": 2, "dcp": 2, "pcp": 2}], kv_pool_size="64M")
+
+
+def damaged_values(folder):
+    MooncakeMaster().start()
+    model, keys, put = tiny_models.save("llama", folder), [], MooncakeStore.put
+    MooncakeStore.put = lambda store, names, rows: keys.extend(names) or put(store, names, rows)
+    store = MooncakeStore(POOL.removeprefix("mooncake://"), 2**26)
+    store.register(junk := np.ones((1, 4096), np.uint8))
+    with start(folder, POOL, kv_pool_size=0) as writer, start(folder, POOL, kv_pool_size=0) as reader:
+        for size in (None, 100, 640, 4096):  # evicted, short, corrupt, long
+            keys.clear()
+            assert hit(writer, model, prompt := fresh_prompt()) == 0
+            store.discard(victim := keys[2 * 5 + 1])
+            if size:
+                put(store, [victim], junk[:, :size])
+            assert hit(reader, model, prompt | {"cache_salt": "other"}) == 0
+            assert hit(reader, model, prompt) == 15
+            with start(folder, POOL, kv_pool_size=0) as another:
+                assert hit(another, model, prompt) == 39
+        assert counter(reader, "failures") == 3
+
+
+def master_faults(folder):
+    master, model = MooncakeMaster(), tiny_models.save("llama", folder)
+    options = {"kv_pool_size": "64M", "kv_pool_timeout": 0.5}
+    with start(folder, POOL, **options) as writer, start(folder, POOL, **options) as reader:
+
+        def shares_a_prompt():
+            hit(writer, model, prompt := fresh_prompt())
+            return hit(reader, model, prompt) == 39
+
+        assert not shares_a_prompt()
+        master.start()
+        wait_until(shares_a_prompt)
+        for fault, repair in (master.freeze, master.thaw), (master.kill, master.start):
+            failures, timer = counter(reader, "failures"), threading.Timer(0.05, fault)
+            timer.start()
+            while counter(reader, "failures") == failures:
+                assert_matches(model, reader.generate([fresh_prompt(20) for _ in range(6)], greedy(5, logprobs=1)))
+            timer.join()
+            assert_matches(model, reader.generate([fresh_prompt(20) for _ in range(6)], greedy(5, logprobs=1)))
+            repair()
+            wait_until(shares_a_prompt)
+        assert_idle(reader)
