@@ -49,7 +49,7 @@ class Ready(Struct, tag=True):
 
 
 class Report(Struct, tag=True):
-    """Follows every step, and every batch of commands."""
+    """Follows `Ready`, every step, and every batch of commands."""
 
     updates: list[Update]
     load: Load
@@ -87,6 +87,7 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
 
 def _serve(engine: Engine, channel: Channel, connection: socket.socket) -> None:
     while True:
+        channel.send(Report(engine.step(), engine.load))
         if not engine.has_work:
             engine.idle(connection)
         for command in channel.receive(wait=False):
@@ -97,4 +98,3 @@ def _serve(engine: Engine, channel: Channel, connection: socket.socket) -> None:
             elif isinstance(command, Abort):
                 for request_id in command.ids:
                     engine.abort(request_id)
-        channel.send(Report(engine.step(), engine.load))
