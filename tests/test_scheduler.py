@@ -9,7 +9,8 @@ from collections import deque
 
 import pytest
 
-from headrace.messages import FAILED, Fetch, Request, Save, Source, StepResult
+from headrace.config import Speculation
+from headrace.messages import DROPPED, FAILED, Fetch, Request, Save, Source, StepResult
 from headrace.scheduler import Replicas, Scheduler
 
 VOCAB = 3  # Small, so that prompts share prefixes by chance.
@@ -32,18 +33,37 @@ def expected_output(prompt, max_tokens, stops=()):
 class FakeDevice:
     def __init__(self, page_size, ranks):
         self.page_size, self.ranks, self.slots, self.rows = page_size, ranks, {}, {}
+        self.rejected, self.rng = {}, random.Random(0)
 
     def run(self, plan):
         kinds = [0 if count == 1 else 1 if start else 2 for start, count in zip(plan.starts, plan.counts)]
-        assert kinds == sorted(kinds) and plan.num_decodes == kinds.count(0)
-        assert len(set(plan.rows)) == len(plan.rows) and plan.num_tokens == sum(plan.counts)
+        assert kinds == sorted(kinds) and plan.num_decodes == kinds.count(0) and plan.num_tokens == sum(plan.counts)
+        assert plan.drafting or len(set(plan.rows)) == len(plan.rows)
         for join in plan.joins:
-            self.rows[join.row] = list(array("i", join.tokens)), dict(enumerate(join.pages))
-        return StepResult([self._entry(*entry) for entry in zip(plan.rows, plan.starts, plan.counts, plan.last_pages)])
+            self.rows[join.row], self.rejected[join.row] = (
+                (list(array("i", join.tokens)), dict(enumerate(join.pages))),
+                0,
+            )
+        for row, column, page in plan.grown:
+            self.rows[row][1][column] = page
+        entries, tokens = list(zip(plan.rows, plan.starts, plan.counts, plan.last_pages)), []
+        if plan.rejected:
+            starts = [start + known - self.rejected[row] for (row, start, *_), known in zip(entries, plan.rejected)]
+            entries = [(row, start, count, None) for (row, _, count, _), start in zip(entries, starts)]
+        for index, (row, start, count, last_page) in enumerate(entries):
+            is_draft = index and plan.rows[index - 1] == row
+            if is_draft and (tokens[-1] == DROPPED or self.rng.random() < 0.3):
+                self.slots[self.rows[row][1][start // self.page_size], start % self.page_size] = "a wrong draft's"
+                self.rejected[row] += 1
+                tokens.append(DROPPED)
+            else:
+                tokens.append(self._entry(row, start, count, last_page))
+        return StepResult(tokens)
 
     def _entry(self, row, start, count, last_page):
         tokens, pages = self.rows[row]
-        pages[(start + count - 1) // self.page_size] = last_page
+        if last_page is not None:
+            pages[(start + count - 1) // self.page_size] = last_page
         assert all(page % self.ranks == column % self.ranks for column, page in pages.items())
         state = 0
         for position in range(start + count):
@@ -76,7 +96,7 @@ class Harness:
 
     def launch(self):
         while len(self.results) < self.depth and (plan := self.scheduler.plan()):
-            assert plan.num_tokens <= self.scheduler.max_tokens
+            assert plan.drafting or plan.num_tokens <= self.scheduler.max_tokens
             self.computed += plan.num_tokens
             self.results.append(self.device.run(plan))
 
@@ -130,13 +150,14 @@ class Harness:
         return self.cached[request]
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(400))
 def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
     rng = random.Random(seed)
     page_size, ranks = rng.randint(1, 4), rng.choice([1, 1, 2, 3])
     harness = Harness(
         pages=-(-24 // (page_size * ranks)) + rng.choice([0, 2, 20]),
         context_ranks=ranks,
+        speculation=Speculation(method="mtp", num_speculative_tokens=rng.randint(1, 3)) if seed % 2 else None,
         page_size=page_size,
         in_flight=rng.randint(1, 3),
         max_seqs=rng.randint(1, 6),

@@ -80,6 +80,8 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Struct
             how = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, inspect.LiteralType):
             how = {"choices": kind.values}
+        elif isinstance(kind, inspect.StructType):
+            how = {"type": json.loads, "metavar": "JSON"}
         elif isinstance(kind, inspect.ListType):
             how = {"nargs": "+", "action": "extend", "metavar": "STR"}
         else:

@@ -18,6 +18,14 @@ def _help(text: str) -> Meta:
     return Meta(description=text)
 
 
+class Speculation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    method: Literal["ngram", "mtp", "deepseek_mtp"]
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)]
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] = 3  # N-gram drafts start after a repeat this long,
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=16)] = 5  # and follow the longest match up to this.
+    disable_by_batch_size: Annotated[int, Meta(ge=1, le=256)] = 8  # Larger batches get no drafts.
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
@@ -43,6 +51,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     seed: Annotated[
         int, Meta(ge=0, le=2**63 - 1), _help("seeds dummy weights, and requests without a seed of their own")
     ] = 0
+    speculative_config: Annotated[
+        Speculation | None, _help('JSON such as {"method": "ngram", "num_speculative_tokens": 4}; method can be mtp')
+    ] = None
     tensor_parallel_size: Annotated[Ranks, _help("ranks that split each layer's heads and widths")] = 1
     data_parallel_size: Annotated[Ranks, _help("replicas, each with its own requests and cache")] = 1
     enable_expert_parallel: Annotated[bool, _help("deal whole experts out over all the ranks")] = False

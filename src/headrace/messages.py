@@ -6,6 +6,7 @@ from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
+DROPPED = -2  # Sampled for an entry that follows a wrong draft.
 NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
 
 
@@ -104,6 +105,9 @@ class Load(Struct, array_like=True):
     waiting: int = 0
     cache_usage: float = 0.0  # share of the pages that sequences hold
     preemptions: int = 0  # since it started
+    drafts: int = 0  # verified so far, with their tokens and how many of those were right
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     transfers: dict[str, float] = {}  # the pool's and the handoff's counters
 
 
@@ -158,6 +162,7 @@ class Extent(Struct, array_like=True):
     decodes: int
     prompts: int
     eager: bool
+    drafting: bool
 
 
 class Capacity(Struct):
@@ -189,6 +194,10 @@ class Plan(Struct):
     logprobs: dict[int, int] = {}  # entry -> how many of the likeliest tokens it wants
     scorings: list[PromptScoring] = []
     masked: dict[int, int] = {}  # row -> request, for the entries that sample under a grammar
+    # The rest is for speculation. While drafts are in flight, `starts` assumes that they are all accepted.
+    drafting: bool = False  # Each sequence has an entry for its newest token, then one for each draft.
+    rejected: list[int] = []  # each entry's rejected drafts so far, as the host knows; empty if `starts` are exact
+    grown: list[tuple[int, int, int]] = []  # row, column and page of new pages, which `last_pages` may miss
 
     @property
     def extent(self) -> Extent:
@@ -196,7 +205,11 @@ class Plan(Struct):
         # With this much attention, launches no longer matter, and MLA does better expanded than in a graph.
         heavy = sum(start * count for start, count in prompts) > 2**24
         return Extent(
-            self.num_tokens, self.num_decodes, len(self.rows) - self.num_decodes, heavy or bool(self.scorings)
+            self.num_tokens,
+            self.num_decodes,
+            len(self.rows) - self.num_decodes,
+            heavy or bool(self.scorings),
+            self.drafting,
         )
 
 

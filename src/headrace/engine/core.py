@@ -155,6 +155,7 @@ class Engine:
             prefix_caching=options.enable_prefix_caching,
             context_ranks=self.layout.context_size,
             pooled=bool(options.kv_pool),
+            speculation=options.speculative_config,
         )
         return Replicas([new_scheduler() for _ in range(self.layout.dp)])
 

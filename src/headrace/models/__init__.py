@@ -12,6 +12,7 @@ from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
+from headrace.models.mtp import MultiTokenPredictor
 from headrace.models.schemes import choose_scheme
 from headrace.models.sources import open_weights
 from headrace.parallel import Grid
@@ -45,6 +46,10 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
         raise ValueError(
             f"sliding_window attention is not supported; with max_model_len={window} or less the window never slides"
         )
+    speculation = checkpoint.options.speculative_config
+    predicts = speculation is not None and speculation.method != "ngram"
+    if predicts and not (getattr(config, "kv_lora_rank", None) and getattr(config, "num_nextn_predict_layers", 0)):
+        raise ValueError("the method mtp needs a DeepSeek or GLM checkpoint with num_nextn_predict_layers; try ngram")
     rope, scheme = rope_table(config, max_len, device), choose_scheme(checkpoint)
     fp8_cache = checkpoint.options.kv_cache_dtype != "auto"
     with (
@@ -52,4 +57,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
         progress_bar("Loading", config.num_hidden_layers, grid.world.rank == 0) as advance,
     ):
         weights = Weights(source, dtype, device, grid, advance, scheme=scheme, fp8_cache=fp8_cache)
-        return FAMILIES[checkpoint.architecture](weights, config, rope)
+        decoder = FAMILIES[checkpoint.architecture](weights, config, rope)
+        if predicts:
+            decoder.predictor = MultiTokenPredictor(weights, config, decoder)
+        return decoder

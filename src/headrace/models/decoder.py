@@ -42,7 +42,8 @@ class Decoder:
         self.sublayers: list[Sublayer] = []
         self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
         self.cache_fields: list[CacheField] = []
-        self._tp = weights.grid.tp
+        self._tp, self.build_block = weights.grid.tp, build_block
+        self.predictor: Any = None  # a `MultiTokenPredictor`, if drafts need one
         for index in range(config.num_hidden_layers):
             block = weights / "model.layers" / index
             attention, mlp = build_block(block, index)

@@ -25,15 +25,15 @@ def build(
         raise ValueError('sparse attention needs a q_lora_rank, and "full" as the first of indexer_types')
 
     def block(weights: Weights, index: int) -> tuple[LatentAttention, Sublayer]:
-        indexer = None
-        if sparse and indexer_types[index] == "full":
+        indexer, predicts = None, index == layers  # The multi-token-prediction layer follows the last.
+        if sparse and (predicts or indexer_types[index] == "full"):
             # V3.2's indexer pairs its RoPE dimensions otherwise than its attention does; GLM-5's does not.
             interleaved = getattr(config, "indexer_rope_interleave", glm)
             indexer = Indexer(weights / "self_attn.indexer", config, rope, interleaved)
         top_k = config.index_topk if sparse else None
         interleaved = getattr(config, "rope_interleave", True)
         attention = LatentAttention(weights / "self_attn", config, rope, interleaved, top_k, indexer)
-        if mlp_types[index] == "dense":
+        if not predicts and mlp_types[index] == "dense":
             return attention, GatedMlp(weights / "mlp", hidden, config.intermediate_size)
         gating = _v2_gating(config) if v2 else _v3_gating(weights / "mlp.gate", config)
         gating = gating._replace(factor=config.routed_scaling_factor, shared=config.n_shared_experts or 0)

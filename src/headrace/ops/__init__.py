@@ -3,6 +3,7 @@
 from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_write
 from headrace.ops.cache_rows import fp8_row_bytes
 from headrace.ops.dispatch import kernels_in_use, using_kernels
+from headrace.ops.drafts import accept_drafts, propose_ngrams, rebase_entries
 from headrace.ops.experts import ExpertWeights, pack_experts, run_experts
 from headrace.ops.indexer import IndexerSpec, index_preprocess, lightning_index
 from headrace.ops.merge import merge_parts
@@ -49,6 +50,7 @@ __all__ = [
     "Step",
     "StepShape",
     "absorbed_attention",
+    "accept_drafts",
     "add_rms_norm",
     "build_step",
     "choose_absorbed",
@@ -70,7 +72,9 @@ __all__ = [
     "pack_batch",
     "pack_experts",
     "pack_weight",
+    "propose_ngrams",
     "quantise",
+    "rebase_entries",
     "rms_norm",
     "route",
     "run_experts",

@@ -9,9 +9,10 @@ import torch
 
 from headrace.messages import Join, Masks
 
-# A row's settings, a 32-bit word each. Those from TEMPERATURE on are floats.
+# A row's settings, a 32-bit word each. Those from TEMPERATURE to PRESENCE are floats.
 TOP_K, SEED_LOW, SEED_HIGH, JOIN_LENGTH, MIN_LENGTH, ADJUSTS, MASKED = range(7)
 TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(7, 13)
+REJECTED = 13  # the draft tokens rejected since the row was joined
 _SETTINGS = struct.Struct("iIIiiii6f12x")
 _SETTINGS_WORDS = _SETTINGS.size // 4
 

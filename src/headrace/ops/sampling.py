@@ -21,11 +21,16 @@ BELOW_ONE = 1 - 2**-24
 
 
 @Op
-def sample(logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Tensor) -> None:
+def sample(
+    logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Tensor, drafts: Tensor | None = None
+) -> None:
     """[requests, vocabulary] -> `out`, which gets FAILED where a row has no finite best logit.
 
     The order is bias, min_tokens, penalties, the grammar's mask, temperature, min-p, top-k, top-p. Ties at a cut-off
     stay, and the lowest of tied best tokens wins. A chunk that ends inside its prompt leaves its row as it was.
+
+    `drafts` is a drafting step's tokens as [sequences, width]. Penalties count those that come before an entry; here
+    they do so unaided, as entries are sampled in turn.
     """
     row_ids, starts, counts, _ = unpack_batch(batch).tolist()
     best = logits.amax(1).tolist()

@@ -54,6 +54,7 @@ class Step:
     counts: list[int]
     chosen: Tensor | None = None  # the latest indexer's choice, for the layers that share it
     peer_tokens: int = 0  # what all replicas pad to when they exchange tokens, or 0 if they send counts
+    has_drafts: bool = False  # Decodes then read keys that other entries of this step write.
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, derive: Callable[..., T], *args: Hashable) -> T:
@@ -117,6 +118,6 @@ def build_step(rows: Rows, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
         last_tokens=query_starts[1:] - 1,
         lengths=lengths,
         page_table=rows.pages[:, : -(-int(lengths.max()) // size)].index_select(0, row),
-        starts=plan.starts,
+        starts=start.tolist(),
         counts=plan.counts,
     )

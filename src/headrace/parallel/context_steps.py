@@ -28,8 +28,10 @@ class LocalDecodes(ops.Step):
     grid: Grid
 
 
-def localise_decodes(step: ops.Step, grid: Grid, page_size: int) -> LocalDecodes:
+def localise_decodes(step: ops.Step, grid: Grid, page_size: int) -> ops.Step:
     rank, ranks = grid.context.rank, grid.context.size
+    if ranks == 1:
+        return step
     stripe = ranks * page_size
     lengths = step.lengths // stripe * page_size + (step.lengths % stripe - rank * page_size).clamp(0, page_size)
     own = step.slots // stripe * page_size + step.slots % page_size

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 
+from headrace.config import Speculation
 from headrace.ops import StepShape
 
 _REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -14,9 +15,14 @@ def _ladder(steps: tuple[int, ...], limit: int) -> list[int]:
 
 
 class Buckets:
-    def __init__(self, max_seqs: int, max_tokens: int) -> None:
+    def __init__(self, max_seqs: int, max_tokens: int, speculation: Speculation | None) -> None:
         self._max_seqs = max_seqs
         self.requests = _ladder((*_REQUESTS, *range(640, max_seqs + 128, 128)), max_seqs)
+        self.drafting: list[int] = []  # entries in a step with drafts
+        if speculation:
+            sequences = _ladder(_REQUESTS, min(speculation.disable_by_batch_size, max_seqs))
+            self.drafting = [count * (speculation.num_speculative_tokens + 1) for count in sequences]
+        self.most_entries = max([max_seqs, *self.drafting])
         self._tokens = _ladder(_TOKENS, max_tokens)
 
     def shapes(self) -> list[StepShape]:
@@ -25,12 +31,13 @@ class Buckets:
         shapes |= {self._with_prompts(size, mixed) for size in self._tokens for mixed in (False, True)}
         return sorted(shapes, reverse=True)
 
-    def fit_requests(self, count: int) -> int:
-        return self.requests[bisect_left(self.requests, count)]
+    def fit_entries(self, count: int, drafting: bool) -> int:
+        sizes = self.drafting if drafting else self.requests
+        return sizes[bisect_left(sizes, count)]
 
-    def fit(self, exact: StepShape) -> StepShape | None:
+    def fit(self, exact: StepShape, drafting: bool) -> StepShape | None:
         if not exact.prompts:
-            size = self.fit_requests(exact.decodes)
+            size = self.fit_entries(exact.decodes, drafting)
             return StepShape(size, size, 0)
         if exact.tokens > self._tokens[-1] or exact.prompts > _PROMPTS:
             return None

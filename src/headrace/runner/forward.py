@@ -2,21 +2,30 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import add
 
 import torch
+from msgspec.structs import astuple, replace
 from torch import Tensor
 
 from headrace import ops, parallel
 from headrace.messages import Extent, Join, Plan
 from headrace.models.decoder import Decoder
 from headrace.runner.buckets import Buckets
+from headrace.runner.drafters import Drafter
 
 
 class Forward:
     def __init__(
-        self, model: Decoder, rows: ops.Rows, grid: parallel.Grid, buckets: Buckets, last_hidden: Tensor
+        self,
+        model: Decoder,
+        rows: ops.Rows,
+        grid: parallel.Grid,
+        buckets: Buckets,
+        last_hidden: Tensor,
+        drafter: Drafter | None,
     ) -> None:
-        self._model, self._rows, self._grid, self._buckets = model, rows, grid, buckets
+        self._model, self._rows, self._grid, self._buckets, self.drafter = model, rows, grid, buckets, drafter
         # Graphs read and write these two, so their addresses never change.
         self.batch = last_hidden.new_zeros(1 + 4 * len(last_hidden), dtype=torch.int32)
         self.last_hidden = last_hidden
@@ -24,8 +33,12 @@ class Forward:
         self._joins: dict[int, Join] = {}
 
     def graph_work(self) -> dict[Hashable, Callable[[], object]]:
-        shapes = [shape for shape in self._buckets.shapes() if not shape.prompts or self._grid.context.size == 1]
-        return {shape: partial(self._compute, shape, Plan(), shape.tokens) for shape in shapes}
+        keys = [(shape, False) for shape in self._buckets.shapes() if not shape.prompts or self._grid.context.size == 1]
+        keys += [(ops.StepShape(size, size, 0), True) for size in reversed(self._buckets.drafting)]
+        return {
+            (shape, drafts): partial(self._compute, shape, Plan(drafting=drafts), shape.tokens)
+            for shape, drafts in keys
+        }
 
     def __call__(self, plan: Plan, peers: Sequence[Extent]) -> Tensor | None:
         """Leaves the plan in `batch`, and returns every token's hidden state if the plan has prompts to score.
@@ -34,30 +47,47 @@ class Forward:
         """
         for join in plan.joins:
             self._rows.join(join)
+        if self.drafter:
+            self.drafter.prepare(plan)
         extents = [plan.extent, *peers]
         if self._grid.context.size == 1:
             return self._run(plan, extents)
         # Under context parallelism decodes and prompts communicate differently, so each gets a pass.
         self._joins |= {join.row: join for join in plan.joins}
         decodes, prompts, hidden = _entries(plan, 0, plan.num_decodes), _entries(plan, plan.num_decodes, None), []
-        if most := max(extent.decodes for extent in extents):
-            hidden.append(self._run(decodes, [Extent(most, most, 0, any(extent.eager for extent in extents))]))
+        if any(extent.decodes for extent in extents):
+            hidden.append(self._run(decodes, [replace(each, tokens=each.decodes, prompts=0) for each in extents]))
         if prompts.rows:
+            self._upload(prompts)
             step = parallel.cut_prompts(
                 prompts, [self._joins[row].pages for row in prompts.rows], self._grid, self._rows
             )
             hidden.append(self._finish(step, self.last_hidden[plan.num_decodes :]))
-            ops.pack_batch(plan, self.batch)
+            self._upload(plan)
         elif any(extent.prompts for extent in extents):
             self._model.serve_peers(0)
         return torch.cat([part for part in hidden if part is not None]) if plan.scorings else None
 
+    def _upload(self, plan: Plan) -> None:
+        if plan.rejected:
+            ops.pack_batch(replace(plan, starts=list(map(add, plan.starts, plan.rejected))), self.batch)
+            ops.rebase_entries(self._rows, self.batch)
+        else:
+            ops.pack_batch(plan, self.batch)
+
     def _run(self, plan: Plan, extents: list[Extent]) -> Tensor | None:
-        ops.pack_batch(plan, self.batch)
-        tokens, decodes, prompts, eager = map(max, zip(*((e.tokens, e.decodes, e.prompts, e.eager) for e in extents)))
-        if self.graphs and not eager and (bucket := self._buckets.fit(ops.StepShape(tokens, decodes, prompts))):
-            self.graphs[bucket]()
+        self._upload(plan)
+        tokens, decodes, prompts, eager, drafting = map(max, zip(*map(astuple, extents)))
+        eager = eager or (drafting and len(extents) > 1)  # No one graph serves replicas with and without drafts.
+        if (
+            self.graphs
+            and not eager
+            and (bucket := self._buckets.fit(ops.StepShape(tokens, decodes, prompts), drafting))
+        ):
+            self.graphs[bucket, drafting]()
             return None
+        if self.drafter and drafting and not plan.drafting:
+            self.drafter.serve_peers()
         peer_tokens = 0 if prompts else tokens
         if not plan.rows:
             self._model.serve_peers(peer_tokens)
@@ -67,19 +97,20 @@ class Forward:
 
     def _compute(self, shape: ops.StepShape, plan: Plan, peer_tokens: int) -> Tensor:
         step = ops.build_step(self._rows, self.batch, shape, plan)
-        step.peer_tokens = peer_tokens
-        if self._grid.context.size > 1:
-            step = parallel.localise_decodes(step, self._grid, self._rows.page_size)
-        return self._finish(step, self.last_hidden)
+        step.peer_tokens, step.has_drafts = peer_tokens, plan.drafting
+        if self.drafter and plan.drafting:
+            self.drafter.propose(step, self.batch)
+            self.drafter.inputs[: shape.tokens].copy_(step.tokens)
+        return self._finish(parallel.localise_decodes(step, self._grid, self._rows.page_size), self.last_hidden)
 
     def _finish(self, step: ops.Step, last_hidden: Tensor) -> Tensor:
         hidden, last_tokens = self._model(step), step.last_tokens[: len(last_hidden)]
         ops.take_rows(hidden, last_tokens, out=last_hidden[: len(last_tokens)])
+        if self.drafter:
+            self.drafter.follow(step, self.batch, hidden)
         return hidden
 
 
 def _entries(plan: Plan, first: int, end: int | None) -> Plan:
-    counts = plan.counts[first:end]
-    return Plan(
-        plan.rows[first:end], plan.starts[first:end], counts, plan.last_pages[first:end], counts.count(1), sum(counts)
-    )
+    lists = {name: getattr(plan, name)[first:end] for name in ("rows", "starts", "counts", "last_pages", "rejected")}
+    return Plan(**lists, num_decodes=lists["counts"].count(1), num_tokens=sum(lists["counts"]), drafting=plan.drafting)

@@ -15,6 +15,7 @@ from headrace.parallel import Grid
 from headrace.runner import device as devices
 from headrace.runner.buckets import Buckets
 from headrace.runner.cache import allocate_cache
+from headrace.runner.drafters import make_drafter
 from headrace.runner.forward import Forward
 from headrace.runner.rehearsal import heaviest_plans
 from headrace.runner.sampler import Sampler
@@ -35,12 +36,13 @@ class Runner:
             raise ValueError(f"max_model_len is {self.max_len}, and the model's context is {checkpoint.context_length}")
         self.max_tokens = options.max_num_batched_tokens or (1024 if self.device.type == "cpu" else 8192)
         self.max_seqs = min(options.max_num_seqs, self.max_tokens)
-        self._buckets = buckets = Buckets(self.max_seqs, self.max_tokens)
+        self._buckets = buckets = Buckets(self.max_seqs, self.max_tokens, options.speculative_config)
         with self._on_device():
             self.model = load_model(checkpoint, self.dtype, self.device, self.max_len, self.grid)
-            self.rows = ops.Rows(self.max_seqs, self.max_len, options.block_size, config.vocab_size, self.device)
-            last_hidden = torch.empty(self.max_seqs, config.hidden_size, dtype=self.dtype, device=self.device)
-            self._forward = Forward(self.model, self.rows, self.grid, buckets, last_hidden)
+            self.rows = ops.Rows(buckets.most_entries, self.max_len, options.block_size, config.vocab_size, self.device)
+            last_hidden = torch.empty(buckets.most_entries, config.hidden_size, dtype=self.dtype, device=self.device)
+            drafter = make_drafter(options.speculative_config, self.rows, self.model, self.grid)
+            self._forward = Forward(self.model, self.rows, self.grid, buckets, last_hidden, drafter)
             self._sampler = Sampler(self.model, self.rows, self._forward, buckets, checkpoint.num_real_tokens)
             self._allocate_cache(1)
 
@@ -70,6 +72,8 @@ class Runner:
                 run()
             for plan in self._heaviest_plans(self.max_tokens):
                 self._forward(plan, ())
+            if self._forward.drafter:
+                ops.rebase_entries(self.rows, self._forward.batch)
 
     def capture(self, capture_graphs: Callable[[dict], dict]) -> None:
         with self._on_device():

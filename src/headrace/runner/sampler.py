@@ -28,7 +28,8 @@ class Sampler:
         self.graphs: dict[Hashable, Callable[[], object]] = {}
 
     def graph_work(self) -> dict[Hashable, Callable[[], object]]:
-        keys = product(reversed(self._buckets.requests), (False, True))
+        keys = [*product(reversed(self._buckets.requests), (False, True), [False])]
+        keys += product(reversed(self._buckets.drafting), (False, True), [True])
         return {key: partial(self._sample, *key) for key in keys}
 
     def score_prompts(self, plan: Plan, hidden: Tensor | None) -> LogprobBatch:
@@ -52,9 +53,9 @@ class Sampler:
         if masks:
             self._rows.set_masks(masks)
         if requests and self.graphs:
-            self.graphs[self._buckets.fit_requests(requests), plan.all_argmax]()
+            self.graphs[self._buckets.fit_entries(requests, plan.drafting), plan.all_argmax, plan.drafting]()
         elif requests:
-            self._sample(requests, plan.all_argmax)
+            self._sample(requests, plan.all_argmax, plan.drafting)
         of_outputs = self._score_outputs(plan)
         wait = devices.download(
             [self._sampled[:requests], *of_outputs.tensors, *of_prompts.tensors], self._logits.device
@@ -69,9 +70,13 @@ class Sampler:
 
         return result
 
-    def _sample(self, requests: int, all_argmax: bool) -> None:
-        logits = self._model.logits(self._forward.last_hidden[:requests], out=self._logits[:requests])
-        ops.sample(logits[:, : self._num_real_tokens], self._rows, self._forward.batch, all_argmax, self._sampled)
+    def _sample(self, requests: int, all_argmax: bool, drafting: bool) -> None:
+        batch, drafter, hidden = self._forward.batch, self._forward.drafter, self._forward.last_hidden[:requests]
+        logits = self._model.logits(hidden, out=self._logits[:requests])
+        drafts = drafter.inputs[:requests].view(-1, drafter.width) if drafter and drafting else None
+        ops.sample(logits[:, : self._num_real_tokens], self._rows, batch, all_argmax, self._sampled, drafts)
+        if drafter:
+            drafter.accept(batch, self._sampled[:requests], hidden, drafting)
 
     def _score_outputs(self, plan: Plan) -> LogprobBatch:
         batch, wanted = LogprobBatch(self._num_real_tokens), list(plan.logprobs.items())

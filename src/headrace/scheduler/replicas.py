@@ -4,6 +4,7 @@ from headrace.messages import Load, Plan, Request, StepResult, Update
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
 
+_SUMMED = [name for name in Load.__struct_fields__ if name != "transfers"]
 _TOKENS_PER_SEQUENCE = 64  # One more live sequence weighs as much as computing this many more prompt tokens.
 
 
@@ -18,12 +19,9 @@ class Replicas:
     @property
     def load(self) -> Load:
         loads = [scheduler.load for scheduler in self.schedulers]
-        return Load(
-            running=sum(load.running for load in loads),
-            waiting=sum(load.waiting for load in loads),
-            cache_usage=sum(load.cache_usage for load in loads) / len(loads),
-            preemptions=sum(load.preemptions for load in loads),
-        )
+        total = Load(**{name: sum(getattr(load, name) for load in loads) for name in _SUMMED})
+        total.cache_usage /= len(loads)
+        return total
 
     def add(self, request: Request) -> None:
         """To the replica with the best mix of cached prefix and light load."""

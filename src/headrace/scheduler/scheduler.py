@@ -7,7 +7,9 @@ import time
 from collections import OrderedDict, deque
 from itertools import islice
 
+from headrace.config import Speculation
 from headrace.messages import (
+    DROPPED,
     FAILED,
     NOT_FINITE,
     Fetch,
@@ -21,6 +23,7 @@ from headrace.messages import (
     StepResult,
     Update,
 )
+from headrace.scheduler.drafts import DraftPolicy
 from headrace.scheduler.pages import PagePool
 from headrace.scheduler.sequence import Sequence
 
@@ -38,6 +41,7 @@ class Scheduler:
         prefix_caching: bool = True,
         context_ranks: int = 1,
         pooled: bool = False,
+        speculation: Speculation | None = None,
     ) -> None:
         self.pages = PagePool(num_pages * context_ranks, context_ranks)
         self.page_size, self.max_tokens, self.prefix_caching = page_size, max_tokens, prefix_caching
@@ -45,6 +49,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.fetching: dict[int, Sequence] = {}  # These have a row and pages, which a copy is filling.
         self.preemptions = 0
+        self.drafts = DraftPolicy(speculation) if speculation else None
         self._pooled, self._pages_being_saved = pooled, 0
         self._orders: list[Fetch | Save | Hold] = []
         self._joins: list[Join] = []
@@ -63,7 +68,11 @@ class Scheduler:
     @property
     def load(self) -> Load:
         waiting = len(self.waiting) + len(self.fetching)
-        return Load(len(self.running), waiting, self.pages.in_use / self.pages.size, self.preemptions)
+        load = Load(len(self.running), waiting, self.pages.in_use / self.pages.size, self.preemptions)
+        if drafts := self.drafts:
+            load.drafts, load.draft_tokens = drafts.verified, drafts.verified * drafts.count
+            load.accepted_tokens = load.draft_tokens - drafts.rejected
+        return load
 
     def add(self, request: Request) -> None:
         sequence, capacity = Sequence(request), self.pages.size * self.page_size
@@ -127,20 +136,31 @@ class Scheduler:
         plan, self._joins = Plan(counts=[1] * len(batch) + [count for _, count in chunks], joins=self._joins), []
         batch += [sequence for sequence, _ in chunks]
         self._describe(batch, plan)
+        if self.drafts:
+            batch = self.drafts.extend(
+                plan, batch, self.pages, self.page_size, any(p.drafting for *_, p in self._in_flight)
+            )
         self._in_flight.append((self._step, batch, plan))
         return plan
 
     def complete(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         step, batch, plan = self._in_flight.popleft()
-        updates, page_size = [], self.page_size
+        updates: list[Update] = []
+        page_size = self.page_size
         for index, (sequence, token) in enumerate(zip(batch, result.tokens)):
             if sequence.finished:  # It ended with this step already launched: the token is surplus.
-                if sequence.last_step == step:
+                if sequence.last_step == step and sequence.pages:
                     self._release(sequence)
                 continue
             request, end = sequence.request, plan.starts[index] + plan.counts[index]
-            update = Update(request.id, [], sequence.num_cached_tokens)
+            if plan.rejected:
+                if token == DROPPED:
+                    sequence.roll_back()
+                    continue
+                end -= sequence.rejected - plan.rejected[index]
+            follows_a_draft = plan.drafting and updates and updates[-1].id == request.id
+            update = updates.pop() if follows_a_draft else Update(request.id, [], sequence.num_cached_tokens)
             if token == FAILED:
                 update.finish_reason, update.error = "error", NOT_FINITE
             else:
@@ -157,7 +177,7 @@ class Scheduler:
                     sequence.tokens.append(token)
                     update.tokens.append(token)
                     if request.logprobs is not None:
-                        update.logprobs = [result.logprobs[index]]
+                        update.logprobs = [*(update.logprobs or ()), result.logprobs[index]]
                     if token in request.stop_token_ids:
                         update.finish_reason = "stop"
                     elif end + 1 == sequence.final_length:
@@ -167,6 +187,8 @@ class Scheduler:
             if update.finish_reason:
                 self._finish(sequence)
             updates.append(update)
+        if self.drafts and plan.drafting:
+            self.drafts.record(batch, result.tokens)
         return updates
 
     def _grow(self) -> bool:
@@ -216,6 +238,7 @@ class Scheduler:
         sequence.row = self._free_rows.pop()
         sequence.pages, sequence.room = pages, len(pages) * self.page_size
         sequence.published, sequence.computed = hits, hits * self.page_size
+        sequence.rejected, sequence.pages_sent = 0, len(pages)
 
     def _start(self, sequence: Sequence, cached_tokens: int) -> None:
         request = sequence.request

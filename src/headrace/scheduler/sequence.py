@@ -13,7 +13,7 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         # A prompt that is only scored still ends in a sampled token, which is dropped.
         self.final_length = self.prompt_length + max(request.max_tokens, 1)
-        # Both counts include the steps in flight.
+        # Both counts include the steps in flight, and assume that their drafts are accepted.
         self.known = self.prompt_length
         self.computed = 0
         # The first prompt position that still needs a logprob.
@@ -26,6 +26,9 @@ class Sequence:
         self.num_cached_tokens = -1  # Set on first admission, as is the next.
         self.started_at = 0.0
         self.last_step = -1
+        self.rejected = 0  # draft tokens, since it took its row
+        self.pages_sent = 0  # how many of its pages that row has been told of
+        self.draft_pause = self.drafts_resume = 0  # in tokens
         self.finished = False
         self._hashes: list[bytes] = []
 
@@ -38,6 +41,10 @@ class Sequence:
             previous = sha256(b"p" + previous + self.tokens[start : start + page_size].tobytes()).digest()
             hashes.append(previous)
         return hashes
+
+    def roll_back(self) -> None:
+        """One draft token was wrong."""
+        self.known, self.computed, self.rejected = self.known - 1, self.computed - 1, self.rejected + 1
 
     @property
     def reusable_tokens(self) -> int:

@@ -109,6 +109,9 @@ class Metrics:
             ("vllm:generation_tokens", "counter", "Tokens generated.", self._output_tokens),
             ("vllm:prefix_cache_queries", "counter", "Prompt tokens looked up.", self._prompt_tokens),
             ("vllm:prefix_cache_hits", "counter", "Prompt tokens found in the cache.", self._cached_tokens),
+            ("vllm:spec_decode_num_drafts", "counter", "Drafts verified.", load.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "counter", "Tokens in those drafts.", load.draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "counter", "Draft tokens accepted.", load.accepted_tokens),
             ("headrace:startup_seconds", "gauge", "Time taken to load the model.", self.startup_seconds),
             *(
                 (f"headrace:{name}", "counter", f"KV {name.replace('_', ' ')}.", value)

@@ -53,9 +53,10 @@ def _adjust(scores, seen, bias, floats, may_stop):
 
 @triton.jit
 def _score_blocks(
-    logits, batch, settings, float_settings, all_seen, all_bias, all_allowed, all_scores, block_bests, block_tokens,
-    VOCAB: tl.constexpr, LOGITS_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, SEEN_STRIDE: tl.constexpr,
-    ALLOWED_STRIDE: tl.constexpr, SCORES_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    logits, drafts, batch, settings, float_settings, all_seen, all_bias, all_allowed, all_scores, block_bests,
+    block_tokens, VOCAB: tl.constexpr, LOGITS_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    SEEN_STRIDE: tl.constexpr, ALLOWED_STRIDE: tl.constexpr, SCORES_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The best noisy score in each block of the vocabulary; +inf if a logit there is NaN or +inf."""
     wait_for_inputs(PDL)
@@ -71,6 +72,9 @@ def _score_blocks(
             if tl.load(ints + ADJUSTS) != 0:
                 at = row * SEEN_STRIDE + ids
                 seen, bias = tl.load(all_seen + at, live, other=0), tl.load(all_bias + at, live, other=0.0)
+                if drafts is not None:
+                    for earlier in range(request - request % WIDTH + 1, request + 1):
+                        seen += tl.where(ids == tl.load(drafts + earlier), PER_OUTPUT, 0)
                 scores = _adjust(scores, seen, bias, floats, position >= tl.load(ints + MIN_LENGTH))
             # A chunk that ends inside its prompt has no mask yet.
             if (tl.load(ints + MASKED) != 0) & (position >= tl.load(ints + JOIN_LENGTH)):
@@ -153,7 +157,9 @@ def _choose(
         tl.store(out + request, tl.where(finite, token, FAILED_TOKEN))
 
 
-def sample(logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Tensor) -> None:
+def sample(
+    logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Tensor, drafts: Tensor | None = None
+) -> None:
     (requests, vocab), device, block = logits.shape, logits.device, 2048
     blocks = cdiv(vocab, block)
     # Each request's scores, then the same with noise.
@@ -163,8 +169,9 @@ def sample(logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Ten
     sizes = {"VOCAB": vocab, "ROW_STRIDE": rows.settings.stride(0), "SEEN_STRIDE": rows.seen.stride(0)}
     sizes["SCORES_STRIDE"] = blocks * block
     launch(
-        _score_blocks, (requests, blocks), logits, *state, rows.bias, rows.allowed, scores, *bests,
+        _score_blocks, (requests, blocks), logits, drafts, *state, rows.bias, rows.allowed, scores, *bests,
         **sizes, LOGITS_STRIDE=logits.stride(0), ALLOWED_STRIDE=rows.allowed.stride(0), BLOCK=block, num_warps=8,
+        WIDTH=1 if drafts is None else drafts.shape[1],
     )  # fmt: skip
     launch(
         _choose, (requests,), *state, rows.tokens, scores, *bests, out,
