@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--port", default="8000", help="the router's")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
         roles = "kv_producer", "kv_consumer"
         prefill, decode = (start_instance(stack, args.model, role, index) for index, role in enumerate(roles))
         wait_until_healthy(*prefill)

@@ -68,8 +68,10 @@ def test_sampled_output_keeps_its_distribution_only_if_drafts_are_verified(tiny,
         monkeypatch.setattr(ops, "accept_drafts", lambda *_: None)
     config = NGRAM | {"num_speculative_tokens": 1, "disable_by_batch_size": 100}
     llm = load(folder, speculative_config=config, max_num_seqs=100)
-    params = SamplingParams(n=1000, seed=0, max_tokens=3, logit_bias=FEW_TOKENS)
-    counts = Counter(map(tuple, tokens_of(llm.generate({"prompt_token_ids": prompt}, params))))
+    counts = Counter()
+    for seed in range(10):  # A batch at a time, since a step with a prompt in it has no drafts.
+        params = SamplingParams(n=100, seed=seed, max_tokens=3, logit_bias=FEW_TOKENS)
+        counts.update(map(tuple, tokens_of(llm.generate({"prompt_token_ids": prompt}, params))))
     chances = {(): 1000.0}
     for _ in range(3):
         following = {start: reference_logprobs(model, [*prompt, *start])[-1, tokens].softmax(0) for start in chances}

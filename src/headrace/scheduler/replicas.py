@@ -1,5 +1,7 @@
 """A scheduler for each data-parallel replica, and the choice between them."""
 
+from typing import Any
+
 from headrace.messages import Load, Plan, Request, StepResult, Update
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
@@ -19,7 +21,8 @@ class Replicas:
     @property
     def load(self) -> Load:
         loads = [scheduler.load for scheduler in self.schedulers]
-        total = Load(**{name: sum(getattr(load, name) for load in loads) for name in _SUMMED})
+        sums: dict[str, Any] = {name: sum(getattr(load, name) for load in loads) for name in _SUMMED}
+        total = Load(**sums)
         total.cache_usage /= len(loads)
         return total
 
