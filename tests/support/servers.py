@@ -90,7 +90,9 @@ class Server:
         """Make a request, and return its connection without reading from it."""
         connection, headers = self.connect(), {"Authorization": f"Bearer {key}"} if key else {}
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers | {"Content-Type": "application/json"})
+        connection.request(
+            "GET" if body is None else "POST", path, data, headers | {"Content-Type": "application/json"}
+        )
         return connection
 
     def ask(self, path, body=None, key=KEY):
