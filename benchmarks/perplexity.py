@@ -1,14 +1,17 @@
 """Perplexity under each quantisation scheme, against bf16. It needs the `dev` extra, to write the checkpoints.
 
-Each text is scored in one step, which rounds the activations too. Steps of 32 tokens or fewer do not.
+Each text is scored in one step, which rounds the activations too.
 """
 
 import argparse
 import math
+import shutil
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+
+from safetensors.torch import save_file
 
 from headrace import LLM, SamplingParams
 from headrace.checkpoint import Checkpoint
@@ -21,16 +24,16 @@ from support import quantised_models  # noqa: E402
 TEXTS = [ROOT / "benchmarks/mill.txt", ROOT / "LICENSE"]
 
 
-def perplexities(model, step, **options):
-    with LLM(model, dtype="bfloat16", max_model_len=4096, max_num_batched_tokens=step, **options) as llm:
+def perplexities(model, **options):
+    with LLM(model, dtype="bfloat16", max_model_len=4096, max_num_batched_tokens=4096, **options) as llm:
         for text in TEXTS:
             (output,) = llm.generate(text.read_text(), SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
             scored = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:])
             yield math.exp(-statistics.fmean(entries[token].logprob for token, entries in scored))
 
 
-def main(model, step):
-    baseline = list(perplexities(model, step))
+def main(model, weights_only):
+    baseline, source = list(perplexities(model)), Checkpoint(EngineConfig(model=model)).folder
 
     def report(name, results):
         cells = (f"{ours:.3f} ({ours / plain - 1:+.1%})" for ours, plain in zip(results, baseline))
@@ -38,16 +41,25 @@ def main(model, step):
 
     print("scheme", *(text.name for text in TEXTS), sep=" | ")
     report("bf16", baseline)
-    report("quantization=fp8", perplexities(model, step, quantization="fp8"))
-    report("kv_cache_dtype=fp8", perplexities(model, step, kv_cache_dtype="fp8"))
-    for name in quantised_models.FORMATS:
+    if not weights_only:
+        report("quantization=fp8", perplexities(model, quantization="fp8"))
+        report("kv_cache_dtype=fp8", perplexities(model, kv_cache_dtype="fp8"))
+    for name in weights_only or quantised_models.FORMATS:
         with tempfile.TemporaryDirectory() as folder:
-            quantised_models.quantise(Checkpoint(EngineConfig(model=model)).folder, Path(folder), name)
-            report(name, perplexities(folder, step))
+            dequantised = quantised_models.quantise(source, Path(folder), name)
+            if weights_only:
+                save_file(dequantised, Path(folder, "model.safetensors"))
+                shutil.copy(source / "config.json", folder)
+            report(name, perplexities(folder))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--step", type=int, default=4096, help="tokens in a step (default: %(default)s)")
+    parser.add_argument(
+        "--weights-only",
+        nargs="+",
+        choices=quantised_models.FORMATS,
+        help="run these formats' dequantised weights in bf16",
+    )
     main(**vars(parser.parse_args()))

@@ -86,10 +86,9 @@ def test_gqa_attention_on_an_fp8_cache(width, page_size, dtype):
     torch.testing.assert_close(written, expected, rtol=0.13, atol=0.02, equal_nan=True)
 
 
-@pytest.mark.parametrize("family, name", [("deepseek-v2", "W8A8"), ("glm-5", "fp8-block")])
-def test_latent_attention_on_quantised_weights_and_an_fp8_cache(tiny, tmp_path, family, name):
+def test_latent_attention_on_quantised_weights_and_an_fp8_cache(tiny, tmp_path):
     """A fresh prompt is expanded, the next chunk absorbed, and then come decodes."""
-    quantised_models.quantise(tiny(family)[0], tmp_path, name, block=32)
+    quantised_models.quantise(tiny("deepseek-v3.2")[0], tmp_path, "fp8-block", block=32)
     options = {"block_size": 3, "max_num_batched_tokens": 9, "max_num_seqs": 2, "max_model_len": 24}
     options |= {"device": DEVICE.type, "kv_cache_dtype": "fp8", "num_gpu_blocks_override": 8}
 

@@ -7,9 +7,6 @@ from types import SimpleNamespace
 
 import torch
 import transformers
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -56,6 +53,10 @@ def _write_blocks(tensors, folder, name, block):
 @torch.no_grad()
 def _write_compressed(tensors, folder, preset, _):
     """The library takes only `Linear` modules, so each tensor becomes one, with stacked experts row after row."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     layers = torch.nn.Sequential(*(torch.nn.Linear(1, 1, bias=False) for _ in tensors))
     for layer, tensor in zip(layers, tensors.values()):
         layer.weight.data = tensor.flatten(0, -2)
