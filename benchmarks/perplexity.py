@@ -18,7 +18,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 
 ROOT = Path(__file__).parent.parent
-sys.path.append(str(ROOT / "tests"))
+sys.path[0] = str(ROOT / "tests")
 from support import quantised_models  # noqa: E402
 
 TEXTS = [ROOT / "benchmarks/mill.txt", ROOT / "LICENSE"]
