@@ -19,10 +19,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Installs nothing, so that it runs on an offline host with that host's PyTorch and Triton.
+# Installs nothing, so that it runs on an offline host with that host's PyTorch and Triton. Most of its time
+# is compiling, hence the workers. The last test takes the whole card, so it runs alone.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(PYTHON) -m pytest -q tests/gpu tests/kernels
+	$(PYTHON) -m pytest -q -n 12 tests/gpu tests/kernels tests/parallel/test_sharded_kernels.py -k "not default_memory"
+	$(PYTHON) -m pytest -q tests/gpu -k default_memory
 
 # PyTorch goes first: its CUDA build brings the Triton that it needs, and a CPU build gets the
 # oldest Triton that Headrace supports.

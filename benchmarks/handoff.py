@@ -2,12 +2,11 @@
 
 python benchmarks/handoff.py [MODEL]
 
-On a CPU each engine gets a core of its own, and the single engine that they are compared with gets both.
+On a CPU each of the two engines gets one thread, and the single engine that they are compared with gets all.
 """
 
 import argparse
 import json
-import os
 import random
 import socket
 import statistics
@@ -48,7 +47,6 @@ def expose(connection):
 
 def raw_rate():
     """NIXL reading another process's memory in one call."""
-    os.environ["PYTHONPATH"] = f"{Path(__file__).parent}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}"
     child, memory, transport, rates = Child("handoff:expose"), np.ones(RAW_BYTES, np.uint8), Nixl("127.0.0.1"), []
     peer = msgspec.msgpack.decode(child.connection.makefile("rb").read(), type=Endpoint)
     transport.register(memory.ctypes.data, RAW_BYTES, None)

@@ -42,14 +42,27 @@ def test_quantised_kernels_compile_too_and_large_steps_use_8_bit_tensor_cores(sh
     assert large and all({"wgmma", instruction} <= set(kernel["uses"]) for kernel in large)
 
 
+@pytest.mark.parametrize("shape, method", [("qwen3-30b-a3b", "ngram"), ("deepseek-v3.2-slice", "mtp")])
+def test_sharded_and_drafting_kernels_compile_too(shape, method):
+    speculation = json.dumps({"method": method, "num_speculative_tokens": 3})
+    layout = "tensor_parallel_size=8", "decode_context_parallel_size=2", "prefill_context_parallel_size=2"
+    kernels = compile_and_check(shape, f"speculative_config={speculation}", *layout)
+    assert {"_merge_ranks", "_accept_drafts"} <= {kernel["name"] for kernel in kernels}
+
+
+@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "deepseek-v3.2-slice"])
+def test_the_kernels_compile_for_amd_and_fit_its_shared_memory(shape):
+    kernels = compiled(shape, "gpu=MI300X")
+    assert len(kernels) > 20 and not [kernel for kernel in kernels if kernel["shared_bytes"] > 2**16]
+
+
+def compiled(shape, *settings):
+    command = [sys.executable, ROOT / "tests/support/compile_kernels.py", ROOT / "benchmarks/shapes" / shape, *settings]
+    return [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+
+
 def compile_and_check(shape, *settings):
-    command = [
-        sys.executable,
-        ROOT / "tests/support/compile_for_hopper.py",
-        ROOT / "benchmarks/shapes" / shape,
-        *settings,
-    ]
-    kernels = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+    kernels = compiled(shape, *settings)
     assert {"_build_step", "_linear", "_plan_work", "_choose"} <= {kernel["name"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel

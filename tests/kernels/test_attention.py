@@ -49,3 +49,15 @@ def test_offsets_past_two_to_the_31():
     full_page = batch.pages[1][0]
     assert full_page * page_elements > 2**31
     assert_close(cache[full_page], compact[full_page])
+
+
+def test_a_draft_sees_the_keys_of_entries_that_run_after_it():
+    batch, spec = Batch([(9, 3)]), spec_for(2, 32, torch.float32, True)
+    whole, qkv, cache = batch.step(), randn(3, 4 * 32), batch.cache(1, 64, torch.float32)
+    expected = ops.gqa_attention.definition(qkv, batch.cache(1, 64, torch.float32), spec, whole)
+    positions, entries = whole.positions.flip(0), torch.arange(4, dtype=torch.int32, device=DEVICE)
+    by_entry = entries, entries[:3], positions + 1, whole.page_table.repeat(3, 1)
+    step = ops.Step(
+        ops.StepShape(3, 3, 0), whole.tokens, positions, whole.slots.flip(0), *by_entry, [], [], has_drafts=True
+    )
+    assert_close(ops.gqa_attention.kernel(qkv.flip(0), cache, spec, step), expected.flip(0))

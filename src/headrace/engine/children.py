@@ -27,6 +27,7 @@ class Child:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as m; m._run_as_child()", *arguments],
                 stdin=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},  # the same modules
                 pass_fds=[theirs.fileno()],
             )
 

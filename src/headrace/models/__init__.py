@@ -48,8 +48,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
         )
     speculation = checkpoint.options.speculative_config
     predicts = speculation is not None and speculation.method != "ngram"
-    if predicts and not (getattr(config, "kv_lora_rank", None) and getattr(config, "num_nextn_predict_layers", 0)):
-        raise ValueError("the method mtp needs a DeepSeek or GLM checkpoint with num_nextn_predict_layers; try ngram")
+    if predicts and not getattr(config, "kv_lora_rank", None):
+        raise ValueError("the method mtp needs a DeepSeek or GLM checkpoint with its prediction layer; try ngram")
     rope, scheme = rope_table(config, max_len, device), choose_scheme(checkpoint)
     fp8_cache = checkpoint.options.kv_cache_dtype != "auto"
     with (

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from headrace.device import upload
 from headrace.messages import Join, Masks
 
 # A row's settings, a 32-bit word each. Those from TEMPERATURE to PRESENCE are floats.
@@ -54,12 +55,12 @@ class Rows:
         )
         pages = array("i", join.pages).tobytes().ljust(4 * self.max_pages, b"\0")
         words = torch.frombuffer(bytearray(settings + pages + join.tokens), dtype=torch.int32)
-        self._table[join.row, : len(words)].copy_(self._staged(words), non_blocking=True)
+        self._table[join.row, : len(words)].copy_(upload(words, self._table.device))
         if sampling.adjusts_logits:
             self._reset_adjustments(join, length)
 
     def set_masks(self, masks: Masks) -> None:
-        bits = self._staged(torch.frombuffer(masks.bits, dtype=torch.int32)).to(self._table.device, non_blocking=True)
+        bits = upload(torch.frombuffer(masks.bits, dtype=torch.int32), self._table.device)
         self.allowed.index_copy_(0, self.upload(masks.rows, torch.int64), bits.view(len(masks.rows), -1))
 
     def _reset_adjustments(self, join: Join, length: int) -> None:
@@ -72,8 +73,4 @@ class Rows:
         bias.index_copy_(0, self.upload(list(biases), torch.int64), self.upload(list(biases.values()), bias.dtype))
 
     def upload(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
-        return self._staged(torch.tensor(values, dtype=dtype)).to(self._table.device, non_blocking=True)
-
-    def _staged(self, host: torch.Tensor) -> torch.Tensor:
-        # PyTorch does not reuse pinned memory until the copies that read it are done.
-        return host.pin_memory() if self._table.is_cuda else host
+        return upload(torch.tensor(values, dtype=dtype), self._table.device)

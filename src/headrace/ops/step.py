@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from headrace.device import host_buffer
 from headrace.messages import Plan
 from headrace.ops.dispatch import Op
 from headrace.ops.rows import Rows
@@ -81,7 +82,7 @@ def _tokens_with_slots(step: Step) -> Tensor | None:
 def pack_batch(plan: Plan, batch: Tensor) -> None:
     """Upload the one buffer that a step needs: n, then n each of rows, starts, counts and last pages."""
     n = len(plan.rows)
-    staged = torch.empty(len(batch), dtype=torch.int32, pin_memory=batch.is_cuda)
+    staged = host_buffer(len(batch), dtype=torch.int32, device=batch.device)
     struct.pack_into(
         f"{1 + 4 * n}i", staged.numpy().data, 0, n, *plan.rows, *plan.starts, *plan.counts, *plan.last_pages
     )

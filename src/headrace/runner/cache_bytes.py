@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.device import copier, host_buffer
+
 
 class Unit(NamedTuple):
     """One head of one page."""
@@ -22,28 +24,15 @@ class CacheBytes:
             self._rows = cache.view(torch.uint8).flatten(0, 1)
         self.address, self.size, self.unit_bytes = cache.data_ptr(), cache.nbytes, self._rows.shape[1]
         self.gpu: int | None = cache.device.index if cache.is_cuda else None
-        self._streams = None if self.gpu is None else [torch.cuda.Stream(cache.device) for _ in range(2)]
+        self._copy_out, self._copy_in = copier(cache.device), copier(cache.device)
 
     def new_staging(self, rows: int, row_bytes: int) -> np.ndarray:
-        with torch.cuda.device(-1 if self.gpu is None else self.gpu):
-            return torch.empty(rows, row_bytes, dtype=torch.uint8, pin_memory=self.gpu is not None).numpy()
+        return host_buffer(rows, row_bytes, dtype=torch.uint8, device=self._rows.device).numpy()
 
+    @torch.inference_mode()
     def read(self, units: Sequence[Unit], staging: np.ndarray) -> None:
-        self._copy(units, staging, to_cache=False)
+        self._copy_out(zip(torch.from_numpy(staging)[:, : self.unit_bytes], [self._rows[unit.row] for unit in units]))
 
+    @torch.inference_mode()
     def write(self, units: Sequence[Unit], staging: np.ndarray) -> None:
-        self._copy(units, staging, to_cache=True)
-
-    def _copy(self, units: Sequence[Unit], staging: np.ndarray, to_cache: bool) -> None:
-        def pairs(cache: np.ndarray | Tensor, host: np.ndarray | Tensor) -> list:
-            both = [(cache[unit.row], row[: self.unit_bytes]) for unit, row in zip(units, host)]
-            return both if to_cache else [pair[::-1] for pair in both]
-
-        if self._streams is None:  # PyTorch would start a team of threads for each of ours.
-            for destination, source in pairs(self._rows.numpy(), staging):
-                destination[:] = source
-            return
-        with torch.inference_mode(), torch.cuda.stream(stream := self._streams[to_cache]):
-            for destination, source in pairs(self._rows, torch.from_numpy(staging)):
-                destination.copy_(source, non_blocking=True)
-            stream.record_event().synchronize()
+        self._copy_in(zip([self._rows[unit.row] for unit in units], torch.from_numpy(staging)[:, : self.unit_bytes]))

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from headrace.checkpoint import Checkpoint
+from headrace.device import enter_group, place_rank
 from headrace.layout import Layout
 from headrace.parallel import Grid
-from headrace.runner.device import place_rank
 from headrace.runner.runner import Runner
 
 
@@ -26,10 +26,7 @@ def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str)
     else:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, _interface(socket.gethostbyname(address)))
-    if place.device.type == "cuda":
-        torch.cuda.set_device(place.device)
-    backend = "nccl" if place.device.type == "cuda" and place.sharers == 1 else "gloo"
-    dist.init_process_group(backend, rendezvous, rank=rank, world_size=layout.world_size)
+    dist.init_process_group(enter_group(place), rendezvous, rank=rank, world_size=layout.world_size)
     return Runner(checkpoint, Grid.connect(layout), place)
 
 

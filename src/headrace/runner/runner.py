@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
+from headrace import device as devices
 from headrace import ops
 from headrace.checkpoint import Checkpoint
 from headrace.messages import Capacity, Extent, Masks, Plan, StepResult
 from headrace.models import load_model
 from headrace.parallel import Grid
-from headrace.runner import device as devices
 from headrace.runner.buckets import Buckets
 from headrace.runner.cache import allocate_cache
 from headrace.runner.drafters import make_drafter

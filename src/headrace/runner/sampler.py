@@ -7,10 +7,10 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
+from headrace import device as devices
 from headrace import ops
 from headrace.messages import Masks, Plan, StepResult
 from headrace.models.decoder import Decoder
-from headrace.runner import device as devices
 from headrace.runner.buckets import Buckets
 from headrace.runner.forward import Forward
 from headrace.runner.logprobs import ROWS_AT_ONCE, LogprobBatch

@@ -14,11 +14,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from headrace import ops
 from headrace.checkpoint import Checkpoint
+from headrace.device import runs_kernels
 from headrace.layout import Layout
 from headrace.messages import Plan
 from headrace.models import load_model
 from headrace.parallel import Grid, Group
-from headrace.runner.device import runs_kernels
 from headrace.runner.rehearsal import heaviest_plans
 from headrace.vllm_plugin.attention import CacheLayer
 from headrace.vllm_plugin.batch import Batch

@@ -138,6 +138,10 @@ def _rotation(spec: GqaSpec, step: Step) -> tuple:
     return spec.rope, *((q.weight, k.weight, q.eps) if q and k else (None, None, 0.0)), step.positions, step.slots
 
 
+def _no_slots(step: Step) -> Tensor:
+    return torch.full_like(step.slots, -1)
+
+
 def gqa_write(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step, queries: Tensor | None = None) -> None:
     launch(
         _rotate_and_cache, (len(qkv),), qkv, queries, cache, *_rotation(spec, step), **_constants(cache, spec), ROWS=8
@@ -149,6 +153,10 @@ def _attend(
 ) -> None:
     constants, kv_heads, processors = _constants(cache, spec), cache.shape[1], hardware().processors
     group, row_bytes = spec.heads // kv_heads, constants["BLOCK"] * source.itemsize
+    rotation = _rotation(spec, step)
+    if step.has_drafts:  # Entries read each other's keys, so those go first, and the decodes then write nothing.
+        gqa_write(source, cache, spec, step)
+        rotation = *rotation[:-1], step.shared(_no_slots)
     if decode:
         rows, live_rows, warps = padded(group), padded(group, 1), 4
         cut = Cut(1, 1, 1, kv_heads, max(2 * processors // kv_heads, 1), shortest_part=256)
@@ -157,7 +165,7 @@ def _attend(
         warps, cut = 8, Cut(2, UNBOUNDED, rows // group, kv_heads, max(processors // kv_heads, 1), shortest_part=1024)
     work, keys = step.shared(plan_work, cut), 64 if row_bytes <= 256 else 32
     launch(
-        _gqa_attention, (len(work.items) * kv_heads,), source, cache, *_rotation(spec, step), out, lses,
+        _gqa_attention, (len(work.items) * kv_heads,), source, cache, *rotation, out, lses,
         *split_scratch(cut, live_rows, constants["BLOCK"], out.device), *work, step.page_table,
         step.page_table.stride(0), spec.scale * LOG2_E, **constants, DECODE=decode, ROWS=rows, LIVE_ROWS=live_rows,
         KEYS=keys, num_warps=warps, num_stages=paged_stages(2 * keys * row_bytes, rows * row_bytes),

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.device import upload
 from headrace.ops.kernels.attention_parts import (
     LOG2_E,
     cache_offsets,
@@ -57,7 +58,7 @@ def _plan_rounds(step: Step, first: int, chunk: int) -> list[tuple[list[_Segment
             )
             done, used = done + keys, used + keys
     table = torch.tensor([segment for segments in rounds for segment in segments], dtype=torch.int32)
-    table = (table.pin_memory() if step.slots.is_cuda else table).to(step.slots.device, non_blocking=True)
+    table = upload(table, step.slots.device)
     return list(zip(rounds, table.split([len(segments) for segments in rounds])))
 
 

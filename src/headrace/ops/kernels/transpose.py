@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.device import upload
 from headrace.ops.kernels.launch import cdiv, launch, padded, wait_for_inputs
 
 
@@ -39,7 +40,7 @@ def transpose_kv_cache_by_block(k_caches: list[Tensor], v_caches: list[Tensor], 
         return
     _, tokens, heads, width = first.shape
     offsets = [(cache.data_ptr() - first.data_ptr()) // first.itemsize for cache in caches]
-    table = torch.tensor(offsets, pin_memory=first.is_cuda).to(first.device, non_blocking=True)
+    table = upload(torch.tensor(offsets), first.device)
     rows = padded(tokens * heads)
     columns = min(padded(width), max(2**16 // first.itemsize // rows, 16))
     launch(

@@ -1,6 +1,6 @@
-"""Compiles a model's kernels for sm_90 without a GPU, and prints each one's resources as JSON.
+"""Compiles a model's kernels without a GPU, and prints each one's resources as JSON.
 
-    python tests/support/compile_for_hopper.py benchmarks/shapes/qwen3-8b [option=value ...] [quantization_config=JSON]
+    python tests/support/compile_kernels.py benchmarks/shapes/qwen3-8b [option=JSON ...] [gpu=MI300X]
 
 It runs the engine's own start-up on tensors without data, so these are the very variants that a GPU gets.
 Such tensors also raise if anything in a step reads a device value on the host.
@@ -11,27 +11,40 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from types import SimpleNamespace
 
+import torch.distributed as dist
 import triton
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
+from headrace import device
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
+from headrace.layout import Layout
 from headrace.messages import Request
 from headrace.ops.kernels.launch import compile_only
-from headrace.runner import Runner, device
+from headrace.parallel import Grid
+from headrace.runner import Runner
 from headrace.scheduler import Scheduler
 
-H200 = SimpleNamespace(
-    get_current_device=lambda: 0,
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    utils=SimpleNamespace(get_device_properties=lambda _: {"multiprocessor_count": 132, "max_shared_mem": 232448}),
-)
+GPUS = {"H200": (GPUTarget("cuda", 90, 32), 132, 232_448), "MI300X": (GPUTarget("hip", "gfx942", 64), 304, 65_536)}
+
+
+def driver_for(target, processors, shared_bytes):
+    properties = {"multiprocessor_count": processors, "max_shared_mem": shared_bytes}
+    return SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+        utils=SimpleNamespace(get_device_properties=lambda _: properties),
+    )
 
 
 def resources(kernel):
+    if "cubin" not in kernel.asm:
+        return {"name": kernel.name, "shared_bytes": kernel.metadata.shared}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -53,7 +66,8 @@ def resources(kernel):
 
 def serve_odd_sizes(runner):
     """Steps of sizes that start-up never saw, run eagerly."""
-    scheduler = Scheduler(num_pages=4096, page_size=64, max_seqs=runner.max_seqs, max_tokens=runner.max_tokens)
+    limits = {"max_seqs": runner.max_seqs, "max_tokens": runner.max_tokens, "context_ranks": runner.grid.context.size}
+    scheduler = Scheduler(num_pages=4096, page_size=64, **limits)
     device.download = lambda tensors, _: None
     for index, lengths in enumerate([[1], [37], [700], [3000], [3, 1, 1100], [20_001], [5] * 37, [1] * 7]):
         for offset, length in enumerate(lengths):
@@ -63,22 +77,30 @@ def serve_odd_sizes(runner):
                 runner.launch(plan)
 
 
+def parsed(text):
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
 def main(shape, *settings):
-    triton.runtime.driver.set_active(H200)
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 33_792, "device": "meta"}
+    options |= {name: parsed(value) for name, value in (setting.split("=") for setting in settings)}
+    triton.runtime.driver.set_active(driver_for(*GPUS[options.pop("gpu", "H200")]))
     kernels = {}
 
     def record(*, fn, key, **_):
         kernels[fn.name, key] = fn.jit_function.device_caches[0][0][key]
 
     triton.knobs.runtime.jit_post_compile_hook = record
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 33_792}
-    options |= dict(setting.split("=") for setting in settings)
-    declared = json.loads(options.pop("quantization_config", "null"))
-    checkpoint = Checkpoint(EngineConfig(model=shape, device="meta", **options))
+    declared = options.pop("quantization_config", None)
+    checkpoint = Checkpoint(EngineConfig.from_options(model=shape, **options))
+    layout = Layout.of(checkpoint.options)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
     # Every kind of layer appears among the first two, and their strides differ only in value.
     checkpoint.config.num_hidden_layers = 2
     checkpoint.config.quantization_config = declared
-    runner = Runner(checkpoint)
+    runner = Runner(checkpoint, Grid.connect(layout))
     runner.compile()
     at_start = set(kernels)
     serve_odd_sizes(runner)

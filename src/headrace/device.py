@@ -54,6 +54,43 @@ def selected(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
+def host_buffer(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory that copies to and from the device without a wait. PyTorch reuses it only once those are done."""
+    if device.type != "cuda":
+        return torch.empty(shape, dtype=dtype)
+    with selected(device):
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+def upload(host: Tensor, device: torch.device) -> Tensor:
+    return host_buffer(*host.shape, dtype=host.dtype, device=device).copy_(host).to(device, non_blocking=True)
+
+
+def copier(device: torch.device) -> Callable[[Iterable[tuple[Tensor, Tensor]]], None]:
+    """A function that makes (destination, source) copies beside the steps, and returns when they are done."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        if stream is None:  # PyTorch would start a team of threads for each caller's.
+            for destination, source in pairs:
+                destination.numpy()[:] = source.numpy()
+            return
+        with torch.cuda.stream(stream):
+            for destination, source in pairs:
+                destination.copy_(source, non_blocking=True)
+            stream.record_event().synchronize()
+
+    return copy
+
+
+def enter_group(place: Place) -> str:
+    """Make this the process's device. Returns the torch.distributed backend that suits it."""
+    if place.device.type != "cuda":
+        return "gloo"
+    torch.cuda.set_device(place.device)
+    return "nccl" if place.sharers == 1 else "gloo"
+
+
 def download(tensors: Iterable[Tensor], device: torch.device) -> Callable[[], list[list]]:
     """Start copying to the host. The function returned waits for the copies: the only wait in a step."""
     copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
