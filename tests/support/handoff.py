@@ -36,8 +36,8 @@ def assert_no_pages_held(*servers):
 class Expected:
     """What one engine answers."""
 
-    def __init__(self, folder):
-        self._llm = load(folder)
+    def __init__(self, folder, **options):
+        self._llm = load(folder, **options)
 
     def check(self, body, response):
         fields = {name: value for name, value in body.items() if name in SamplingParams.__struct_fields__}

@@ -129,5 +129,5 @@ class Server:
 class Router(Server):
     _ANNOUNCEMENT = "Routing at"
 
-    def __init__(self, *flags, command=(sys.executable, "-m", "headrace", "route", "--port=0")):
-        self._start([*command, *flags], ONE_THREAD)
+    def __init__(self, *flags, command=(sys.executable, "-m", "headrace", "route", "--port=0"), **variables):
+        self._start([*command, *flags], ONE_THREAD | variables)

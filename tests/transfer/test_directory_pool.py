@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -60,6 +61,15 @@ def test_a_draining_server_saves_and_another_process_hits(tiny, tmp_path):
         assert server.metric("headrace:pool_hit_tokens_total") == 0
         server.process.terminate()
         assert server.process.wait(120) == 0
+    with start(folder, tmp_path) as llm:
+        assert hit(llm, model, PROMPT) == 39
+
+
+def test_a_script_that_never_closes_its_engine_keeps_its_saves(tiny, tmp_path):
+    folder, model = tiny("llama")
+    engine = f"LLM({str(folder)!r}, kv_pool={str(tmp_path)!r}, block_size=3, skip_tokenizer_init=True, device='cpu')"
+    script = f"from headrace import *; {engine}.generate({PROMPT}, SamplingParams(max_tokens=1))"
+    subprocess.run([sys.executable, "-c", script], env=ONE_THREAD, check=True)
     with start(folder, tmp_path) as llm:
         assert hit(llm, model, PROMPT) == 39
 
@@ -241,13 +251,16 @@ def test_a_value_ends_in_the_documented_trailer(filled):
 
 
 @pytest.mark.parametrize("name", ["llama", "glm-5"])
-def test_pools_written_in_version_1_still_hit(tmp_path, name):
+@pytest.mark.parametrize("cache, tolerance", [("auto", 1e-3), ("fp8", 0.3)])
+def test_pools_written_in_version_1_still_hit(tmp_path, name, cache, tolerance):
     """Never regenerate these files. If this fails, the keys, the trailer or a page's bytes have changed."""
     folder = shutil.copytree(Path(__file__).with_name("pools_v1") / name, tmp_path / name)
     (folder / "v1").chmod(0o700)
-    with start(folder, folder) as llm:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
-        assert hit(llm, model, {"prompt_token_ids": list(range(3, 16))}) == 12
+    outputs = start(folder, folder, kv_cache_dtype=cache).generate(
+        {"prompt_token_ids": list(range(3, 16))}, greedy(1, logprobs=3)
+    )
+    assert outputs[0].num_cached_tokens == 12
+    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(folder), outputs, tolerance)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
-from support import tiny_models
+from support import mtp, tiny_models
 from support.handoff import HOLD, PATH, Expected, assert_no_pages_held, hold, instance, received, request
 from support.layouts import name_of
 from support.namespaces import in_namespace, require_module
@@ -64,6 +64,15 @@ def check_layouts(folder, family, overrides, prefill_layouts, decode_layouts, *f
                 for length in (2, 32, 33, 47):
                     expected.check_handoff(prefill.ready(), decode.ready(), request(length))
         assert_no_pages_held(*prefills, *decodes)
+
+
+def test_with_drafts_and_an_fp8_cache(tmp_path):
+    require_module("nixl")
+    mtp.save("deepseek-v3.2", tmp_path)
+    flags = '--speculative-config={"method": "mtp", "num_speculative_tokens": 2}', "--kv-cache-dtype=fp8"
+    with instance(tmp_path, "producer", {}, *flags) as prefill, instance(tmp_path, "consumer", {}, *flags) as decode:
+        Expected(tmp_path, kv_cache_dtype="fp8").check_handoff(prefill.ready(), decode.ready(), request(max_tokens=9))
+        assert decode.metric("vllm:spec_decode_num_draft_tokens_total") > 0
 
 
 def test_over_mooncake(tmp_path):

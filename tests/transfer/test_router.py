@@ -11,7 +11,7 @@ import pytest
 from support import REAL_MODEL, tiny_models
 from support.handoff import PATH, Expected, assert_no_pages_held, instance, received, request
 from support.namespaces import in_namespace, require_module
-from support.servers import ROOT, Router, events, wait_until
+from support.servers import KEY, ROOT, Router, events, wait_until
 
 
 class Deployment:
@@ -137,7 +137,7 @@ def behind_vllms_router(folder):
     with instance(folder, "producer") as prefill, instance(folder, "consumer") as decode:
         flags = ["--vllm-pd-disaggregation", "--prefill", prefill.ready().url, "--decode", decode.ready().url]
         program = Path(sys.executable).with_name("vllm-router")
-        router = Router(*flags, "--host", "127.0.0.1", "--port", "8123", command=[program])
+        router = Router(*flags, "--host", "127.0.0.1", "--port", "8123", command=[program], OPENAI_API_KEY=KEY)
         router.port = 8123
 
         def is_up():

@@ -60,7 +60,7 @@ class Runner:
                 self.capture(devices.capture_graphs)
         how = "Triton kernels" if self.use_kernels else "PyTorch ops"
         description = f"{str(self.dtype).removeprefix('torch.')} on {self.device} with {how}"
-        page_format = f"{self.dtype} {self.options.kv_cache_dtype} {self.cache[0, 0].nbytes}"
+        page_format = f"{self.dtype} {self.cache.dtype} {self.cache[0, 0].nbytes}"
         return Capacity(pages, self.max_seqs, self.max_tokens, self.max_len, not on_gpu, description, page_format)
 
     def compile(self) -> None:

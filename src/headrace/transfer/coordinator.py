@@ -28,6 +28,10 @@ _HANDOFF_COUNTERS = "received_tokens", "received_bytes", "seconds", "failures"
 _QUIET_S = 10  # between two warnings of one kind
 
 
+def _wait_for(jobs: set[Future]) -> None:
+    wait(list(jobs))
+
+
 class Coordinator:
     def __init__(
         self,
@@ -47,6 +51,8 @@ class Coordinator:
         self._warned: dict[str, float] = {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="kv coordinator", daemon=True).start()
+        # A script that never closes its engine keeps its saves too. `atexit` runs after thread pools have stopped.
+        threading._register_atexit(partial(_wait_for, self._running))  # type: ignore[attr-defined]
         self.address: tuple[str, int] | None = None
         if options.kv_role == "kv_producer":
             self._lessor = Lessor(fingerprint, options.kv_transport, Peers(options.kv_peers), options.kv_lease_seconds)
@@ -81,7 +87,7 @@ class Coordinator:
 
     def wait_for_jobs(self) -> None:
         """Every job has a deadline, so this returns."""
-        wait(list(self._running))
+        _wait_for(self._running)
 
     def close(self) -> None:
         async def stop() -> None:

@@ -168,6 +168,6 @@ def lightning_index(
         launch(
             _choose_slots, (end - start,), scores, chosen, *(found or (None, None)), step.lengths, step.query_starts,
             table, table.stride(0), start, step.shape.requests, PAGE=page, SCORES_STRIDE=longest, TOP_K=spec.top_k,
-            BLOCK=8192, num_warps=16,
+            BLOCK=4096 if found else 8192, num_warps=16,
         )  # fmt: skip
     return chosen
