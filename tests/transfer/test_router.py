@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
-from support import REAL_MODEL, tiny_models
+from support import REAL_MODEL, chat_models
 from support.handoff import PATH, Expected, assert_no_pages_held, instance, received, request
 from support.namespaces import in_namespace, require_module
 from support.servers import KEY, ROOT, Router, events, wait_until
@@ -133,8 +133,9 @@ def test_vllms_router_drives_our_instances(tmp_path):
 
 
 def behind_vllms_router(folder):
-    tiny_models.save("llama", folder)
-    with instance(folder, "producer") as prefill, instance(folder, "consumer") as decode:
+    chat_models.save(Path(folder))
+    text = "--no-skip-tokenizer-init"
+    with instance(folder, "producer", {}, text) as prefill, instance(folder, "consumer", {}, text) as decode:
         flags = ["--vllm-pd-disaggregation", "--prefill", prefill.ready().url, "--decode", decode.ready().url]
         program = Path(sys.executable).with_name("vllm-router")
         router = Router(*flags, "--host", "127.0.0.1", "--port", "8123", command=[program], OPENAI_API_KEY=KEY)
@@ -147,6 +148,12 @@ def behind_vllms_router(folder):
         wait_until(is_up)
         Expected(folder).check(body := request(model=folder), router.json(PATH, body))
         assert received(decode) == 29
+        chat = {
+            "messages": [{"role": "user", "content": "Yes or no?"}],
+            "structured_outputs": {"choice": ["yes", "no"]},
+        }
+        reply = router.json("/v1/chat/completions", chat | {"model": folder})
+        assert reply["choices"][0]["message"]["content"] in ("yes", "no") and received(decode) > 29
         assert_no_pages_held(prefill, decode)
 
 

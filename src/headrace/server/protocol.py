@@ -28,6 +28,11 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "store": (False,),
     "suffix": ("",),
     "use_beam_search": (False,),
+    # vllm-router adds these to every request.
+    "no_stop_trim": (False,),
+    "return_hidden_states": (False,),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
 }
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
@@ -108,6 +113,8 @@ class GenerationBody(Body, kw_only=True):
                 raise ValueError("give response_format or structured_outputs, not both")
             schema = wanted.json_schema.schema if wanted.json_schema else {"type": "object"}
             fields["structured_outputs"] = StructuredOutputsParams(json=schema)
+        if self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
+            fields["min_tokens"] = 0  # Routers set it, which a grammar would refuse, for a token that they drop.
         return SamplingParams(**fields | overrides)
 
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _HEALTH_INTERVAL_S = 1.0
 _DRAIN_S = 30
 _PASSED_ON = "Authorization", "Content-Type", "X-Request-Id"
-_NOT_FOR_PREFILL = {"stream", "stream_options", "n", "min_tokens", "max_completion_tokens", "logprobs", "top_logprobs"}
+_NOT_FOR_PREFILL = {"stream", "stream_options", "n", "max_completion_tokens", "logprobs", "top_logprobs"}
 _ASK_TO_HOLD = {"do_remote_decode": True, "do_remote_prefill": False}
 _UNREACHABLE = aiohttp.ClientError, TimeoutError
 
