@@ -148,12 +148,10 @@ def behind_vllms_router(folder):
         wait_until(is_up)
         Expected(folder).check(body := request(model=folder), router.json(PATH, body))
         assert received(decode) == 29
-        chat = {
-            "messages": [{"role": "user", "content": "Yes or no?"}],
-            "structured_outputs": {"choice": ["yes", "no"]},
-        }
-        reply = router.json("/v1/chat/completions", chat | {"model": folder})
-        assert reply["choices"][0]["message"]["content"] in ("yes", "no") and received(decode) > 29
+        schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": [True, False]}}}
+        chat = {"model": folder, "messages": [{"role": "user", "content": "Is it so?"}], "response_format": schema}
+        assert router.json("/v1/chat/completions", chat)["choices"][0]["message"]["content"] in ("true", "false")
+        assert received(decode) > 29
         assert_no_pages_held(prefill, decode)
 
 

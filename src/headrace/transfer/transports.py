@@ -12,6 +12,7 @@ from headrace.transfer.extras import import_extra
 from headrace.transfer.jobs import Endpoint
 from headrace.transfer.lane import StillWriting
 
+_PROGRESS_DELAY_US = 100_000  # Any event wakes the thread sooner.
 _GIVE_UP_S = 30  # on a read that neither ends nor fails
 _FORGET_S = 300  # a peer that has not been read from, and has perhaps restarted under a new name
 
@@ -36,8 +37,13 @@ class Nixl:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         nixl = import_extra("nixl", "nixl")
-        config = nixl.nixl_agent_config(backends=["UCX"], sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT)
-        self._agent = nixl.nixl_agent(uuid.uuid4().hex, config)
+        self._agent = agent = nixl.nixl_agent(uuid.uuid4().hex, nixl.nixl_agent_config(False, backends=[]))
+        # The Python class fixes the progress thread's delay at zero, which keeps a core busy even when idle.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
+        config.syncMode = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT.value
+        agent.agent = nixl.nixlAgent(agent.name, config)
+        agent.create_backend("UCX", {})
         self._last_used: dict[str, float] = {}
         self._peers = threading.Lock()
 
