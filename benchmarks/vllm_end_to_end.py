@@ -102,8 +102,10 @@ def main():
         gaps, cached = list(differences(our_scores[0], their_scores[0])), our_scores[1]
         print(f"{len(gaps)} logprobs differ by {statistics.fmean(gaps):.2g} on average and {max(gaps):.2g} at most")
         print(f"{cached} prompt tokens came from the prefix cache")
-        if not statistics.fmean(gaps) <= args.tolerance or not cached:
-            raise SystemExit("the logprobs differ, or no prefix was hit")
+        if not statistics.fmean(gaps) <= args.tolerance:
+            raise SystemExit("the logprobs differ")
+        if not cached:
+            raise SystemExit("no prefix was hit; for an MLA model, vLLM's CPU build needs VLLM_MLA_DISABLE=1")
 
 
 if __name__ == "__main__":
