@@ -37,12 +37,12 @@ def test_the_contract_holds(release, tmp_path):
     python_with_vllm(release, tmp_path, "-m", "pytest", *options, *sorted(HERE.glob("check_*.py")))
 
 
-def test_until_it_is_chosen_the_plugin_loads_none_of_our_models(tmp_path):
+def test_until_it_is_chosen_the_plugin_loads_neither_our_engine_nor_our_ops(tmp_path):
     script = """
 import sys, vllm.plugins
 vllm.plugins.load_general_plugins()
 assert "HeadraceForCausalLM" in vllm.ModelRegistry.get_supported_archs()
-assert "headrace.ops" not in sys.modules
+assert not {"headrace.engine", "headrace.ops"} & sys.modules.keys()
 """
     python_with_vllm(RELEASES[-1], tmp_path, "-c", script)
 
