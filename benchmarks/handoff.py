@@ -29,8 +29,8 @@ from headrace.engine.children import Child
 from headrace.transfer.jobs import Endpoint
 from headrace.transfer.transports import Nixl
 
-RAW_BYTES, PIECE = 2**27, 2**19
-SHARE = "--gpu-memory-utilization=0.4"
+RAW_BYTES, PIECE, PAGES, TOKENS = 2**27, 2**19, 64, 1024
+SMALL = f"--num-gpu-blocks-override={PAGES}"  # soon all used once, as a busy instance's pages are
 
 
 def prompt(length):
@@ -60,12 +60,12 @@ def raw_rate():
 
 def handoff_rate(prefill, decode, tokens):
     rates, names = [], ("headrace:handoff_received_bytes_total", "headrace:handoff_seconds_total")
-    for _ in range(5):
+    for _ in range(12):
         before, body = [decode.metric(name) for name in names], prompt(tokens)
         decode.json(PATH, body | {"kv_transfer_params": hold(prefill, body)})
         moved, seconds = (decode.metric(name) - then for name, then in zip(names, before))
         rates.append(moved / seconds)
-    return statistics.median(rates)
+    return statistics.median(rates[6:])
 
 
 def gaps_ms(server, tokens):
@@ -95,15 +95,14 @@ def gaps_ms(server, tokens):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=REAL_MODEL)
-    parser.add_argument("--tokens", type=int, default=1024)
     args = parser.parse_args()
     with (
-        Server(args.model, SHARE, "--kv-role=kv_producer") as prefill,
-        Server(args.model, SHARE, "--kv-role=kv_consumer") as decode,
+        Server(args.model, SMALL, "--kv-role=kv_producer") as prefill,
+        Server(args.model, SMALL, "--kv-role=kv_consumer") as decode,
     ):
-        rate, raw = handoff_rate(prefill.ready(), decode.ready(), args.tokens), raw_rate()
+        rate, raw = handoff_rate(prefill.ready(), decode.ready(), TOKENS), raw_rate()
         print(f"handoff {rate / 1e9:.2f} GB/s, the transport alone {raw / 1e9:.2f} GB/s, {rate / raw:.0%}")
         with Router("--prefill", prefill.url, "--decode", decode.url) as router:
-            print("disaggregated:", json.dumps(gaps_ms(router.ready(), args.tokens)))
+            print("disaggregated:", json.dumps(gaps_ms(router.ready(), TOKENS)))
     with Server(args.model, environment=ENVIRONMENT) as single:
-        print("one engine:", json.dumps(gaps_ms(single.ready(), args.tokens)))
+        print("one engine:", json.dumps(gaps_ms(single.ready(), TOKENS)))

@@ -19,17 +19,21 @@ class Norm(NamedTuple):
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """Over the last dimension, with statistics in fp32."""
     width = x.shape[-1]
-    if x.numel() == width and x.is_cpu and norm.bias is None:
-        # On a CPU `torch.rms_norm` is a dozen ops, and for one token their overhead is all that counts.
+    if not x.is_cpu:
+        y = torch.rms_norm(x, (width,), norm.weight, norm.eps)
+    elif x.numel() == width:  # On a CPU `torch.rms_norm` is a dozen ops, and their overhead is most of its time.
         length = float(torch.linalg.vector_norm(x, dtype=torch.float32))
-        return torch.addcmul(_zero(x.dtype), x, norm.weight, value=(length * length / width + norm.eps) ** -0.5)
-    y = torch.rms_norm(x, (width,), norm.weight, norm.eps)
+        y = torch.addcmul(_scalar(0, x.dtype), x, norm.weight, value=(length * length / width + norm.eps) ** -0.5)
+    else:
+        wide = x.to(torch.float32, copy=True)
+        lengths = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(_scalar((width * norm.eps) ** 0.5))
+        y = wide.div_(lengths.mul_(width**-0.5)).to(x.dtype).mul_(norm.weight)
     return y if norm.bias is None else y + norm.bias
 
 
 @cache
-def _zero(dtype: torch.dtype) -> Tensor:
-    return torch.zeros((), dtype=dtype)
+def _scalar(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 @Op

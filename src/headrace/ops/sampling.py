@@ -5,6 +5,7 @@ A draw is the largest `score + noise` among the allowed tokens, where the Gumbel
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -60,8 +61,8 @@ def _draw(scores: Tensor, rows: Rows, row: int, ints: list[int], position: int) 
     if ints[layout.ADJUSTS]:
         _adjust(scores, rows, row, floats, may_stop=position >= ints[layout.MIN_LENGTH])
     if ints[layout.MASKED]:
-        bits = rows.allowed[row, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)
-        scores.masked_fill_(bits.flatten()[: len(scores)] & 1 == 0, -torch.inf)
+        mask = _mask_of_each_byte(scores.device).index_select(0, rows.allowed[row].view(torch.uint8).int())
+        scores += mask.flatten()[: len(scores)]
     best = _argmax(scores)
     if not math.isfinite(scores[best]):
         return FAILED
@@ -89,6 +90,12 @@ def _draw(scores: Tensor, rows: Rows, row: int, ints: list[int], position: int) 
                 break
             choice = _argmax(noisy + above.log_())
     return int(ids[choice])
+
+
+@cache
+def _mask_of_each_byte(device: torch.device) -> Tensor:
+    """[256, 8]: 0 for a bit that is set, and -inf for one that is not."""
+    return (torch.arange(256)[:, None] >> torch.arange(8) & 1).log().to(device)
 
 
 def _adjust(scores: Tensor, rows: Rows, row: int, floats: list[float], may_stop: bool) -> None:
