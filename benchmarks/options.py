@@ -26,6 +26,11 @@ OPTIONS = {
     "grammar": {"structured_outputs": {"regex": "([a-z]{1,9} ){400}"}},
     "256 stop strings": {"stop": [f" the end {number}" for number in range(256)]},
 }
+_NOTE = {"type": "object", "properties": {"text": {"type": "string", "minLength": 900}}, "required": ["text"]}
+TOOL_CALL = {
+    "tools": [{"type": "function", "function": {"name": "note", "parameters": _NOTE}}],
+    "tool_choice": "required",
+}
 
 
 def through_llm(llm):
@@ -37,14 +42,21 @@ def through_llm(llm):
 
 
 def through_http(server):
+    def ask(prompt, fields):
+        if "tools" in fields:
+            return server.json(
+                "/v1/chat/completions", fields | {"messages": [{"role": "user", "content": str(prompt[0])}]}
+            )
+        return server.json("/v1/completions", fields | {"prompt": prompt})
+
     def run(prompts, fields):
         with ThreadPoolExecutor(256) as clients:
-            list(clients.map(lambda prompt: server.json("/v1/completions", fields | {"prompt": prompt}), prompts))
+            list(clients.map(ask, prompts, [fields] * len(prompts)))
 
     return run
 
 
-def report(run, batch, turns):
+def report(run, options, batch, turns):
     def seconds(sequences, prompt_length=32, **fields):
         fields = {"temperature": 0, "max_tokens": 64, "ignore_eos": True} | fields
         prompts = [random.choices(range(100, 40_000), k=prompt_length) for _ in range(sequences // fields.get("n", 1))]
@@ -53,7 +65,7 @@ def report(run, batch, turns):
         return time.perf_counter() - started
 
     seconds(batch)
-    for name, fields in OPTIONS.items():
+    for name, fields in options.items():
         share = statistics.median(seconds(batch) / seconds(batch, **fields) for _ in range(turns))
         print(f"{name}: {share:.0%} of greedy throughput")
     for size in (3, 24, 200):
@@ -72,4 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     with Server(args.model, environment=ENVIRONMENT) if args.http else LLM(args.model) as engine:
-        report(through_http(engine.ready()) if args.http else through_llm(engine), args.batch, args.turns)
+        if args.http:
+            report(through_http(engine.ready()), OPTIONS | {"a forced tool call": TOOL_CALL}, args.batch, args.turns)
+        else:
+            report(through_llm(engine), OPTIONS, args.batch, args.turns)

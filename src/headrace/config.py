@@ -68,7 +68,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_pool_size: Annotated[
         int | str, _help("bytes, or a size such as 20G: a directory's limit, or the memory lent to Mooncake")
     ] = "4G"
-    kv_pool_timeout: Annotated[Seconds, _help("most seconds that a slow or dead pool adds to a first token")] = 0.5
+    kv_pool_timeout: Annotated[Seconds, _help("seconds that a lookup may take, or a load may fall behind")] = 0.5
     kv_role: Annotated[
         Literal["kv_producer", "kv_consumer"] | None, _help("compute prompts for other instances, or decode from them")
     ] = None
@@ -119,6 +119,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 _HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": ("mp",),
     "pipeline_parallel_size": (1,),
+    "disable_log_stats": (False, True),
     "enable_chunked_prefill": (True,),
     "trust_remote_code": (False, True),
 }

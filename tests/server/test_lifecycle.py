@@ -12,8 +12,9 @@ import pytest
 from support.scripted_engine import saying
 from support.servers import ONE_THREAD, Server, events, has_ended, wait_until
 
+from headrace import wire
 from headrace.config import EngineConfig
-from headrace.engine import process, wire
+from headrace.engine import process
 from headrace.engine.children import Child
 
 COMPLETIONS = "/v1/completions"

@@ -55,7 +55,7 @@ def schema(value):
         ({"prompt": "a" * 5 * 2**20}, "cannot fit"),
         ({"logprobs": 21}, "logprobs"),
         ({"best_of": 2}, "does not support the field best_of"),
-        ({"kv_transfer_params": {"remote_host": "127.0.0.1"}}, "field kv_transfer_params"),
+        ({"kv_transfer_params": {"do_remote_decode": True}}, "--kv-role kv_producer"),
         ({"stream_options": {"include_everything": True}}, "include_everything"),
         ({"structured_outputs": {"regex": "(a"}}, "unclosed"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens"),

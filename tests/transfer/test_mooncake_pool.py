@@ -1,5 +1,8 @@
 """Against a real master. Each test's body runs in a network namespace of its own."""
 
+import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -15,7 +18,7 @@ from headrace.transfer.mooncake_store import MooncakeStore
 POOL = MooncakeMaster.URL
 
 
-@pytest.mark.parametrize("body", ["layouts", "damaged_values", "master_faults"])
+@pytest.mark.parametrize("body", ["layouts", "damaged_values", "master_faults", "storage_node_faults"])
 def test_mooncake(tmp_path, body):
     require_module("mooncake.store")
     in_namespace(f"transfer.test_mooncake_pool:{body}", tmp_path)
@@ -68,4 +71,25 @@ def master_faults(folder):
             assert_matches(model, reader.generate([fresh_prompt(20) for _ in range(6)], greedy(5, logprobs=1)))
             repair()
             wait_until(shares_a_prompt)
+        assert_idle(reader)
+
+
+def storage_node_faults(folder):
+    MooncakeMaster().start()
+    model, options = tiny_models.save("llama", folder), {"kv_pool_size": 0, "kv_pool_timeout": 0.5}
+    master = POOL.removeprefix("mooncake://")
+    store = f"from headrace.transfer.mooncake_store import MooncakeStore; store = MooncakeStore({master!r}, 2**26)"
+    with start(folder, POOL, **options) as writer, start(folder, POOL, **options) as reader:
+
+        def shares_a_prompt():
+            hit(writer, model, prompt := fresh_prompt())
+            return hit(reader, model, prompt) == 39
+
+        for fault in (signal.SIGSTOP, signal.SIGKILL):
+            with subprocess.Popen([sys.executable, "-c", f"{store}; input()"], stdin=subprocess.PIPE) as node:
+                wait_until(shares_a_prompt)
+                hit(writer, model, stranded := fresh_prompt())
+                node.send_signal(fault)
+                assert hit(reader, model, stranded) == 0
+                node.kill()
         assert_idle(reader)

@@ -15,7 +15,7 @@ def heaviest_plans(tokens: int, max_seqs: int, max_len: int, page_size: int) -> 
         (long_extends, _CONTEXT),
         ([min(tokens // widest, longest)] * widest, 4096),
         ([min(tokens, longest, 512)], 0),
-        ([min(tokens, longest, 2)], 0),  # Context parallelism cuts this into single tokens.
+        *(([min(tokens, longest, few)], 0) for few in (2, 6)),  # Context parallelism cuts these very small.
     )
     return [
         _plan(counts, [min(context, longest - count) for count in counts], page_size) for counts, context in batches

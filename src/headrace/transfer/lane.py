@@ -124,4 +124,4 @@ class Lane:
 
 
 class StillWriting(OSError):
-    """A read has failed, and may yet write to its buffer, which must then never be used again."""
+    """A transfer has failed, and may yet touch its buffer, which must then never be used again."""

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from headrace.transfer.extras import import_extra
+from headrace.transfer.lane import StillWriting
 
 logger = logging.getLogger(__name__)
 
-_MISSING, _NOT_READY, _TOO_LARGE = -704, -703, -600
+_MISSING, _NOT_READY, _TOO_LARGE, _TRANSFER_FAILED = -704, -703, -600, -800
 _LOCAL_BUFFER_BYTES = 2**24
 
 
@@ -72,5 +73,5 @@ def _places(rows: np.ndarray) -> tuple[list[int], list[int]]:
 def _checked(action: str, codes: list[int], *expected: int) -> list[int]:
     for code in codes:
         if code < 0 and code not in expected:
-            raise OSError(f"Mooncake could not {action} (error {code})")
+            raise (StillWriting if code == _TRANSFER_FAILED else OSError)(f"Mooncake could not {action} (error {code})")
     return codes
