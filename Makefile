@@ -21,6 +21,7 @@ lint: .venv/installed
 
 # Installs nothing, so that it runs on an offline host with that host's PyTorch and Triton. Most of its time
 # is compiling, hence the workers. The last test takes the whole card, so it runs alone.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	$(PYTHON) -m pytest -q -n 12 tests/gpu tests/kernels tests/parallel/test_sharded_kernels.py -k "not default_memory"
