@@ -126,10 +126,8 @@ class Coordinator:
             lessee.close()
 
     def _hold(self, replica: int, scheduler: Scheduler, order: Hold) -> None:
-        offer, free = (
-            Offer(self._layout, self._endpoints[replica], order.pages),
-            partial(self._report, scheduler.unpin, order),
-        )
+        offer = Offer(self._layout, self._endpoints[replica], order.pages)
+        free = partial(self._report, scheduler.unpin, order)
         self._loop.call_soon_threadsafe(self._lessor.hold, order.request, offer, free)
 
     async def _fetch(self, replica: int, scheduler: Scheduler, order: Fetch) -> None:
@@ -152,9 +150,8 @@ class Coordinator:
             if order.first * size >= order.tokens:
                 return 0
             job = PullPages(await lessee.offer(), order.pages[: -(-order.tokens // size)], order.first)
-            if await self._run(replica, job, "handoff_received_bytes", "handoff_seconds", "handoff_failures") < len(
-                job.pages
-            ):
+            end = await self._run(replica, job, "handoff_received_bytes", "handoff_seconds", "handoff_failures")
+            if end < len(job.pages):
                 return 0
             await lessee.release()
         except OSError as error:
