@@ -38,14 +38,13 @@ class _Geometry(NamedTuple):
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
     """QK-norm, RoPE, the cache write and causal attention: [tokens, q | k | v] -> [tokens, heads * width]."""
     q, matrix, geometry = _rotate_and_cache(qkv, cache, spec, step)
-    kv_heads, (tokens, _, width), dtype = geometry.heads, q.shape, q.dtype
-    groups, out = step.shared(_decode_groups, geometry, dtype), None
+    kv_heads, (tokens, _, width) = geometry.heads, q.shape
+    groups, out = step.shared(_decode_groups, geometry, q.dtype), None
     if step.shape.prompts or len(groups) > 1:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     for requests, rows, mask in groups:
         queries = (q if out is None else q[requests]).view(len(requests), kv_heads, -1, width)
-        pairs = decode_rows(matrix.index_select(0, rows), dtype, width, width)
-        keys, values = pairs.view(len(requests), kv_heads, -1, 2 * width).chunk(2, -1)
+        keys, values = _keys_and_values(matrix, rows, q, len(requests), kv_heads)
         result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale)
         if out is None:
             return result.reshape(tokens, -1)
@@ -94,10 +93,10 @@ def _rotate_and_cache(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> 
     return q, matrix, geometry
 
 
-def _keys_and_values(matrix: Tensor, rows: Tensor, q: Tensor, kv_heads: int) -> tuple[Tensor, ...]:
-    """One sequence's, each [kv heads, length, width]."""
+def _keys_and_values(matrix: Tensor, rows: Tensor, q: Tensor, *leading: int) -> tuple[Tensor, ...]:
+    """Each [*leading, length, width]."""
     width = q.shape[2]
-    return decode_rows(matrix.index_select(0, rows), q.dtype, width, width).view(kv_heads, -1, 2 * width).chunk(2, -1)
+    return decode_rows(matrix.index_select(0, rows), q.dtype, width, width).view(*leading, -1, 2 * width).chunk(2, -1)
 
 
 def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

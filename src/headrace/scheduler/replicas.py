@@ -36,7 +36,7 @@ class Replicas:
             live = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.fetching)
             return live * _TOKENS_PER_SEQUENCE - len(scheduler.find_prefix(sequence)[1]) * scheduler.page_size
 
-        min(self.schedulers, key=cost).add(request)
+        min(self.schedulers, key=cost).enqueue(sequence)  # It keeps the hashes that the choice needed.
 
     def abort(self, request_id: int) -> None:
         for scheduler in self.schedulers:

@@ -75,7 +75,10 @@ class Scheduler:
         return load
 
     def add(self, request: Request) -> None:
-        sequence, capacity = Sequence(request), self.pages.size * self.page_size
+        self.enqueue(Sequence(request))
+
+    def enqueue(self, sequence: Sequence) -> None:
+        request, capacity = sequence.request, self.pages.size * self.page_size
         if (needed := sequence.prompt_length + request.max_tokens) > capacity:
             raise ValueError(f"the request needs {needed} tokens and the cache holds {capacity}")
         self.waiting[request.id] = sequence

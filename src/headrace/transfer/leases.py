@@ -110,7 +110,6 @@ class Lessor:
     def __init__(self, fingerprint: bytes, transport: str, peers: Peers, seconds: float) -> None:
         self._fingerprint, self._transport, self._peers, self._seconds = fingerprint, transport, peers, seconds
         self._unclaimed: dict[str, _Lease] = {}
-        self.expired = 0
 
     async def listen(self, host: str) -> tuple[str, int]:
         try:
@@ -127,7 +126,6 @@ class Lessor:
         self._server.close()
 
     def _expire(self, name: str) -> None:
-        self.expired += 1
         self._unclaimed.pop(name).free()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
