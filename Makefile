@@ -24,7 +24,7 @@ lint: .venv/installed
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(PYTHON) -m pytest -q -n 12 tests/gpu tests/kernels tests/parallel/test_sharded_kernels.py -k "not default_memory"
+	$(PYTHON) -m pytest -q -n 12 tests/gpu tests/ops tests/parallel/test_sharded_kernels.py -k "not default_memory"
 	$(PYTHON) -m pytest -q tests/gpu -k default_memory
 
 # PyTorch goes first: its CUDA build brings the Triton that it needs, and a CPU build gets the

@@ -87,7 +87,7 @@ def preprocess(tokens, heads, hidden):
     )
 
     def unfused():
-        with ops.using_kernels(False):
+        with ops.using_kernels(ops.NO_KERNELS):
             ops.mla_preprocess(h, norm, weights, cache, step, tokens)
 
     report(
@@ -105,7 +105,7 @@ def transposition(layers, blocks):
     whole = torch.stack(caches)
     report("a plain copy", partial(torch.empty_like(whole).copy_, whole), moved)
     report("transposition, one launch", partial(ops.transpose_kv_cache_by_block, *arguments), moved)
-    report("transposition, layer by layer", partial(ops.transpose_kv_cache_by_block.definition, *arguments), moved)
+    report("transposition, layer by layer", partial(ops.transpose_kv_cache_by_block.reference, *arguments), moved)
 
 
 if __name__ == "__main__":

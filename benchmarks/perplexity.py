@@ -1,4 +1,4 @@
-"""Perplexity under each quantisation scheme, against bf16. It needs the `dev` extra, to write the checkpoints.
+"""Perplexity under each quantization scheme, against bf16. It needs the `dev` extra, to write the checkpoints.
 
 Each text is scored in one step, which rounds the activations too.
 """
@@ -19,7 +19,7 @@ from headrace.config import EngineConfig
 
 ROOT = Path(__file__).parent.parent
 sys.path[0] = str(ROOT / "tests")
-from support import quantised_models  # noqa: E402
+from support import quantized_models  # noqa: E402
 
 TEXTS = [ROOT / "benchmarks/mill.txt", ROOT / "LICENSE"]
 
@@ -44,11 +44,11 @@ def main(model, weights_only):
     if not weights_only:
         report("quantization=fp8", perplexities(model, quantization="fp8"))
         report("kv_cache_dtype=fp8", perplexities(model, kv_cache_dtype="fp8"))
-    for name in weights_only or quantised_models.FORMATS:
+    for name in weights_only or quantized_models.FORMATS:
         with tempfile.TemporaryDirectory() as folder:
-            dequantised = quantised_models.quantise(source, Path(folder), name)
+            dequantized = quantized_models.quantize(source, Path(folder), name)
             if weights_only:
-                save_file(dequantised, Path(folder, "model.safetensors"))
+                save_file(dequantized, Path(folder, "model.safetensors"))
                 shutil.copy(source / "config.json", folder)
             report(name, perplexities(folder))
 
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--weights-only",
         nargs="+",
-        choices=quantised_models.FORMATS,
-        help="run these formats' dequantised weights in bf16",
+        choices=quantized_models.FORMATS,
+        help="run these formats' dequantized weights in bf16",
     )
     main(**vars(parser.parse_args()))

@@ -40,9 +40,9 @@ def first_token(args, pool):
         computed, hits, rates = bench.seconds([prompt], [1]), [], []
         for _ in range(5):
             llm.engine.reset()  # It waits for the save, and forgets the local cache.
-            before = llm.engine.load.transfers
+            before = llm.engine.stats.transfers
             hits.append(bench.seconds([prompt], [1]))
-            gained = {name: value - before[name] for name, value in llm.engine.load.transfers.items()}
+            gained = {name: value - before[name] for name, value in llm.engine.stats.transfers.items()}
             rates.append(gained["pool_loaded_bytes"] / gained["pool_load_seconds"])
         hit, rate = statistics.median(hits), statistics.median(rates)
         raw = statistics.median(path_rate(pool, llm.engine.ranks.runner.device) for _ in range(3))

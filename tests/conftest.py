@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
     # Triton decides between compiler and interpreter as each kernel is imported.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        kernels = importlib.import_module("headrace.ops.kernels")
+        kernels = importlib.import_module("headrace.backends.triton")
         for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
             importlib.import_module(module.name)
 

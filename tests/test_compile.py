@@ -35,7 +35,7 @@ def test_every_kernel_compiles_for_hopper_at_start_up_without_spills(shape):
     ],
     ids=["fp8", "fp8-block", "w8a8"],
 )
-def test_quantised_kernels_compile_too_and_large_steps_use_8_bit_tensor_cores(shape, weights, instruction):
+def test_quantized_kernels_compile_too_and_large_steps_use_8_bit_tensor_cores(shape, weights, instruction):
     kernels = compile_and_check(shape, weights, "kv_cache_dtype=fp8")
     products = [kernel for kernel in kernels if kernel["name"] in ("_linear", "_grouped_matmul")]
     large = [kernel for kernel in products if kernel["constants"]["TOKENS"] >= 64 and "x_scales" in kernel["takes"]]

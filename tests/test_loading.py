@@ -45,7 +45,7 @@ def assert_loads_as(model, folder, **options):
         ("llama", {}, {UP: None}, f"lacks the tensor {UP}"),
         ("qwen2", {}, {"model.layers.0.self_attn.k_proj.bias": None}, "lacks the tensor .*k_proj.bias"),
         ("llama", {}, {UP: torch.zeros(1, 72)}, rf"{UP} has shape \[1, 72\]"),
-        ("llama", {}, {UP: torch.zeros(88, 72, dtype=torch.int8)}, f"{UP} is quantised"),
+        ("llama", {}, {UP: torch.zeros(88, 72, dtype=torch.int8)}, f"{UP} is quantized"),
         ("llama", {"tie_word_embeddings": False}, {}, "lacks the tensor lm_head.weight"),
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "awq"),

@@ -6,8 +6,8 @@ from support import tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, poison_cache, random_prompts
 from support.tiny_models import FAMILIES
 
+from headrace.kv_cache.field import CacheField
 from headrace.layers import latent_attention
-from headrace.layers.cache_field import CacheField
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -29,7 +29,7 @@ def test_tiny_pages_odd_chunks_and_preemption(tiny, family):
     llm.engine.max_in_flight = 2
     poison_cache(llm)
     assert_matches(model, llm.generate(random_prompts(18, 1, 35, 4, 60), greedy(25, logprobs=3, prompt_logprobs=1)))
-    assert llm.engine.load.preemptions > 0
+    assert llm.engine.stats.preemptions > 0
     assert_idle(llm)
 
 

@@ -1,11 +1,11 @@
-"""Quantised checkpoints against transformers' logprobs on their dequantised weights, and the FP8 cache."""
+"""Quantized checkpoints against transformers' logprobs on their dequantized weights, and the FP8 cache."""
 
 import json
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import quantised_models, tiny_models
+from support import quantized_models, tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, random_prompts, reference_logprobs
 
 from headrace import ops
@@ -16,13 +16,13 @@ OFF_BLOCK |= {"hidden_size": 144, "kv_lora_rank": 564}
 
 
 @pytest.fixture
-def quantised(tmp_path):
-    """The folder of a quantised tiny model, and its reference. Blocks of 32 give each matrix several, some short."""
+def quantized(tmp_path):
+    """The folder of a quantized tiny model, and its reference. Blocks of 32 give each matrix several, some short."""
 
     def make(family, name, block=32, skip="^$", **overrides):
         tiny_models.save(family, tmp_path / "plain", **overrides)
-        tensors = quantised_models.quantise(tmp_path / "plain", tmp_path / "model", name, block, skip)
-        return tmp_path / "model", quantised_models.reference_model(tmp_path / "plain", tmp_path / "wide", tensors)
+        tensors = quantized_models.quantize(tmp_path / "plain", tmp_path / "model", name, block, skip)
+        return tmp_path / "model", quantized_models.reference_model(tmp_path / "plain", tmp_path / "wide", tensors)
 
     return make
 
@@ -44,31 +44,31 @@ def mean_error(llm, model):
     return (scores(llm, prompt) - reference_logprobs(model, tokens)[range(79), tokens[1:]]).abs().mean()
 
 
-@pytest.mark.parametrize("name", quantised_models.FORMATS)
+@pytest.mark.parametrize("name", quantized_models.FORMATS)
 @pytest.mark.parametrize("family", ["llama3", "granite-moe", "deepseek-v3", "glm-5"])
-def test_a_checkpoint_equals_its_dequantised_reference(quantised, family, name):
-    assert_equals_reference(*quantised(family, name, attention_bias=family != "glm-5"))
+def test_a_checkpoint_equals_its_dequantized_reference(quantized, family, name):
+    assert_equals_reference(*quantized(family, name, attention_bias=family != "glm-5"))
 
 
 @pytest.mark.parametrize("skip", ["indexer", "kv_a_proj", "q_a_proj", "up_proj.weight$|experts", r"layers\.1\."])
-def test_layers_that_a_checkpoint_leaves_unquantised(quantised, skip):
-    assert_equals_reference(*quantised("deepseek-v3.2", "FP8_DYNAMIC", skip=skip))
+def test_layers_that_a_checkpoint_leaves_unquantized(quantized, skip):
+    assert_equals_reference(*quantized("deepseek-v3.2", "FP8_DYNAMIC", skip=skip))
 
 
 @pytest.mark.parametrize("name, layout", [("fp8-block", {}), ("W8A8", {"enable_expert_parallel": True})])
-def test_ranks_that_cut_through_blocks(quantised, name, layout):
-    folder, model = quantised("deepseek-v3.2", name, block=128, **OFF_BLOCK)
+def test_ranks_that_cut_through_blocks(quantized, name, layout):
+    folder, model = quantized("deepseek-v3.2", name, block=128, **OFF_BLOCK)
     assert_equals_reference(folder, model, tensor_parallel_size=2, **layout)
 
 
-def test_a_cut_that_no_group_can_follow_is_refused(quantised):
+def test_a_cut_that_no_group_can_follow_is_refused(quantized):
     with pytest.raises(ValueError, match=r"blocks of .*o_proj.weight cannot be cut at column 36"):
-        load(quantised("llama", "fp8-block")[0], tensor_parallel_size=2)
+        load(quantized("llama", "fp8-block")[0], tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("name, most", [("fp8-block", 0.25), ("W8A8", 0.08)])
-def test_large_steps_round_their_activations(quantised, name, most):
-    folder, model = quantised("granite-moe", name)
+def test_large_steps_round_their_activations(quantized, name, most):
+    folder, model = quantized("granite-moe", name)
     assert 1e-3 < mean_error(load(folder), model) < most
 
 
@@ -80,7 +80,7 @@ def test_fp8_at_load_rounds_the_linear_layers_and_a_head_that_is_not_tied(tmp_pa
         if key.endswith(("_proj.weight", "lm_head.weight")):
             scales = (tensor.abs().amax(1, keepdim=True) / 448).log2().ceil().exp2()
             tensors[key] = (tensor / scales).to(ops.FP8).float() * scales
-    model = quantised_models.reference_model(tmp_path / "plain", tmp_path / "wide", tensors)
+    model = quantized_models.reference_model(tmp_path / "plain", tmp_path / "wide", tensors)
     assert_equals_reference(tmp_path / "plain", model, quantization="fp8")
 
 
@@ -93,7 +93,7 @@ def test_an_fp8_cache_is_close_and_survives_chunks_and_preemption(tiny, family):
     assert 1e-3 < mean_error(cramped, model) < (0.6 if family == "glm-5" else 0.2)  # Top-k choices flip.
     assert_same_scores(cramped, roomy)
     cramped.generate(random_prompts(18, 35, 60), greedy(25))
-    assert cramped.engine.load.preemptions > 0
+    assert cramped.engine.stats.preemptions > 0
     assert_idle(cramped)
 
 
@@ -114,8 +114,8 @@ def test_an_fp8_cache_under_context_parallelism(tiny, family):
         assert ours == theirs
 
 
-def test_dummy_weights_take_the_configs_scheme(quantised):
-    folder, _ = quantised("llama", "W8A8")
+def test_dummy_weights_take_the_configs_scheme(quantized):
+    folder, _ = quantized("llama", "W8A8")
     (folder / "model.safetensors").unlink()
     llm = load(folder, load_format="dummy")
     assert llm.engine.ranks.runner.model.sublayers[0].qkv.weight.values.dtype == torch.int8
@@ -145,8 +145,8 @@ def groups(config):
         ("W8A8", lambda config: groups(config)["weights"].update(type="float"), "is torch.int8"),
     ],
 )
-def test_other_schemes_are_refused_by_name(quantised, name, change, cause):
-    file = quantised("llama", name)[0] / "config.json"
+def test_other_schemes_are_refused_by_name(quantized, name, change, cause):
+    file = quantized("llama", name)[0] / "config.json"
     settings = json.loads(file.read_text())
     change(settings["quantization_config"])
     file.write_text(json.dumps(settings))
@@ -157,17 +157,17 @@ def test_other_schemes_are_refused_by_name(quantised, name, change, cause):
 @pytest.mark.parametrize(
     "layer", ["0.mlp.up_proj", "0.self_attn.kv_b_proj", "1.mlp.experts.0.down_proj", "1.mlp.experts.7.up_proj"]
 )
-def test_a_missing_scale_stops_the_start(quantised, layer):
-    file = quantised("deepseek-v3", "fp8-block")[0] / "model.safetensors"
+def test_a_missing_scale_stops_the_start(quantized, layer):
+    file = quantized("deepseek-v3", "fp8-block")[0] / "model.safetensors"
     missing = f"model.layers.{layer}.weight_scale_inv"
     save_file({key: tensor.clone() for key, tensor in load_file(file).items() if key != missing}, file)
     with pytest.raises(ValueError, match=missing):
         load(file.parent)
 
 
-def test_options_that_the_checkpoint_contradicts_are_refused(quantised, tiny):
-    with pytest.raises(ValueError, match="is quantised as compressed-tensors"):
-        load(quantised("llama", "W8A8")[0], quantization="fp8")
+def test_options_that_the_checkpoint_contradicts_are_refused(quantized, tiny):
+    with pytest.raises(ValueError, match="is quantized as compressed-tensors"):
+        load(quantized("llama", "W8A8")[0], quantization="fp8")
     for option, value in (
         ("quantization", "compressed-tensors"),
         ("quantization", "awq"),

@@ -36,7 +36,7 @@ def test_logprobs_match_transformers(reference, options):
     prompts = ["A headrace carries water to the wheel of a mill. " * 2, "def fibonacci(n):", "Bonjour"]
     with LLM(REAL_MODEL, dtype="float32", device="cpu", **options) as llm:
         assert_matches(reference, llm.generate(prompts, greedy(14, logprobs=5, prompt_logprobs=1)))
-        assert (llm.engine.load.preemptions > 0) == bool(options)
+        assert (llm.engine.stats.preemptions > 0) == bool(options)
 
 
 def test_chat_equals_transformers_and_its_own_stream(llm, reference):

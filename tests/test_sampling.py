@@ -80,7 +80,7 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_under_preemption(tiny, ll
     cramped = load(tiny("llama3")[0], **CRAMPED)
     for engine in (llm, cramped):
         assert tokens_of(engine.generate([*random_prompts(9, 20, 3, seed=1), PROMPT], neighbours))[3] == alone
-    assert cramped.engine.load.preemptions > 0
+    assert cramped.engine.stats.preemptions > 0
 
 
 def test_choices_are_independent_and_repeatable(llm):

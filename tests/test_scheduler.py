@@ -39,7 +39,7 @@ class FakeDevice:
         kinds = [0 if count == 1 else 1 if start else 2 for start, count in zip(plan.starts, plan.counts)]
         assert kinds == sorted(kinds) and plan.num_decodes == kinds.count(0) and plan.num_tokens == sum(plan.counts)
         assert plan.drafting or len(set(plan.rows)) == len(plan.rows)
-        for join in plan.joins:
+        for join in plan.new_requests:
             self.rows[join.row], self.rejected[join.row] = (
                 (list(array("i", join.tokens)), dict(enumerate(join.pages))),
                 0,

@@ -27,7 +27,7 @@ FEW_TOKENS = dict.fromkeys([5, 6, 7], 30.0)  # Random weights repeat themselves 
 
 
 def acceptance(llm):
-    load = llm.engine.load
+    load = llm.engine.stats
     return load.accepted_tokens / load.draft_tokens
 
 
@@ -52,7 +52,7 @@ def test_every_sampling_option_gives_the_tokens_of_a_run_without_drafts(tiny, ne
     assert tokens_of(outputs) == tokens_of(expected)
     for output, plain in zip(outputs, expected):
         assert output.outputs[0].cumulative_logprob == pytest.approx(plain.outputs[0].cumulative_logprob, abs=1e-2)
-    assert 0.1 < acceptance(llm) < 1 and llm.engine.load.preemptions > 0
+    assert 0.1 < acceptance(llm) < 1 and llm.engine.stats.preemptions > 0
     # The pages that drafts were written to hold only confirmed tokens by the time they are shared.
     longer = {"prompt_token_ids": outputs[0].prompt_token_ids + outputs[0].outputs[0].token_ids}
     llm.generate(prompts[0], params[0])
@@ -79,16 +79,16 @@ def test_sampled_output_keeps_its_distribution_only_if_drafts_are_verified(tiny,
             (*start, int(t)): chances[start] * float(p) for start in chances for t, p in zip(tokens, following[start])
         }
     statistic = sum((counts[output] - expected) ** 2 / expected for output, expected in chances.items() if expected > 5)
-    assert llm.engine.load.drafts > 500 and (statistic > 55) == broken  # p < 0.001 for 26 degrees of freedom
+    assert llm.engine.stats.drafts > 500 and (statistic > 55) == broken  # p < 0.001 for 26 degrees of freedom
 
 
 def test_drafting_backs_off_for_large_batches_and_poor_drafts(tmp_path):
     mtp.save("deepseek-v3", tmp_path)
     llm = load(tmp_path, speculative_config=MTP | {"disable_by_batch_size": 2})
     llm.generate(random_prompts(5, 5, 5), greedy(20))
-    assert llm.engine.load.drafts == 0
+    assert llm.engine.stats.drafts == 0
     llm.generate(random_prompts(5), greedy(300))
-    assert 0 < llm.engine.load.drafts < 15
+    assert 0 < llm.engine.stats.drafts < 15
 
 
 @pytest.mark.parametrize("family", ["deepseek-v3", "deepseek-v3.2", "glm-5"])
@@ -121,7 +121,7 @@ def test_the_mtp_layer_matches_plain_pytorch_at_any_acceptance(
     llm = load(tmp_path, speculative_config=MTP, **CRAMPED)
     llm.engine.max_in_flight = 2
     assert_matches(model, llm.generate(prompt, greedy(20, logprobs=2)))
-    assert llm.engine.load.drafts > 3 and acceptance(llm) == right_drafts / K
+    assert llm.engine.stats.drafts > 3 and acceptance(llm) == right_drafts / K
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_with_several_ranks_and_the_pool(tmp_path, method, layout):
     with pools.start(tmp_path, tmp_path / "pool", layout, speculative_config=method) as llm:
         llm.engine.max_in_flight = 2
         assert tokens_of(llm.generate(prompts, params)) == tokens_of(load(tmp_path).generate(prompts, params))
-        assert llm.engine.load.drafts > 0
+        assert llm.engine.stats.drafts > 0
     with pools.start(tmp_path, tmp_path / "pool", speculative_config=method) as llm:
         assert llm.generate(prompts[0], greedy(1))[0].num_cached_tokens == 24
         assert_matches(model, llm.generate(prompts[0], greedy(12, logprobs=1)))

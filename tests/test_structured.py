@@ -10,7 +10,7 @@ from support.reference import assert_idle, greedy, load, random_prompts, referen
 
 from headrace import SamplingParams, StructuredOutputsParams
 from headrace.engine import grammars
-from headrace.frontend.intake import Prompt
+from headrace.frontend.input_processor import Prompt
 
 SCHEMA = {
     "type": "object",
@@ -63,7 +63,7 @@ def test_overlap_chunks_and_preemption_change_no_output(llm, chat_model, in_flig
     tight = load(chat_model[0], skip_tokenizer_init=False, max_num_seqs=4, **cramped)
     tight.engine.max_in_flight = in_flight
     assert tokens_of(tight.generate(prompts, params)) == expected
-    assert tight.engine.load.preemptions > 0
+    assert tight.engine.stats.preemptions > 0
     assert_idle(tight)
 
 
@@ -122,10 +122,10 @@ def test_a_grammar_that_outgrows_its_limits_fails_openly_and_alone(llm, monkeypa
 def test_a_slow_compile_delays_only_its_own_request(llm, monkeypatch):
     release, compile_now, engine = threading.Event(), grammars.new_matcher, llm.engine
     monkeypatch.setattr(grammars, "new_matcher", lambda *args: release.wait() and compile_now(*args))
-    (slow,) = llm._intake.open(Prompt([9]), under({"choice": ["slow"]}))
+    (slow,) = llm._input_processor.open(Prompt([9]), under({"choice": ["slow"]}))
     engine.add(slow.request)
     try:
-        assert len(tokens_of(llm.generate("go", greedy(5)))[0]) == 5 and engine.load.waiting == 1
+        assert len(tokens_of(llm.generate("go", greedy(5)))[0]) == 5 and engine.stats.waiting == 1
     finally:
         release.set()
     while engine.has_work:

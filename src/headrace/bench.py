@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from headrace.errors import UserError
+
 
 class Bench:
     def __init__(self, llm: Any, params_class: Callable[..., Any], vocab_size: int) -> None:
@@ -26,7 +28,7 @@ class Bench:
         outputs = self._llm.generate(inputs, params, use_tqdm=False)
         elapsed = time.perf_counter() - started
         if [len(output.outputs[0].token_ids) for output in outputs] != lengths:
-            raise ValueError("the workload does not fit the context limit, or the model failed on it")
+            raise UserError("the workload does not fit the context limit, or the model failed on it")
         return elapsed
 
     def decode_ms(self, batch: int, context: int, steps: int = 256) -> float:

@@ -14,6 +14,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from headrace.errors import UserError
+
 if TYPE_CHECKING:
     from aiohttp import ClientSession
 
@@ -59,7 +61,7 @@ def time_server(workload: HttpWorkload, model: str | None = None) -> dict[str, A
     try:
         return uvloop.run(run())
     except (aiohttp.ClientError, msgspec.DecodeError) as error:
-        raise ValueError(f"cannot time {workload.url}: {type(error).__name__}: {error}") from None
+        raise UserError(f"cannot time {workload.url}: {type(error).__name__}: {error}") from None
 
 
 async def _measure(session: "ClientSession", workload: HttpWorkload, model: str | None) -> dict[str, Any]:
@@ -98,20 +100,20 @@ async def _time_request(session: "ClientSession", url: str, body: dict[str, Any]
     timing, rest, decode = _Timing(time.perf_counter(), []), b"", msgspec.json.Decoder(_Chunk).decode
     async with session.post(url, json=body) as response:
         if response.status != 200:
-            raise ValueError(f"{url} answered {response.status}: {(await response.text())[:500]}")
+            raise UserError(f"{url} answered {response.status}: {(await response.text())[:500]}")
         async for data in response.content.iter_any():
             now, (*lines, rest) = time.perf_counter(), (rest + data).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
                     chunk = decode(line[5:])
                     if chunk.error:
-                        raise ValueError(f"{url} failed in mid-stream: {chunk.error}")
+                        raise UserError(f"{url} failed in mid-stream: {chunk.error}")
                     if chunk.choices:
                         timing.chunks_at.append(now)
                     if chunk.usage:
                         timing.tokens = chunk.usage["completion_tokens"]
     if not (timing.chunks_at and timing.tokens):
-        raise ValueError(f"{url} streamed no tokens, or no usage to count them by")
+        raise UserError(f"{url} streamed no tokens, or no usage to count them by")
     return timing
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.config import EngineConfig
+from headrace.errors import UserError
 
 ARCHITECTURES = [
     f"{family}ForCausalLM"
@@ -40,7 +41,7 @@ class Checkpoint:
             self._download(list(files), revision=self.folder.name)  # A snapshot is named for its commit.
         for file in files:
             if not (self.folder / file).is_file():
-                raise ValueError(f"{self.options.model} lacks {file}; only safetensors weights are loaded")
+                raise UserError(f"{self.options.model} lacks {file}; only safetensors weights are loaded")
         return {self.folder / file: tensors for file, tensors in files.items()}
 
     @cached_property
@@ -51,11 +52,11 @@ class Checkpoint:
 
         # Without its files, transformers builds an empty tokenizer and says nothing.
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise ValueError(f"{self.options.model} lacks tokenizer.json; set skip_tokenizer_init to use token ids")
+            raise UserError(f"{self.options.model} lacks tokenizer.json; set skip_tokenizer_init to use token ids")
         try:
             return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exception.
-            raise ValueError(f"cannot load the tokenizer files of {self.options.model}: {error}") from error
+            raise UserError(f"cannot load the tokenizer files of {self.options.model}: {error}") from error
 
     @cached_property
     def num_real_tokens(self) -> int:
@@ -69,7 +70,7 @@ class Checkpoint:
         ids = self.generation.get("eos_token_id", self.config.eos_token_id)
         ids = [*(ids if isinstance(ids, list) else [ids]), getattr(self.tokenizer, "eos_token_id", None)]
         if not all(isinstance(token, int | None) for token in ids):
-            raise ValueError(f"eos_token_id of {self.options.model} must be a token id or a list of them")
+            raise UserError(f"eos_token_id of {self.options.model} must be a token id or a list of them")
         return frozenset(token for token in ids if token is not None and 0 <= token < self.config.vocab_size)
 
     @property
@@ -90,15 +91,15 @@ class Checkpoint:
             with utils.disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
                 return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
-            raise ValueError(f"{model} is not a folder, and the hub did not supply it: {error}") from error
+            raise UserError(f"{model} is not a folder, and the hub did not supply it: {error}") from error
 
     def _read_json(self, name: str) -> dict[str, Any]:
         try:
             content = json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError) as error:
-            raise ValueError(f"cannot read {name} of {self.options.model}: {error}") from error
+            raise UserError(f"cannot read {name} of {self.options.model}: {error}") from error
         if not isinstance(content, dict):
-            raise ValueError(f"{name} of {self.options.model} must hold a JSON object")
+            raise UserError(f"{name} of {self.options.model} must hold a JSON object")
         return content
 
     def _read_config(self) -> tuple[str, Any]:
@@ -107,11 +108,11 @@ class Checkpoint:
         raw = self._read_json("config.json")
         architecture = str((raw.get("architectures") or ["(none given)"])[0])
         if architecture not in ARCHITECTURES:
-            raise ValueError(f"the architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}")
+            raise UserError(f"the architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}")
         # It fills in defaults and unifies old and new keys. Kimi K2 has V3's, under a model_type of its own.
         config_class = getattr(transformers, architecture.replace("ForCausalLM", "Config"))
         raw.pop("model_type", None)
         try:
             return architecture, config_class(**raw)
         except Exception as error:  # Its validators raise classes of their own.
-            raise ValueError(f"config.json of {self.options.model} is not valid: {error}") from error
+            raise UserError(f"config.json of {self.options.model} is not valid: {error}") from error

@@ -13,6 +13,7 @@ from msgspec import Struct, ValidationError, convert, inspect
 from headrace import __version__, bench
 from headrace.bench_http import HttpWorkload, time_server
 from headrace.config import EngineConfig
+from headrace.errors import UserError
 from headrace.frontend.chat import Message
 from headrace.llm import LLM
 from headrace.sampling_params import SamplingParams
@@ -100,7 +101,7 @@ def _checked(args: argparse.Namespace, options: type[Options]) -> Options:
     try:
         return convert(given, options)
     except ValidationError as error:
-        raise ValueError(f"invalid option: {error}".replace("`$.", "`")) from None
+        raise UserError(f"invalid option: {error}".replace("`$.", "`")) from None
 
 
 def _log_progress() -> None:
@@ -157,19 +158,19 @@ def _answer(llm: LLM, history: list[Message], question: str, params: SamplingPar
 def _bench(args: argparse.Namespace) -> None:
     foreign = ["only", *EngineConfig.__struct_fields__] if args.url else HttpWorkload.__struct_fields__
     if given := [name for name in foreign if name != "model" and getattr(args, name) is not None]:
-        raise ValueError(f"--{given[0].replace('_', '-')} does not apply {'with' if args.url else 'without'} --url")
+        raise UserError(f"--{given[0].replace('_', '-')} does not apply {'with' if args.url else 'without'} --url")
     if args.url:
         print(json.dumps(time_server(_checked(args, HttpWorkload), args.model)))
     elif args.model:
         _bench_engine(args)
     else:
-        raise ValueError("bench needs a model or --url")
+        raise UserError("bench needs a model or --url")
 
 
 def _bench_engine(args: argparse.Namespace) -> None:
     names = args.only.split(",") if args.only else []
     if unknown := [name for name in names if name not in bench.WORKLOADS]:
-        raise ValueError(f"no workload is named {unknown[0]}; choose from {', '.join(bench.WORKLOADS)}")
+        raise UserError(f"no workload is named {unknown[0]}; choose from {', '.join(bench.WORKLOADS)}")
     started = time.perf_counter()
     args.skip_tokenizer_init = True
     with LLM(**_engine_options(args)) as llm:

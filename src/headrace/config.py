@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from headrace.errors import UserError
+
 Count = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=3600)]
@@ -31,7 +33,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
     dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
     quantization: Annotated[
-        Literal["fp8", "compressed-tensors"] | None, _help("fp8 quantises at load (default: as the checkpoint is)")
+        Literal["fp8", "compressed-tensors"] | None, _help("fp8 quantizes at load (default: as the checkpoint is)")
     ] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _help("type of the cache; auto is dtype")] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], _help("dummy draws random weights")] = "auto"
@@ -81,22 +83,22 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def pool_bytes(self) -> int:
         if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", str(self.kv_pool_size).upper())):
-            raise ValueError(f"kv_pool_size must be bytes, or a size such as 512M or 20G, not {self.kv_pool_size!r}")
+            raise UserError(f"kv_pool_size must be bytes, or a size such as 512M or 20G, not {self.kv_pool_size!r}")
         return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
 
     def __post_init__(self) -> None:
         if self.kv_pool is not None:
             is_mooncake = re.fullmatch(rf"{MOONCAKE_SCHEME}[\w.-]+:\d{{1,5}}", self.kv_pool)
             if not self.kv_pool or ("://" in self.kv_pool and not is_mooncake):
-                raise ValueError(f"kv_pool must be a directory or {MOONCAKE_SCHEME}HOST:PORT, not {self.kv_pool!r}")
+                raise UserError(f"kv_pool must be a directory or {MOONCAKE_SCHEME}HOST:PORT, not {self.kv_pool!r}")
             if self.pool_bytes < 2**16 and not is_mooncake:
-                raise ValueError(
+                raise UserError(
                     f"a kv_pool_size of {self.pool_bytes} bytes is too small; did you mean a size like 20G?"
                 )
             if not self.enable_prefix_caching:
-                raise ValueError("kv_pool needs enable_prefix_caching")
+                raise UserError("kv_pool needs enable_prefix_caching")
         if self.node_rank >= self.nnodes:
-            raise ValueError(f"node_rank ({self.node_rank}) must be below nnodes ({self.nnodes})")
+            raise UserError(f"node_rank ({self.node_rank}) must be below nnodes ({self.nnodes})")
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
@@ -106,13 +108,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         for name in given.keys() - set(cls.__struct_fields__):
             value, harmless = given.pop(name), _HARMLESS_VLLM_OPTIONS.get(name, ())
             if value not in harmless:
-                raise ValueError(f"Headrace does not support the option {name}={value!r}")
+                raise UserError(f"Headrace does not support the option {name}={value!r}")
         if "dtype" in given:
             given["dtype"] = str(given["dtype"]).removeprefix("torch.")
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
-            raise ValueError(f"invalid option: {error}".replace("`$.", "`")) from None
+            raise UserError(f"invalid option: {error}".replace("`$.", "`")) from None
 
 
 # Values that ask for what Headrace does anyway. A checkpoint's code never runs, trusted or not.

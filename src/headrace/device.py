@@ -9,6 +9,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from headrace.errors import UserError
+
 Key = TypeVar("Key")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -26,9 +28,9 @@ def place_rank(name: str, local_rank: int, local_ranks: int) -> Place:
     if name in ("cpu", "meta"):  # On "meta", tensors have shapes but no data: enough to compile the kernels.
         return Place(torch.device(name), local_ranks)
     if kind != "cuda" or not (index or "0").isdecimal():
-        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+        raise UserError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if (needed := int(index) + 1 if index else local_ranks) > torch.cuda.device_count():
-        raise ValueError(f"device={name} needs {needed} GPUs here, and PyTorch sees {torch.cuda.device_count()}")
+        raise UserError(f"device={name} needs {needed} GPUs here, and PyTorch sees {torch.cuda.device_count()}")
     if index:
         return Place(torch.device(name), local_ranks)
     return Place(torch.device("cuda", local_rank if local_ranks > 1 else torch.cuda.current_device()), 1)

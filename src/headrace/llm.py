@@ -13,9 +13,10 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
 from headrace.engine.nodes import run_node
+from headrace.errors import UserError
 from headrace.frontend.chat import Message
 from headrace.frontend.choice import Choice
-from headrace.frontend.intake import Intake, Prompt
+from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, by_token
 from headrace.progress import progress_bar
 from headrace.sampling_params import SamplingParams
@@ -32,13 +33,13 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model=os.fspath(model), **options)
         if config.kv_role:
-            raise ValueError("kv_role is an option of `headrace serve`: the handoff runs over HTTP")
+            raise UserError("kv_role is an option of `headrace serve`: the handoff runs over HTTP")
         if config.node_rank:  # Every machine can run the same script: only machine 0 gets past this line.
             run_node(config)
             sys.exit()
         checkpoint = Checkpoint(config)
         self._engine: Engine | None = Engine(checkpoint)
-        self._intake = Intake(checkpoint, self._engine.max_model_len)
+        self._input_processor = InputProcessor(checkpoint, self._engine.max_model_len)
         self._busy = threading.Lock()
         tokenizer = checkpoint.tokenizer
         spell = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
@@ -53,7 +54,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. If any prompt is refused, none is run."""
         prompts = [prompts] if isinstance(prompts, str | dict) else prompts
-        return self._complete([self._intake.read_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm)
+        return self._complete(
+            [self._input_processor.read_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm
+        )
 
     def chat(
         self,
@@ -64,18 +67,20 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. `render_chat` lists the template options."""
         conversations: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
-        prompts = [self._intake.chat_prompt(conversation, **template_options) for conversation in conversations]
+        prompts = [
+            self._input_processor.chat_prompt(conversation, **template_options) for conversation in conversations
+        ]
         return self._complete(prompts, sampling_params, use_tqdm)
 
     def stream_chat(
         self, messages: list[Message], sampling_params: SamplingParams | None = None, **template_options: Any
     ) -> Generator[str, None, None]:
         """Yield one answer's text as it is made. Closing the generator stops the work."""
-        params = sampling_params or self._intake.default_params
+        params = sampling_params or self._input_processor.default_params
         if params.n != 1:
-            raise ValueError("stream_chat yields one answer, so n must be 1")
-        prompt = self._intake.chat_prompt(messages, **template_options)
-        with closing(self._run(self._intake.open(prompt, params))) as run:
+            raise UserError("stream_chat yields one answer, so n must be 1")
+        prompt = self._input_processor.chat_prompt(messages, **template_options)
+        with closing(self._run(self._input_processor.open(prompt, params))) as run:
             for choice, text in run:
                 if choice.finish_reason == "error":
                     raise RuntimeError(choice.error)
@@ -83,10 +88,10 @@ class LLM:
                     yield text
 
     def get_tokenizer(self) -> Any:
-        return self._intake.tokenizer
+        return self._input_processor.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return self._intake.default_params.with_defaults({})
+        return self._input_processor.default_params.with_defaults({})
 
     @property
     def engine(self) -> Engine:
@@ -108,17 +113,17 @@ class LLM:
 
     def _complete(self, prompts: list[Prompt], params: Params, show_progress: bool) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
-            params = [params or self._intake.default_params] * len(prompts)
+            params = [params or self._input_processor.default_params] * len(prompts)
         if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
-            raise ValueError("sampling_params must be a headrace.SamplingParams or a list of them")
+            raise UserError("sampling_params must be a headrace.SamplingParams or a list of them")
         if len(params) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts and {len(params)} sampling_params")
+            raise UserError(f"there are {len(prompts)} prompts and {len(params)} sampling_params")
         groups = []
         for index, (prompt, each) in enumerate(zip(prompts, params)):
             try:
-                groups.append(self._intake.open(prompt, each))
+                groups.append(self._input_processor.open(prompt, each))
             except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from None
+                raise UserError(f"prompt {index}: {error}") from None
         choices = [choice for group in groups for choice in group]
         with (
             progress_bar("Generating", len(choices), show_progress) as advance,

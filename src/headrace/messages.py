@@ -98,7 +98,7 @@ class Update(Struct, array_like=True):
     started_at: float | None = None  # When it left the queue, by `time.monotonic`; sent as its prompt ends.
 
 
-class Load(Struct, array_like=True):
+class SchedulerStats(Struct, array_like=True):
     """How busy an engine is."""
 
     running: int = 0
@@ -135,7 +135,7 @@ class Hold(Struct):
     pages: list[int]
 
 
-class Join(Struct):
+class NewRequest(Struct):
     """A sequence takes a row on the device, on arrival or after a preemption."""
 
     row: int
@@ -155,12 +155,12 @@ class PromptScoring(Struct):
     top: int
 
 
-class Extent(Struct, array_like=True):
+class BatchSize(Struct, array_like=True):
     """All that replicas know of each other's plans: enough to take the same path through a step."""
 
     tokens: int
     decodes: int
-    prompts: int
+    prefills: int
     eager: bool
     drafting: bool
 
@@ -173,6 +173,7 @@ class Capacity(Struct):
     max_tokens: int
     max_len: int
     on_cpu: bool
+    steps_in_flight: int
     description: str
     page_format: str
 
@@ -189,7 +190,7 @@ class Plan(Struct):
     last_pages: list[int] = []  # The page of each entry's last token: a row grows by no other.
     num_decodes: int = 0
     num_tokens: int = 0
-    joins: list[Join] = []
+    new_requests: list[NewRequest] = []
     all_argmax: bool = True
     logprobs: dict[int, int] = {}  # entry -> how many of the likeliest tokens it wants
     scorings: list[PromptScoring] = []
@@ -200,11 +201,11 @@ class Plan(Struct):
     grown: list[tuple[int, int, int]] = []  # row, column and page of new pages, which `last_pages` may miss
 
     @property
-    def extent(self) -> Extent:
+    def batch_size(self) -> BatchSize:
         prompts = zip(self.starts[self.num_decodes :], self.counts[self.num_decodes :])
         # With this much attention, launches no longer matter, and MLA does better expanded than in a graph.
         heavy = sum(start * count for start, count in prompts) > 2**24
-        return Extent(
+        return BatchSize(
             self.num_tokens,
             self.num_decodes,
             len(self.rows) - self.num_decodes,

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from headrace.errors import UserError
+
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
@@ -33,9 +35,9 @@ _OPTIONAL = {*NEUTRAL, "seed", "max_tokens", "logprobs", "prompt_logprobs"}
 
 def _checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if kind is int else numbers.Real):
-        raise ValueError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
+        raise UserError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
     if not low <= kind(value) <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+        raise UserError(f"{name} must be between {low} and {high}, not {value}")
     return kind(value)
 
 
@@ -50,7 +52,7 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_field
 
     def __post_init__(self) -> None:
         if sum(value not in (None, False) for value in msgspec.structs.astuple(self)) != 1:
-            raise ValueError(f"structured_outputs needs exactly one of {', '.join(self.__struct_fields__)}")
+            raise UserError(f"structured_outputs needs exactly one of {', '.join(self.__struct_fields__)}")
 
 
 class SamplingParams(msgspec.Struct, kw_only=True):
@@ -84,17 +86,17 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             if value is not None or name not in _OPTIONAL:
                 setattr(self, name, _checked_number(name, value, *limits))
         if self.top_p == 0:
-            raise ValueError("top_p must be above 0")
+            raise UserError("top_p must be above 0")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
-            raise ValueError("max_tokens must be at least 1, unless the prompt is to be scored")
+            raise UserError("max_tokens must be at least 1, unless the prompt is to be scored")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            raise ValueError("structured_outputs must be a headrace.StructuredOutputsParams")
+            raise UserError("structured_outputs must be a headrace.StructuredOutputsParams")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+            raise UserError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         self._check_stops()
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, dict):
-                raise ValueError("logit_bias must map token ids to numbers")
+                raise UserError("logit_bias must map token ids to numbers")
             self.logit_bias = {
                 _token_id("logit_bias", token): _checked_number("a logit_bias value", bias, float, -100, 100)
                 for token, bias in self.logit_bias.items()
@@ -103,13 +105,13 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     def _check_stops(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         if not isinstance(stop, list | tuple) or len(stop) > MAX_STOP_STRINGS:
-            raise ValueError(f"stop must be a string or a list of at most {MAX_STOP_STRINGS} strings")
+            raise UserError(f"stop must be a string or a list of at most {MAX_STOP_STRINGS} strings")
         if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stop):
-            raise ValueError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters")
+            raise UserError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters")
         if stop and not self.detokenize:
-            raise ValueError("stop strings need detokenize=True")
+            raise UserError("stop strings need detokenize=True")
         if not isinstance(self.stop_token_ids, list | tuple | set | None):
-            raise ValueError("stop_token_ids must be a list of token ids")
+            raise UserError("stop_token_ids must be a list of token ids")
         self.stop = list(stop)
         self.stop_token_ids = [_token_id("stop_token_ids", token) for token in self.stop_token_ids or []]
 

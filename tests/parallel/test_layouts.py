@@ -38,7 +38,7 @@ def test_layout_gives_the_single_rank_result(tmp_path, family, overrides, layout
     with start(tmp_path, layout) as llm:
         llm.engine.max_in_flight = 2
         assert_matches(model, llm.generate(prompts, greedy(14, logprobs=3, prompt_logprobs=1)))
-        assert llm.engine.load.preemptions > 0
+        assert llm.engine.stats.preemptions > 0
         for _ in range(2):  # Alone, so that any other replica is idle.
             outputs = llm.generate(prompts[3], greedy(3, logprobs=3))
             assert_matches(model, outputs)

@@ -13,9 +13,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
-from headrace.layout import Layout
-from headrace.messages import Join, Plan, Sampling
-from headrace.parallel import Grid, grid, tensor
+from headrace.messages import NewRequest, Plan, Sampling
+from headrace.parallel import Mesh, mesh, tensor
+from headrace.parallel_config import ParallelConfig
 from headrace.runner import Runner
 
 # The small models' sizes, in bytes of fp32.
@@ -40,15 +40,15 @@ def traffic(monkeypatch, folder, layout, plan):
     for owner, name in (
         (dist, "all_reduce"),
         (dist, "all_to_all_single"),
-        (grid, "_all_gather"),
-        (grid, "_reduce_scatter"),
+        (mesh, "_all_gather"),
+        (mesh, "_reduce_scatter"),
     ):
         monkeypatch.setattr(owner, name, recorder(name.strip("_").removesuffix("_single")))
     settings = {"device": "cpu", "skip_tokenizer_init": True, "block_size": PAGE, "num_gpu_blocks_override": 64}
     options = EngineConfig(model=str(folder), **settings, **options_of(layout))
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=Layout.of(options).world_size)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ParallelConfig.of(options).world_size)
     try:
-        runner = Runner(Checkpoint(options), Grid.connect(Layout.of(options)))
+        runner = Runner(Checkpoint(options), Mesh.connect(ParallelConfig.of(options)))
         runner.start()
         runner.launch(plan)()
     finally:
@@ -58,8 +58,8 @@ def traffic(monkeypatch, folder, layout, plan):
 
 def plan_of(requests, start, count):
     pages = -(-(start + count) // PAGE)
-    joins = [
-        Join(row, bytes(4 * (start + count)), start + count, list(range(pages)), Sampling(), frozenset())
+    new_requests = [
+        NewRequest(row, bytes(4 * (start + count)), start + count, list(range(pages)), Sampling(), frozenset())
         for row in range(requests)
     ]
     decodes = requests * (count == 1)
@@ -70,7 +70,7 @@ def plan_of(requests, start, count):
         [pages - 1] * requests,
         decodes,
         requests * count,
-        joins,
+        new_requests,
     )
 
 

@@ -20,12 +20,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
 from headrace import device
+from headrace.backends.triton.launch import compile_only
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
-from headrace.layout import Layout
 from headrace.messages import Request
-from headrace.ops.kernels.launch import compile_only
-from headrace.parallel import Grid
+from headrace.parallel import Mesh
+from headrace.parallel_config import ParallelConfig
 from headrace.runner import Runner
 from headrace.scheduler import Scheduler
 
@@ -66,7 +66,7 @@ def resources(kernel):
 
 def serve_odd_sizes(runner):
     """Steps of sizes that start-up never saw, run eagerly."""
-    limits = {"max_seqs": runner.max_seqs, "max_tokens": runner.max_tokens, "context_ranks": runner.grid.context.size}
+    limits = {"max_seqs": runner.max_seqs, "max_tokens": runner.max_tokens, "context_ranks": runner.mesh.context.size}
     scheduler = Scheduler(num_pages=4096, page_size=64, **limits)
     device.download = lambda tensors, _: None
     for index, lengths in enumerate([[1], [37], [700], [3000], [3, 1, 1100], [20_001], [5] * 37, [1] * 7]):
@@ -95,12 +95,12 @@ def main(shape, *settings):
     triton.knobs.runtime.jit_post_compile_hook = record
     declared = options.pop("quantization_config", None)
     checkpoint = Checkpoint(EngineConfig.from_options(model=shape, **options))
-    layout = Layout.of(checkpoint.options)
+    layout = ParallelConfig.of(checkpoint.options)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
     # Every kind of layer appears among the first two, and their strides differ only in value.
     checkpoint.config.num_hidden_layers = 2
     checkpoint.config.quantization_config = declared
-    runner = Runner(checkpoint, Grid.connect(layout))
+    runner = Runner(checkpoint, Mesh.connect(layout))
     runner.compile()
     at_start = set(kernels)
     serve_odd_sizes(runner)

@@ -34,7 +34,7 @@ def hit(llm, model, prompt):
 
 
 def counter(llm, name):
-    return llm.engine.load.transfers[f"pool_{name}"]
+    return llm.engine.stats.transfers[f"pool_{name}"]
 
 
 def check_every_layout_hits_every_other(folder, model, pool, all_layouts, **options):

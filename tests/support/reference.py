@@ -63,5 +63,5 @@ def assert_idle(llm):
     if engine.transfers:
         engine.transfers.wait_for_jobs()
         engine.step()
-    assert engine.load.cache_usage == 0
+    assert engine.stats.cache_usage == 0
     assert llm.generate(random_prompts(3), greedy(2))[0].outputs[0].finish_reason == "length"

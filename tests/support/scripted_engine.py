@@ -12,7 +12,7 @@ import time
 
 from headrace import cli
 from headrace.engine.process import run_engine
-from headrace.messages import Load, TokenLogprobs, Update
+from headrace.messages import SchedulerStats, TokenLogprobs, Update
 from headrace.server import lifecycle
 
 
@@ -35,8 +35,8 @@ class ScriptedEngine:
         return bool(self._running)
 
     @property
-    def load(self):
-        return Load(running=len(self._running))
+    def stats(self):
+        return SchedulerStats(running=len(self._running))
 
     def describe(self):
         return "a scripted engine"

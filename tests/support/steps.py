@@ -6,7 +6,8 @@ from array import array
 import torch
 
 from headrace import ops
-from headrace.messages import Join, Plan, Sampling
+from headrace.backends.triton.backend import KERNELS
+from headrace.messages import NewRequest, Plan, Sampling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Triton's interpreter gets bf16 wrong.
@@ -39,14 +40,14 @@ class Batch:
         self.num_pages = first_page + sum(sizes) + 2
         free = rng.sample(range(first_page, self.num_pages), sum(sizes))
         self.pages = [[free.pop() for _ in range(size)] for size in sizes]
-        self.rows = ops.Rows(len(requests) + 3, max(self.lengths) + 8, page_size, vocab, device)
+        self.rows = ops.RequestTable(len(requests) + 3, max(self.lengths) + 8, page_size, vocab, device)
         row_ids = rng.sample(range(len(requests) + 3), len(requests))
         self.tokens = [rng.choices(range(vocab), k=length) for length in self.lengths]
         for index, (row, tokens, pages) in enumerate(zip(row_ids, self.tokens, self.pages)):
             sampling = samplings[index] if samplings else Sampling()
             # The last page reaches the row with the step, as it does when a sequence grows.
             self.rows.join(
-                Join(row, array("i", tokens).tobytes(), len(tokens) // 2, pages[:-1], sampling, frozenset({2}))
+                NewRequest(row, array("i", tokens).tobytes(), len(tokens) // 2, pages[:-1], sampling, frozenset({2}))
             )
         decodes = counts.count(1)
         self.plan = Plan(row_ids, starts, counts, [pages[-1] for pages in self.pages], decodes, sum(counts))
@@ -55,15 +56,15 @@ class Batch:
         ops.pack_batch(self.plan, self.buffer)
 
     def step(self):
-        return ops.build_step.definition(self.rows, self.buffer, self.shape, self.plan)
+        return ops.build_step.reference(self.rows, self.buffer, self.shape, self.plan)
 
     def kernel_step(self, padded=False):
         """Padded, it is what a graph sees: larger bounds, and no plan."""
         tokens, decodes, prompts = self.shape
         if not padded:
-            return ops.build_step.kernel(self.rows, self.buffer, self.shape, self.plan)
+            return KERNELS["build_step"](self.rows, self.buffer, self.shape, self.plan)
         shape = ops.StepShape(tokens + 3, decodes + 3, prompts and prompts + 2)
-        return ops.build_step.kernel(self.rows, self.buffer, shape, Plan())
+        return KERNELS["build_step"](self.rows, self.buffer, shape, Plan())
 
     def cache(self, heads, width, dtype):
         """The middle layer of three: random where tokens are cached, and NaN everywhere else."""

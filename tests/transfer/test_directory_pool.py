@@ -176,7 +176,7 @@ def test_a_read_that_returns_after_its_deadline_touches_no_page(filled, monkeypa
 
 def test_a_load_slower_than_computing_is_cut_short(filled, monkeypatch):
     (folder, model, pool), get = filled, DirectoryStore.get
-    monkeypatch.setattr("headrace.transfer.lane._BATCH_UNITS", 2)
+    monkeypatch.setattr("headrace.transfer.copy_queue._BATCH_UNITS", 2)
     monkeypatch.setattr(DirectoryStore, "get", lambda *args: time.sleep(0.4) or get(*args))
     with start(
         folder, pool, kv_pool_timeout=1, max_num_batched_tokens=512, max_model_len=512, num_gpu_blocks_override=200
@@ -192,7 +192,7 @@ def test_pages_stay_pinned_while_a_slow_save_reads_them(tiny, tmp_path, monkeypa
         patch.setattr(DirectoryStore, "holds", lambda *args: time.sleep(0.05) or holds(*args))
         with start(folder, tmp_path) as llm:
             assert_matches(model, llm.generate(prompts, greedy(20, logprobs=1)))
-            assert llm.engine.load.preemptions > 0
+            assert llm.engine.stats.preemptions > 0
     with start(folder, tmp_path) as llm:
         assert sum(hit(llm, model, prompt) for prompt in prompts) >= 39
 

@@ -42,7 +42,7 @@ class Handoff:
         return request
 
     def counter(self, name):
-        return self.decode.load.transfers[name]
+        return self.decode.stats.transfers[name]
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def handoff(tiny, tmp_path):
     with engine("kv_producer", **pool) as prefill, engine("kv_consumer", kv_handoff_timeout=3, **pool) as decode:
         yield Handoff(folder, prefill, decode)
         for each in (prefill, decode):
-            wait_until(lambda each=each: each.step() or not each.load.cache_usage)
+            wait_until(lambda each=each: each.step() or not each.stats.cache_usage)
 
 
 def test_a_lease_that_ends_during_the_read_is_not_decoded_from(handoff, monkeypatch):
@@ -66,7 +66,7 @@ def test_a_lease_that_ends_during_the_read_is_not_decoded_from(handoff, monkeypa
     def read_after_the_pages_are_reused(*args):
         decode = handoff.decode.transfers
         decode._loop.call_soon_threadsafe(lambda: [lessee._line.close() for lessee in lessees])
-        wait_until(lambda: handoff.prefill.step() or not handoff.prefill.load.cache_usage)
+        wait_until(lambda: handoff.prefill.step() or not handoff.prefill.stats.cache_usage)
         run(handoff.prefill, handoff.request(1))
         read(*args)
 
@@ -97,7 +97,7 @@ def test_an_abort_keeps_the_pages_until_no_write_can_reach_them(handoff, monkeyp
     decode.add(handoff.held(0))
     wait_until(lambda: decode.step() or reading.is_set())
     decode.abort(0)
-    assert decode.load.cache_usage == 0.8
+    assert decode.stats.cache_usage == 0.8
     other = handoff.request(1)
     assert run(decode, other) == handoff.expected  # It gets those pages once the pull has timed out.
     resume.set()

@@ -12,8 +12,9 @@ from headrace.engine.grammars import Grammars
 from headrace.engine.rank_group import RankGroup
 from headrace.engine.ranks import LocalRank, Ranks, Wait
 from headrace.engine.wakeup import Wakeup
-from headrace.layout import Layout
-from headrace.messages import Load, Plan, Request, Update
+from headrace.errors import UserError
+from headrace.messages import Plan, Request, SchedulerStats, Update
+from headrace.parallel_config import ParallelConfig
 from headrace.scheduler import Replicas, Scheduler
 from headrace.transfer.coordinator import Coordinator
 from headrace.transfer.fingerprint import Fingerprint
@@ -27,7 +28,7 @@ _TIMED_TOKENS = 256  # A step this large shows what computing a prompt costs.
 class Engine:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, options = checkpoint, checkpoint.options
-        self.layout = Layout.of(options)
+        self.layout = ParallelConfig.of(options)
         self.layout.check(checkpoint.config, options.nnodes)
         if self.layout.world_size > 1 and options.load_format != "dummy":
             checkpoint.weight_files()  # One download, before the ranks each look for the files.
@@ -47,7 +48,7 @@ class Engine:
                 resources.callback(self.transfers.close)
             self._resources = resources.pop_all()
         # A CPU has finished a step when its launch returns, so running ahead would only delay the result.
-        self.max_in_flight = 1 if capacity.on_cpu else 2
+        self.max_in_flight = capacity.steps_in_flight
         self._in_flight: deque[tuple[Wait, int, float]] = deque()  # with its tokens, and when it was launched
         self._completed_at = 0.0
         self.replicas = self._new_replicas()
@@ -62,8 +63,8 @@ class Engine:
         return self.replicas.has_work or bool(self._grammars.compiling)
 
     @property
-    def load(self) -> Load:
-        load = self.replicas.load
+    def stats(self) -> SchedulerStats:
+        load = self.replicas.stats
         load.waiting += len(self._grammars.compiling)
         if self.transfers:
             load.transfers = dict(self.transfers.counters)
@@ -140,7 +141,7 @@ class Engine:
                 "gpu_memory_utilization and num_gpu_blocks_override set its size"
             )
             if options.max_model_len:
-                raise ValueError(f"max_model_len is too large: {problem}")
+                raise UserError(f"max_model_len is too large: {problem}")
             logger.warning("The context limit is %d: %s", tokens, problem)
         return min(tokens, wanted)
 

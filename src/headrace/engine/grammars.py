@@ -12,6 +12,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from headrace.checkpoint import Checkpoint
+from headrace.errors import UserError
 from headrace.messages import Grammar, Masks, Request, Update
 
 MAX_FILLER_RUN = 32  # JSON allows whitespace and digits for ever, and a model can get stuck on them.
@@ -25,7 +26,7 @@ class Vocabulary:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         if checkpoint.tokenizer is None or not checkpoint.eos_token_ids:
-            raise ValueError("structured output needs a tokenizer and an EOS token")
+            raise UserError("structured output needs a tokenizer and an EOS token")
         self.size, self.eos_ids = checkpoint.config.vocab_size, sorted(checkpoint.eos_token_ids)
         self.tokenizer = LLTokenizer(checkpoint.tokenizer.backend_tokenizer.to_str(), self.size, self.eos_ids)
         self.words = -(-self.size // 32)

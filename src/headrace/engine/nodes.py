@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from headrace.config import EngineConfig
 from headrace.engine.children import Child
-from headrace.layout import Layout
+from headrace.errors import UserError
+from headrace.parallel_config import ParallelConfig
 from headrace.wire import Channel
 
 MEETING_S = 600  # how long the machines wait for each other to be started
@@ -27,12 +28,12 @@ class End(Struct, tag=True):
 
 
 def ranks_of(node: int, options: EngineConfig) -> range:
-    count = Layout.of(options).world_size // options.nnodes
+    count = ParallelConfig.of(options).world_size // options.nnodes
     return range(node * count, (node + 1) * count)
 
 
 def _group_name(options: EngineConfig) -> str:
-    return f"{Layout.of(options)} on {options.nnodes} machines"
+    return f"{ParallelConfig.of(options)} on {options.nnodes} machines"
 
 
 def await_nodes(
@@ -44,12 +45,12 @@ def await_nodes(
     try:
         listener = socket.create_server((options.master_addr, options.master_port))
     except OSError as error:
-        raise ValueError(f"cannot listen on master_addr and master_port: {error}") from error
+        raise UserError(f"cannot listen on master_addr and master_port: {error}") from error
     with listener:
         listener.settimeout(1)
         while expected and not abandoned():
             if time.monotonic() > deadline:
-                raise ValueError(f"machines {sorted({node for node, _ in expected})} did not join within {MEETING_S} s")
+                raise UserError(f"machines {sorted({node for node, _ in expected})} did not join within {MEETING_S} s")
             with suppress(OSError, ValueError), ExitStack() as stranger:
                 connection = stranger.enter_context(listener.accept()[0])
                 connection.settimeout(2)
@@ -90,7 +91,7 @@ def _connect(options: EngineConfig, rank: int | None) -> socket.socket:
             break
         except OSError as error:
             if time.monotonic() > deadline or isinstance(error, socket.gaierror):
-                raise ValueError(f"cannot reach machine 0 at master_addr and master_port: {error}") from error
+                raise UserError(f"cannot reach machine 0 at master_addr and master_port: {error}") from error
             time.sleep(0.5)
     _tune(connection, options.rank_timeout)
     Channel(connection, End).send(Hello(_group_name(options), options.node_rank, rank))

@@ -13,7 +13,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine.core import Engine
 from headrace.engine.grammars import vocabulary_of
-from headrace.messages import Load, Request, Source, Update
+from headrace.messages import Request, SchedulerStats, Source, Update
 from headrace.wire import Channel
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Report(Struct, tag=True):
     """Follows `Ready`, every step, and every batch of commands."""
 
     updates: list[Update]
-    load: Load
+    load: SchedulerStats
 
 
 class Failure(Struct, tag=True):
@@ -87,7 +87,7 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
 
 def _serve(engine: Engine, channel: Channel, connection: socket.socket) -> None:
     while True:
-        channel.send(Report(engine.step(), engine.load))
+        channel.send(Report(engine.step(), engine.stats))
         if not engine.has_work:
             engine.idle(connection)
         for command in channel.receive(wait=False):

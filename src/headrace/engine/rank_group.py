@@ -19,8 +19,8 @@ from headrace.engine import rank_process as protocol
 from headrace.engine.children import Child
 from headrace.engine.nodes import RANK_TARGET, End, await_nodes, ranks_of
 from headrace.engine.ranks import LaunchSampling, Wait
-from headrace.layout import Layout
 from headrace.messages import Capacity, Masks, Plan, StepResult
+from headrace.parallel_config import ParallelConfig
 from headrace.transfer.jobs import Job, JobResult
 from headrace.wire import Channel, pack
 
@@ -34,7 +34,7 @@ class _Supervisor(threading.Thread):
 
     def __init__(self, options: EngineConfig, on_end: Callable[[], None]) -> None:
         super().__init__(name="rank supervisor", daemon=True)
-        self._options, self._layout = options, Layout.of(options)
+        self._options, self._layout = options, ParallelConfig.of(options)
         self.connections: dict[int, socket.socket] = {}
         self.capacities: dict[int, Capacity] = {}
         self.results: dict[tuple[int, int], StepResult] = {}  # by step and replica
@@ -151,7 +151,7 @@ class _Supervisor(threading.Thread):
 
 class RankGroup:
     def __init__(self, options: EngineConfig, on_end: Callable[[], None]) -> None:
-        self._layout, self._step, self._job_numbers = Layout.of(options), 0, itertools.count()
+        self._layout, self._step, self._job_numbers = ParallelConfig.of(options), 0, itertools.count()
         self._sending = threading.Lock()
         self._supervisor = supervisor = _Supervisor(options, on_end)
         supervisor.start()
@@ -167,7 +167,7 @@ class RankGroup:
         self._step = step = self._step + 1
         # Replicas that hold each other's experts all take part, with an empty plan if they are idle.
         coupled = self._layout.expert_parallel and self._layout.dp > 1
-        peers = [plan.extent for plan in plans.values()] if coupled else []
+        peers = [plan.batch_size for plan in plans.values()] if coupled else []
         everyones = {replica: Plan() for replica in range(self._layout.dp) if coupled} | plans
         self._send(
             {r: pack(protocol.RunForward(step, plan, peers, bool(plan.masked))) for r, plan in everyones.items()}

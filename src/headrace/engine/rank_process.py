@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
-from headrace.messages import Capacity, Extent, Masks, Plan, StepResult
+from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.transfer.jobs import Job, JobResult
 from headrace.wire import Channel
 
@@ -33,7 +33,7 @@ class Begin(Struct, tag=True):
 class RunForward(Struct, tag=True):
     step: int
     plan: Plan
-    peers: list[Extent]
+    peers: list[BatchSize]
     masks_follow: bool
 
 
@@ -83,27 +83,29 @@ class _Rank:
         threading.Thread(target=self._beat, daemon=True).start()
         (begin,) = self._channel.receive(wait=True)
         from headrace.runner.group import start_rank
-        from headrace.transfer.mover import Mover
+        from headrace.transfer.connector_worker import ConnectorWorker
 
         checkpoint, options = Checkpoint(begin.options), begin.options
         own_address = None if self._connection.family == socket.AF_UNIX else self._connection.getsockname()[0]
         runner = start_rank(checkpoint, begin.rank, begin.rendezvous, own_address or options.master_addr)
         capacity = runner.start()
-        mover = Mover(checkpoint, runner, own_address or options.kv_host)
+        connector = ConnectorWorker(checkpoint, runner, own_address or options.kv_host)
         self._send(Started(capacity))
         gc.freeze()
         waiter = ThreadPoolExecutor(1)  # It waits for step n while this thread launches step n+1.
         while True:
             for command in self._channel.receive(wait=True):
                 if isinstance(command, RunJob):
-                    mover.submit(command.job).add_done_callback(partial(self.guard, self._report_job, command.number))
+                    connector.submit(command.job).add_done_callback(
+                        partial(self.guard, self._report_job, command.number)
+                    )
                     continue
                 if isinstance(command, RunForward):
                     forward, sample = command, runner.launch_forward(command.plan, command.peers)
                     if command.masks_follow:
                         continue
                 wait = sample(command.masks if isinstance(command, RunSampling) else None)
-                if forward.plan.rows and runner.grid.replica.rank == 0:
+                if forward.plan.rows and runner.mesh.replica.rank == 0:
                     waiter.submit(self.guard, self._report, forward.step, wait)
 
     def guard(self, work: Callable[..., None], *args: object) -> None:

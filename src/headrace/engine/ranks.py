@@ -30,11 +30,11 @@ class Ranks(Protocol):
 class LocalRank:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from headrace.runner import Runner  # Importing PyTorch takes a second; `--help` should not wait.
-        from headrace.transfer.mover import Mover
+        from headrace.transfer.connector_worker import ConnectorWorker
 
         self.runner = Runner(checkpoint)
         self.capacity = self.runner.start()
-        self._mover = Mover(checkpoint, self.runner, checkpoint.options.kv_host)
+        self._connector = ConnectorWorker(checkpoint, self.runner, checkpoint.options.kv_host)
 
     def launch_forward(self, plans: dict[int, Plan]) -> LaunchSampling:
         sample = self.runner.launch_forward(plans[0])
@@ -46,12 +46,12 @@ class LocalRank:
         return launch_sampling
 
     def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
-        return [self._mover.submit(job)]
+        return [self._connector.submit(job)]
 
     def check(self) -> None:
         """Its failures are raised where they happen."""
 
     def close(self) -> None:
-        self._mover.close()
-        del self._mover
+        self._connector.close()
+        del self._connector
         self.runner.close()

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from headrace.errors import UserError
+
 Message = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -26,14 +28,14 @@ def render_chat(
 ) -> str:
     """`escape` is applied to what users and tools have written."""
     if not isinstance(messages, list | tuple) or not messages:
-        raise ValueError("messages must be a list with at least one message")
+        raise UserError("messages must be a list with at least one message")
     if not (chat_template or tokenizer.chat_template):
-        raise ValueError("this model has no chat template; supply one, or send a plain prompt")
+        raise UserError("this model has no chat template; supply one, or send a plain prompt")
     extra = chat_template_kwargs or {}
     if extra:
         own = *inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.special_tokens_map
         if reserved := extra.keys() & _RENDERERS_NAMES.union(own):
-            raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
+            raise UserError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
     # transformers keeps the byte order mark of a template saved on Windows.
     template = tokenizer.get_chat_template(chat_template, tools).removeprefix("\ufeff")
     conversation = []
@@ -41,7 +43,7 @@ def render_chat(
         try:
             conversation.append(_for_template(message, template, escape))
         except ValueError as error:
-            raise ValueError(f"messages[{index}] {error}") from None
+            raise UserError(f"messages[{index}] {error}") from None
     try:
         return tokenizer.apply_chat_template(
             conversation,
@@ -53,16 +55,16 @@ def render_chat(
             **extra,
         )
     except Exception as error:  # A template is a program, and can raise anything.
-        raise ValueError(f"the chat template failed: {error}") from error
+        raise UserError(f"the chat template failed: {error}") from error
 
 
 def _for_template(message: Message, template: str, escape: Callable[[str], str]) -> Message:
     if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-        raise ValueError("must be an object with a role")
+        raise UserError("must be an object with a role")
     # Most templates skip a role that they do not know, and its message with it.
     if role not in _ROLES and f'"{role}"' not in template and f"'{role}'" not in template:
         if role != "developer":
-            raise ValueError(f"has the role {role!r}; this model knows {', '.join(_ROLES)}")
+            raise UserError(f"has the role {role!r}; this model knows {', '.join(_ROLES)}")
         role = "system"
     content = _plain_text("" if role == "assistant" and message.get("content") is None else message.get("content"))
     # Templates ask whether a key is there, and clients send back the nulls of an earlier response.
@@ -74,7 +76,7 @@ def _for_template(message: Message, template: str, escape: Callable[[str], str])
         try:
             plain["tool_calls"] = [_with_parsed_arguments(call, template) for call in plain["tool_calls"]]
         except (TypeError, KeyError, AttributeError, ValueError, RecursionError) as error:
-            raise ValueError(f"needs tool_calls that each have a function with JSON arguments: {error!r}") from None
+            raise UserError(f"needs tool_calls that each have a function with JSON arguments: {error!r}") from None
     return plain
 
 
@@ -83,10 +85,10 @@ def _plain_text(content: Any) -> str:
         for part in content:
             if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
                 kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                raise ValueError(f"has a {kind!r} part without text; only text is supported")
+                raise UserError(f"has a {kind!r} part without text; only text is supported")
         return "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise ValueError("needs content: a string or a list of text parts")
+        raise UserError("needs content: a string or a list of text parts")
     return content
 
 

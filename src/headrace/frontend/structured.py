@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine.grammars import new_matcher
+from headrace.errors import UserError
 from headrace.messages import Grammar
 from headrace.sampling_params import StructuredOutputsParams
 
@@ -31,11 +32,11 @@ def grammar_of(params: StructuredOutputsParams) -> Grammar:
             return Grammar(lark(any_to_lark(params.grammar)))
         if params.choice is not None:
             if not params.choice:
-                raise ValueError("choice is empty")
+                raise UserError("choice is empty")
             return Grammar(lark("start: CHOICE", "CHOICE: " + " | ".join(map(literal, params.choice))))
         return Grammar(lark(f"start: %json {schema_text(schema_of(params))}"), is_json=True)
     except Exception as error:  # The GBNF reader raises plain Exception.
-        raise ValueError(f"the structured output is not valid: {error}") from None
+        raise UserError(f"the structured output is not valid: {error}") from None
 
 
 def schema_of(params: StructuredOutputsParams) -> Any:
@@ -46,7 +47,7 @@ def schema_of(params: StructuredOutputsParams) -> Any:
 
 def schema_text(schema: Any) -> str:
     if not isinstance(schema, dict):
-        raise ValueError("a JSON schema must be an object")
+        raise UserError("a JSON schema must be an object")
     # A schema's own options could tell llguidance to skip the keywords that it cannot enforce.
     return json.dumps(schema | {"x-guidance": {"lenient": False}})
 
@@ -64,7 +65,7 @@ def checked_grammar(checkpoint: Checkpoint, grammar: Grammar) -> Grammar:
     """Compiles it, which can take a second but does not hold the GIL."""
     _check_size("schema or list of choices", len(grammar.definition), MAX_DEFINITION_CHARACTERS)
     if problem := _problem(checkpoint, grammar.definition):
-        raise ValueError(f"the schema or grammar cannot be enforced: {problem}")
+        raise UserError(f"the schema or grammar cannot be enforced: {problem}")
     return grammar
 
 
@@ -77,4 +78,4 @@ def _problem(checkpoint: Checkpoint, definition: str) -> str:
 
 def _check_size(name: str, size: int, limit: int, unit: str = "characters") -> None:
     if size > limit:
-        raise ValueError(f"the {name} has {size} {unit}; the limit is {limit}")
+        raise UserError(f"the {name} has {size} {unit}; the limit is {limit}")

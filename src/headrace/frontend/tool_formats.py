@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from headrace.errors import UserError
+
 
 class Untyped(str):
     """An argument written without quotes: only the tool's schema says whether 007 is text."""
@@ -36,7 +38,7 @@ class ToolFormat:
 def _arguments(value: Any) -> dict[str, Any]:
     value = load_json(value.strip() or "{}") if isinstance(value, str) else value
     if not isinstance(value, dict | None):
-        raise ValueError("arguments must be an object")
+        raise UserError("arguments must be an object")
     return value or {}
 
 
@@ -44,9 +46,9 @@ def _read_json(body: str) -> list[RawCall]:
     value = load_json(body)
     calls = value if isinstance(value, list) else [value]
     if not calls or not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
-        raise ValueError("a call needs a name")
+        raise UserError("a call needs a name")
     if any(len(call) > 1 and not call.keys() & {"arguments", "parameters"} for call in calls):
-        raise ValueError("this is some other object that has a name")
+        raise UserError("this is some other object that has a name")
     return [(call["name"], _arguments(call.get("arguments", call.get("parameters")))) for call in calls]
 
 
@@ -57,7 +59,7 @@ def _reader(head: str, argument: str = "(?!)", end: str = "") -> Callable[[str],
     def read(body: str) -> list[RawCall]:
         body, arguments = body.rstrip().removesuffix(end), {}
         if not (found := match_head(body)):
-            raise ValueError("a call needs a name")
+            raise UserError("a call needs a name")
         name, at = found["name"], found.end()
         while found := match_argument(body, at):
             is_text = found.groupdict().get("is_text") == "true"

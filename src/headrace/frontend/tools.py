@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from headrace.errors import UserError
 from headrace.frontend.structured import lark, literal, schema_text
 from headrace.frontend.tool_formats import ToolFormat, Untyped, load_json
 from headrace.messages import Grammar
@@ -22,7 +23,7 @@ class ToolCall(NamedTuple):
 class Tools:
     def __init__(self, tools: list[dict[str, Any]], tool_format: ToolFormat) -> None:
         if len(tools) > MAX_TOOLS:
-            raise ValueError(f"there are {len(tools)} tools; the limit is {MAX_TOOLS}")
+            raise UserError(f"there are {len(tools)} tools; the limit is {MAX_TOOLS}")
         self.format, self.any_strict = tool_format, False
         self.schemas: dict[str, dict[str, Any]] = {}
         self._types: dict[str, dict[str, set[str]]] = {}
@@ -30,7 +31,7 @@ class Tools:
             try:
                 self._add(tool)
             except ValueError as error:
-                raise ValueError(f"tools[{index}]: {error}") from None
+                raise UserError(f"tools[{index}]: {error}") from None
 
     def read(self, body: str) -> list[ToolCall]:
         """The calls in the text between a format's markers; none if it is not well formed."""
@@ -77,13 +78,13 @@ class Tools:
     def _add(self, tool: dict[str, Any]) -> None:
         function = tool.get("function")
         if tool.get("type", "function") != "function" or not isinstance(function, dict):
-            raise ValueError('a tool must be {"type": "function", "function": {...}}')
+            raise UserError('a tool must be {"type": "function", "function": {...}}')
         name, schema = function.get("name"), function.get("parameters") or _NO_ARGUMENTS
         if not isinstance(name, str) or not re.fullmatch(r"[\w.:/-]{1,256}", name) or name in self.schemas:
-            raise ValueError("a function needs a name of its own, in letters, digits and _.:/-")
+            raise UserError("a function needs a name of its own, in letters, digits and _.:/-")
         properties = schema.get("properties", {}) if isinstance(schema, dict) else None
         if not isinstance(properties, dict) or schema.get("type", "object") != "object":
-            raise ValueError("parameters must be the JSON schema of an object")
+            raise UserError("parameters must be the JSON schema of an object")
         self.schemas[name] = schema | {"type": "object"}
         known: dict[str, set[str]] = {}
         self._types[name] = {key: _declared_types(value, schema, known) for key, value in properties.items()}
@@ -101,13 +102,13 @@ def _declared_types(schema: Any, root: dict[str, Any], known: dict[str, set[str]
     if isinstance(schema, bool):
         return set()
     if not isinstance(schema, dict):
-        raise ValueError(f"a schema must be an object, not {type(schema).__name__}")
+        raise UserError(f"a schema must be an object, not {type(schema).__name__}")
     named, options = schema.get("type", []), [schema.get(key, []) for key in ("enum", "anyOf", "oneOf", "allOf")]
     named = named if isinstance(named, list) else [named]
     if unknown := [name for name in named if name not in _TYPES]:
-        raise ValueError(f"{unknown[0]!r} is not a JSON type")
+        raise UserError(f"{unknown[0]!r} is not a JSON type")
     if not all(isinstance(each, list) for each in options):
-        raise ValueError("enum, anyOf, oneOf and allOf must be lists")
+        raise UserError("enum, anyOf, oneOf and allOf must be lists")
     types = {*named, *map(_type_of, options[0])}
     types.update(*(_declared_types(each, root, known) for group in options[1:] for each in group))
     if isinstance(reference := schema.get("$ref"), str):

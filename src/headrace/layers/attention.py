@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from headrace import ops, parallel
+from headrace.errors import UserError
 from headrace.layers.projection import Projection
-from headrace.layers.stream import Stream
+from headrace.layers.residual import Residual
 from headrace.layers.weights import Dim, Weights
 
 
@@ -25,8 +26,8 @@ class Attention:
         hidden, heads, kv_heads = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
         width = rope.shape[1]
         if heads % kv_heads:
-            raise ValueError(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})")
-        q, kv = (weights.grid.tp.share(count) for count in (heads, kv_heads))
+            raise UserError(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})")
+        q, kv = (weights.mesh.tp.shard(count) for count in (heads, kv_heads))
         outputs: dict[str, Dim] = {"q_proj": q.times(width), "k_proj": kv.times(width), "v_proj": kv.times(width)}
         self.qkv = Projection.load(weights, outputs, hidden, qkv_bias)
         self.out = Projection.load(weights, {"o_proj": hidden}, q.times(width), out_bias)
@@ -35,6 +36,6 @@ class Attention:
         self.cache = weights.cache_field(kv.size, width, width)
         self.cache_fields = [self.cache]
 
-    def __call__(self, stream: Stream, step: ops.Step) -> None:
+    def __call__(self, stream: Residual, step: ops.Step) -> None:
         qkv = ops.linear(stream.x, *self.qkv, norm=stream.norm)
         stream.add_projection(parallel.gqa_attention(qkv, self.cache.pages, self.spec, step), *self.out)

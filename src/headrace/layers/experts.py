@@ -6,44 +6,45 @@ import torch
 from torch import Tensor
 
 from headrace import ops, parallel
-from headrace.layers.stream import Stream
+from headrace.errors import UserError
+from headrace.layers.residual import Residual
 from headrace.layers.weights import Weights
 from headrace.ops import Matrix
-from headrace.parallel import Share
+from headrace.parallel import Shard
 
 # Reads one expert's gate, up and down matrices, given this rank's share of their inner width.
-Reader = Callable[[Weights, int, int, Share, Matrix, Matrix, Matrix], None]
+Reader = Callable[[Weights, int, int, Shard, Matrix, Matrix, Matrix], None]
 
 
-def _read_mlp(weights: Weights, width: Share, gate: Matrix, up: Matrix, down: Matrix) -> None:
+def _read_mlp(weights: Weights, width: Shard, gate: Matrix, up: Matrix, down: Matrix) -> None:
     weights.read_into(gate, "gate_proj.weight", width, len(down))
     weights.read_into(up, "up_proj.weight", width, len(down))
     weights.read_into(down, "down_proj.weight", len(down), width)
 
 
-def _within(width: Share, index: int, count: int) -> Share:
+def _within(width: Shard, index: int, count: int) -> Shard:
     """The same share of the `index`-th of `count` such widths, laid end to end."""
-    return Share(index * width.whole + width.start, index * width.whole + width.stop, count * width.whole)
+    return Shard(index * width.whole + width.start, index * width.whole + width.stop, count * width.whole)
 
 
 def read_separate(
-    weights: Weights, expert: int, experts: int, width: Share, gate: Matrix, up: Matrix, down: Matrix
+    weights: Weights, expert: int, experts: int, width: Shard, gate: Matrix, up: Matrix, down: Matrix
 ) -> None:
     """As DeepSeek, GLM and Qwen publish them."""
     _read_mlp(weights / "experts" / expert, width, gate, up, down)
 
 
 def read_stacked(
-    weights: Weights, expert: int, experts: int, width: Share, gate: Matrix, up: Matrix, down: Matrix
+    weights: Weights, expert: int, experts: int, width: Shard, gate: Matrix, up: Matrix, down: Matrix
 ) -> None:
     """As Granite publishes them."""
-    one, hidden = Share(expert, expert + 1, experts), len(down)
+    one, hidden = Shard(expert, expert + 1, experts), len(down)
     for half, out in enumerate((gate, up)):
         weights.read_into(out[None], "input_linear.weight", one, _within(width, half, 2), hidden)
     weights.read_into(down[None], "output_linear.weight", one, hidden, width)
 
 
-# For each reader, the tensor that shows whether a layer's experts are quantised: all of them must be, or none.
+# For each reader, the tensor that shows whether a layer's experts are quantized: all of them must be, or none.
 _FIRST_TENSOR: dict[Reader, str] = {read_separate: "experts.0.down_proj.weight", read_stacked: "output_linear.weight"}
 
 
@@ -53,17 +54,17 @@ class Experts:
     def __init__(
         self, weights: Weights, router: Tensor, width: int, gating: ops.Gating, read: Reader = read_separate
     ) -> None:
-        (experts, hidden), grid, groups = router.shape, weights.grid, gating.groups
+        (experts, hidden), mesh, groups = router.shape, weights.mesh, gating.groups
         if experts % groups or not 0 < gating.top_k <= experts // groups * gating.top_groups:
-            raise ValueError(
+            raise UserError(
                 f"num_experts_per_tok ({gating.top_k}) cannot be chosen from {gating.top_groups} of {groups} equal "
                 f"groups of the {experts} experts"
             )
-        self.router, self.gating, self._alone = router, gating, grid.tp.size == 1
-        self.exchange, local, inner = None, Share(0, experts, experts), grid.tp.share(width)
-        if grid.layout.expert_parallel and grid.world.size > 1:
-            self.exchange = parallel.ExpertExchange(grid, experts, gating.shared, weights.device)
-            local, inner = self.exchange.local, Share(0, width, width)
+        self.router, self.gating, self._alone = router, gating, mesh.tp.size == 1
+        self.exchange, local, inner = None, Shard(0, experts, experts), mesh.tp.shard(width)
+        if mesh.layout.expert_parallel and mesh.world.size > 1:
+            self.exchange = parallel.ExpertExchange(mesh, experts, gating.shared, weights.device)
+            local, inner = self.exchange.local, Shard(0, width, width)
         count, first = local.size + gating.shared, [_FIRST_TENSOR[read]]
         gate_up = weights.empty_matrix(first, count, 2 * inner.size, hidden)
         down = weights.empty_matrix(first, count, hidden, inner, period=width if gating.shared > 1 else 0)
@@ -73,9 +74,11 @@ class Experts:
                 read(weights, local.start + index, experts, inner, gate, up, out)
             else:  # The file holds the shared experts as one wide MLP, whose sum splits by inner unit.
                 _read_mlp(weights / "shared_experts", _within(inner, index - local.size, gating.shared), gate, up, out)
-        self.weights = ops.ExpertWeights(ops.pack_experts(gate_up), ops.pack_experts(down))
+        self.weights = ops.ExpertWeights(
+            weights.backend.pack_experts(gate_up, gated=True), weights.backend.pack_experts(down)
+        )
 
-    def __call__(self, stream: Stream, step: ops.Step) -> None:
+    def __call__(self, stream: Residual, step: ops.Step) -> None:
         x, norm = stream.x, stream.norm
         # For one token the norm is cheaper inside both products than as a launch of its own.
         if norm and (len(x) > 1 or self.exchange):

@@ -20,7 +20,7 @@ class Indexer:
     def projections(self, weights: Weights, config: Any) -> tuple[Tensor, ops.Matrix]:
         """The rows that apply to the layer's input, and those that apply to the query latent.
 
-        The first are never quantised: they are few, and published checkpoints leave `weights_proj` as it is.
+        The first are never quantized: they are few, and published checkpoints leave `weights_proj` as it is.
         """
         heads, hidden = config.index_n_heads, config.hidden_size
         key = self._reordered(weights.take("wk.weight", self._width, hidden))

@@ -9,8 +9,8 @@ from torch import Tensor
 from headrace import ops, parallel
 from headrace.layers.indexer import Indexer
 from headrace.layers.projection import Projection
+from headrace.layers.residual import Residual
 from headrace.layers.rope import to_half_split
-from headrace.layers.stream import Stream
 from headrace.layers.weights import Dim, Weights
 
 LATENT_EPS = 1e-6  # transformers' value, whatever rms_norm_eps says
@@ -25,7 +25,7 @@ class LatentAttention:
         self.indexer, self.top_k = indexer, top_k
         self.weights = _lay_out(weights, config, rope, interleaved, indexer)
         _, value, latent = self.weights.value_up.shape
-        values = weights.grid.tp.share(config.num_attention_heads).times(value)
+        values = weights.mesh.tp.shard(config.num_attention_heads).times(value)
         self.out = Projection.load(weights, {"o_proj": config.hidden_size}, values, config.attention_bias)
         self.scale = _softmax_scale(config)
         self.widths = latent, config.qk_nope_head_dim + value
@@ -33,7 +33,7 @@ class LatentAttention:
         self.cache = weights.cache_field(1, latent, rest=rope.shape[1])
         self.cache_fields = [self.cache, indexer.cache] if indexer else [self.cache]
 
-    def __call__(self, stream: Stream, step: ops.Step) -> None:
+    def __call__(self, stream: Residual, step: ops.Step) -> None:
         x, weights, cache = stream.x, self.weights, parallel.open_cache(self.cache.pages, step)
         absorbed = step.shared(ops.choose_absorbed, *self.widths, self.top_k)
         q = ops.mla_preprocess(x, stream.norm, weights, cache, step, absorbed.tokens)
@@ -57,7 +57,7 @@ def _softmax_scale(config: Any) -> float:
 
 
 def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, indexer: Indexer | None) -> ops.MlaWeights:
-    hidden, heads, q_rank = config.hidden_size, weights.grid.tp.share(config.num_attention_heads), config.q_lora_rank
+    hidden, heads, q_rank = config.hidden_size, weights.mesh.tp.shard(config.num_attention_heads), config.q_lora_rank
     latent, nope, rope_width = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
 
     def reordered(rows: Tensor, head_width: int) -> Tensor:
@@ -88,10 +88,10 @@ def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, ind
         0, (heads.size, -1)
     )
     return ops.MlaWeights(
-        down=ops.pack_weight(ops.join_rows(down, weights.dtype)),
+        down=weights.backend.pack_weight(ops.join_rows(down, weights.dtype)),
         down_bias=bias,
         q_norm=weights.norm("q_a_layernorm", q_rank, LATENT_EPS) if q_rank else None,
-        q_up=ops.pack_weight(ops.join_rows(up, weights.dtype)) if q_rank else None,
+        q_up=weights.backend.pack_weight(ops.join_rows(up, weights.dtype)) if q_rank else None,
         kv_norm=weights.norm("kv_a_layernorm", latent, LATENT_EPS),
         key_up=kv_up[:, :nope].mT.clone(memory_format=torch.contiguous_format),
         value_up=kv_up[:, nope:].clone(memory_format=torch.contiguous_format),

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from headrace.errors import UserError
+
 # The other types change their frequencies as a sequence grows, which would outdate cached keys.
 _TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -14,9 +16,9 @@ def rope_table(config: Any, max_len: int, device: torch.device) -> Tensor:
     """[positions, cos | sin] in fp32."""
     rope = config.rope_parameters
     if rope["rope_type"] not in _TYPES:
-        raise ValueError(f"the RoPE type {rope['rope_type']!r} is not supported; these are: {', '.join(_TYPES)}")
+        raise UserError(f"the RoPE type {rope['rope_type']!r} is not supported; these are: {', '.join(_TYPES)}")
     if rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
+        raise UserError("partial_rotary_factor is not supported")
     if rope["rope_type"] == "default":
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0

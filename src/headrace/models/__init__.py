@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.backends import Backend
 from headrace.checkpoint import Checkpoint
+from headrace.errors import UserError
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.models import deepseek, llama
@@ -15,7 +17,7 @@ from headrace.models.decoder import Decoder
 from headrace.models.mtp import MultiTokenPredictor
 from headrace.models.schemes import choose_scheme
 from headrace.models.sources import open_weights
-from headrace.parallel import Grid
+from headrace.parallel import Mesh
 from headrace.progress import progress_bar
 
 FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
@@ -33,30 +35,31 @@ FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
 }
 
 
-def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, max_len: int, grid: Grid) -> Decoder:
+def load_model(checkpoint: Checkpoint, backend: Backend, max_len: int, mesh: Mesh) -> Decoder:
     config = checkpoint.config
+    device = backend.device
     if config.hidden_act not in ("silu", "swish"):
-        raise ValueError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
+        raise UserError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
     window = getattr(config, "sliding_window", None)
     if (
         window
         and window < max_len
         and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     ):
-        raise ValueError(
+        raise UserError(
             f"sliding_window attention is not supported; with max_model_len={window} or less the window never slides"
         )
     speculation = checkpoint.options.speculative_config
     predicts = speculation is not None and speculation.method != "ngram"
     if predicts and not getattr(config, "kv_lora_rank", None):
-        raise ValueError("the method mtp needs a DeepSeek or GLM checkpoint with its prediction layer; try ngram")
+        raise UserError("the method mtp needs a DeepSeek or GLM checkpoint with its prediction layer; try ngram")
     rope, scheme = rope_table(config, max_len, device), choose_scheme(checkpoint)
     fp8_cache = checkpoint.options.kv_cache_dtype != "auto"
     with (
         open_weights(checkpoint, device) as source,
-        progress_bar("Loading", config.num_hidden_layers, grid.world.rank == 0) as advance,
+        progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance,
     ):
-        weights = Weights(source, dtype, device, grid, advance, scheme=scheme, fp8_cache=fp8_cache)
+        weights = Weights(source, backend, mesh, advance, scheme=scheme, fp8_cache=fp8_cache)
         decoder = FAMILIES[checkpoint.architecture](weights, config, rope)
         if predicts:
             decoder.predictor = MultiTokenPredictor(weights, config, decoder)

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from headrace import ops
-from headrace.layers.cache_field import CacheField
+from headrace.kv_cache.field import CacheField
 from headrace.layers.experts import Experts
-from headrace.layers.stream import Stream
+from headrace.layers.residual import Residual
 from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
 from headrace.parallel import PromptPieces
 
 
 class Sublayer(Protocol):
-    def __call__(self, stream: Stream, step: ops.Step) -> None:
+    def __call__(self, stream: Residual, step: ops.Step) -> None:
         """Read the stream, and add to it once."""
 
 
@@ -42,7 +42,7 @@ class Decoder:
         self.sublayers: list[Sublayer] = []
         self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
         self.cache_fields: list[CacheField] = []
-        self._tp, self.build_block = weights.grid.tp, build_block
+        self._tp, self.build_block = weights.mesh.tp, build_block
         self.predictor: Any = None  # a `MultiTokenPredictor`, if drafts need one
         for index in range(config.num_hidden_layers):
             block = weights / "model.layers" / index
@@ -69,7 +69,7 @@ class Decoder:
                 sublayer.serve_peers(self.multipliers.residual, peer_tokens)
 
     def _blocks(self, h: Tensor, step: ops.Step) -> Tensor:
-        stream = Stream(h, self.norms, self.multipliers.residual, self._tp)
+        stream = Residual(h, self.norms, self.multipliers.residual, self._tp)
         for sublayer in self.sublayers:
             sublayer(stream, step)
         return stream.residual

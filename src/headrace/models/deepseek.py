@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.errors import UserError
 from headrace.layers.experts import Experts
 from headrace.layers.indexer import Indexer
 from headrace.layers.latent_attention import LatentAttention
@@ -22,7 +23,7 @@ def build(
     mlp_types = getattr(config, "mlp_layer_types", None) or ["dense"] * dense + ["sparse"] * (layers - dense)
     indexer_types = getattr(config, "indexer_types", None) or ["full"] * layers
     if sparse and (indexer_types[0] != "full" or not config.q_lora_rank):
-        raise ValueError('sparse attention needs a q_lora_rank, and "full" as the first of indexer_types')
+        raise UserError('sparse attention needs a q_lora_rank, and "full" as the first of indexer_types')
 
     def block(weights: Weights, index: int) -> tuple[LatentAttention, Sublayer]:
         indexer, predicts = None, index == layers  # The multi-token-prediction layer follows the last.
@@ -41,7 +42,7 @@ def build(
         return attention, Experts(weights / "mlp", router, config.moe_intermediate_size, gating)
 
     if getattr(config, "mlp_bias", False):
-        raise ValueError("mlp_bias is not supported beside experts")
+        raise UserError("mlp_bias is not supported beside experts")
     return Decoder(weights, config, block)
 
 
@@ -50,14 +51,14 @@ def _v2_gating(config: Any) -> Gating:
         return Gating(config.num_experts_per_tok)
     if config.topk_method == "group_limited_greedy":
         return Gating(config.num_experts_per_tok, groups=config.n_group, top_groups=config.topk_group)
-    raise ValueError(f"topk_method {config.topk_method!r} is not supported for DeepSeek V2")
+    raise UserError(f"topk_method {config.topk_method!r} is not supported for DeepSeek V2")
 
 
 def _v3_gating(weights: Weights, config: Any) -> Gating:
     return Gating(
         config.num_experts_per_tok,
         sigmoid=True,
-        renormalise=bool(config.norm_topk_prob),
+        renormalize=bool(config.norm_topk_prob),
         bias=weights.take("e_score_correction_bias", config.n_routed_experts, dtype=torch.float32),
         groups=config.n_group or 1,
         top_groups=config.topk_group or 1,

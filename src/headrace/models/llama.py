@@ -20,14 +20,14 @@ def dense_mlp(weights: Weights, config: Any, index: int) -> Sublayer:
 def qwen_experts(weights: Weights, config: Any, index: int) -> Sublayer:
     if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
         return dense_mlp(weights, config, index)
-    gating = Gating(config.num_experts_per_tok, renormalise=config.norm_topk_prob)
+    gating = Gating(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
     router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
     return Experts(weights / "mlp", router, config.moe_intermediate_size, gating)
 
 
 def granite_experts(weights: Weights, config: Any, index: int) -> Sublayer:
     # A softmax over the chosen logits equals the whole softmax, renormalised over the chosen.
-    gating = Gating(config.num_experts_per_tok, renormalise=True)
+    gating = Gating(config.num_experts_per_tok, renormalize=True)
     router = weights.take("block_sparse_moe.router.layer.weight", config.num_local_experts, config.hidden_size)
     return Experts(weights / "block_sparse_moe", router, config.intermediate_size, gating, read_stacked)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.layers.experts import Experts
-from headrace.layers.stream import Stream
+from headrace.layers.residual import Residual
 from headrace.layers.weights import Weights
 from headrace.models.decoder import Decoder
 
@@ -16,9 +16,9 @@ class MultiTokenPredictor:
     """At position p it takes token p and the hidden state of p - 1, so its cache depends on no later token."""
 
     def __init__(self, weights: Weights, config: Any, decoder: Decoder) -> None:
-        index, hidden, self._decoder, self._tp = config.num_hidden_layers, config.hidden_size, decoder, weights.grid.tp
+        index, hidden, self._decoder, self._tp = config.num_hidden_layers, config.hidden_size, decoder, weights.mesh.tp
         block = weights / "model.layers" / index
-        self._projection = ops.pack_weight(block.take("eh_proj.weight", hidden, 2 * hidden))
+        self._projection = weights.backend.pack_weight(block.take("eh_proj.weight", hidden, 2 * hidden))
         names = "enorm", "hnorm", "input_layernorm", "post_attention_layernorm", "shared_head.norm"
         self._token_norm, self._hidden_norm, *self._norms = (
             block.norm(name, hidden, config.rms_norm_eps) for name in names
@@ -32,9 +32,9 @@ class MultiTokenPredictor:
         both = embedded * previous.any(1, keepdim=True), ops.rms_norm(previous, self._hidden_norm)
         return ops.linear(torch.cat(both, 1), self._projection)
 
-    def remember(self, inputs: Tensor, step: ops.Step) -> Stream:
+    def remember(self, inputs: Tensor, step: ops.Step) -> Residual:
         """Fills this layer's cache."""
-        self._attention(stream := Stream(inputs, self._norms, 1.0, self._tp), step)
+        self._attention(stream := Residual(inputs, self._norms, 1.0, self._tp), step)
         return stream
 
     def predict(self, inputs: Tensor, step: ops.Step) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from headrace import ops
 from headrace.checkpoint import Checkpoint
+from headrace.errors import UserError
 from headrace.layers.scheme import Scheme
 
 _Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, multiple_of=ops.NARROWEST_GROUP)]]
@@ -41,11 +42,11 @@ class _Group(Struct, frozen=True):
     def __post_init__(self) -> None:
         weights, inputs = self.weights, self.input_activations
         if weights.strategy != ("block" if weights.block_structure else "channel"):
-            raise ValueError(f"weights have the strategy {weights.strategy!r}, not 'channel' or 'block'")
+            raise UserError(f"weights have the strategy {weights.strategy!r}, not 'channel' or 'block'")
         if not inputs.dynamic:
-            raise ValueError("activation scales are static, not dynamic")
+            raise UserError("activation scales are static, not dynamic")
         if not (weights.symmetric and inputs.symmetric):
-            raise ValueError("values are asymmetric")
+            raise UserError("values are asymmetric")
 
 
 class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tensors"):
@@ -57,7 +58,7 @@ class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tenso
 
     def __post_init__(self) -> None:
         if len({group.weights for group in self.config_groups.values()}) != 1:
-            raise ValueError("config_groups must all quantise their weights alike")
+            raise UserError("config_groups must all quantize their weights alike")
 
     def scheme(self) -> Scheme:
         (weights,) = {group.weights for group in self.config_groups.values()}
@@ -70,15 +71,15 @@ def choose_scheme(checkpoint: Checkpoint) -> Scheme | None:
     declared: Any = getattr(checkpoint.config, "quantization_config", None)
     if not declared:
         if asked not in (None, "fp8"):
-            raise ValueError(f"quantization={asked} needs a checkpoint in that format; only fp8 is applied at load")
+            raise UserError(f"quantization={asked} needs a checkpoint in that format; only fp8 is applied at load")
         return Scheme(ops.FP8, head=True) if asked else None
     try:
         scheme = msgspec.convert(declared, _BlockFp8 | _CompressedTensors).scheme()
     except msgspec.ValidationError as error:
-        raise ValueError(
+        raise UserError(
             f"the quantization_config of {options.model} is not supported: {error}. Headrace loads block-scaled fp8, "
             "and compressed-tensors FP8 and W8A8 int8 with dynamic activations"
         ) from None
     if asked not in (None, declared["quant_method"]):
-        raise ValueError(f"quantization={asked}, but {options.model} is quantised as {declared['quant_method']}")
+        raise UserError(f"quantization={asked}, but {options.model} is quantized as {declared['quant_method']}")
     return scheme._replace(suffix=None) if options.load_format == "dummy" else scheme

@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.checkpoint import Checkpoint
+from headrace.errors import UserError
 from headrace.layers.weights import WeightSource
-from headrace.parallel import Share
+from headrace.parallel import Shard
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e8m0fnu)
 
@@ -23,20 +24,20 @@ class FileWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read_into(self, name: str, shares: Sequence[Share], out: Tensor) -> None:
+    def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
         if name not in self._files:
-            raise ValueError(f"the checkpoint lacks the tensor {name}")
-        stored, shape = self._files[name].get_slice(name), [share.whole for share in shares]
+            raise UserError(f"the checkpoint lacks the tensor {name}")
+        stored, shape = self._files[name].get_slice(name), [shard.whole for shard in shards]
         if stored.get_shape() != shape:
-            raise ValueError(f"the tensor {name} has shape {stored.get_shape()}; config.json implies {shape}")
+            raise UserError(f"the tensor {name} has shape {stored.get_shape()}; config.json implies {shape}")
         if not out.numel():
             return
-        tensor = stored[tuple(slice(share.start, share.stop) for share in shares)]
+        tensor = stored[tuple(slice(shard.start, shard.stop) for shard in shards)]
         if out.dtype not in _FLOAT_TYPES and tensor.dtype != out.dtype:
-            raise ValueError(f"the tensor {name} is {tensor.dtype}; quantization_config implies {out.dtype}")
+            raise UserError(f"the tensor {name} is {tensor.dtype}; quantization_config implies {out.dtype}")
         if out.dtype in _FLOAT_TYPES and tensor.dtype not in _FLOAT_TYPES:
-            raise ValueError(
-                f"the tensor {name} is quantised ({tensor.dtype}), but the checkpoint lacks a quantization_config, "
+            raise UserError(
+                f"the tensor {name} is quantized ({tensor.dtype}), but the checkpoint lacks a quantization_config, "
                 f"or the scales {name}_scale_inv or {name}_scale"
             )
         out.copy_(tensor)
@@ -51,10 +52,12 @@ class DummyWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def read_into(self, name: str, shares: Sequence[Share], out: Tensor) -> None:
+    def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
         if out.ndim > 1:
             if self._generator:  # Ranks that hold the same part of a tensor must draw the same values.
-                self._generator.manual_seed(zlib.crc32(f"{self._seed} {name} {shares}".encode()))
+                # A pool's keys stand for the weights that this text draws, so it must not change.
+                parts = ", ".join(f"Share(start={start}, stop={stop}, whole={whole})" for start, stop, whole in shards)
+                self._generator.manual_seed(zlib.crc32(f"{self._seed} {name} [{parts}]".encode()))
             out.normal_(0, 0.02, generator=self._generator)
         else:
             out.fill_(0 if name.endswith("bias") else 1)
@@ -71,6 +74,6 @@ def open_weights(checkpoint: Checkpoint, device: torch.device) -> Iterator[Weigh
             try:
                 file = stack.enter_context(safe_open(path, "pt"))
             except (SafetensorError, OSError) as error:
-                raise ValueError(f"{path} is cut short or is not a safetensors file: {error}") from error
+                raise UserError(f"{path} is cut short or is not a safetensors file: {error}") from error
             files |= {name: file for name in file.keys() if indexed is None or name in indexed}  # noqa: SIM118
         yield FileWeights(files)

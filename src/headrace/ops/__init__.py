@@ -2,30 +2,31 @@
 
 from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_write
 from headrace.ops.cache_rows import fp8_row_bytes
-from headrace.ops.dispatch import kernels_in_use, using_kernels
+from headrace.ops.dispatch import NO_KERNELS, KernelTable, using_kernels
 from headrace.ops.drafts import accept_drafts, propose_ngrams, rebase_entries
-from headrace.ops.experts import ExpertWeights, pack_experts, run_experts
+from headrace.ops.experts import ExpertWeights, run_experts
 from headrace.ops.indexer import IndexerSpec, index_preprocess, lightning_index
+from headrace.ops.logprobs import Logprobs, token_logprobs
 from headrace.ops.merge import merge_parts
 from headrace.ops.mla_absorbed import Absorbed, absorbed_attention, choose_absorbed
 from headrace.ops.mla_expanded import expanded_attention
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights, head_linear, mla_preprocess
 from headrace.ops.norm import Norm, add_rms_norm, rms_norm
-from headrace.ops.projection import linear, pack_weight, take_rows
-from headrace.ops.quantised import (
+from headrace.ops.projection import linear, take_rows
+from headrace.ops.quantized import (
     FP8,
     NARROWEST_GROUP,
     WHOLE_ROW,
     WIDEST_GROUP,
     Matrix,
-    Quantised,
-    dequantise,
+    Quantized,
+    dequantize,
     join_rows,
     map_rows,
-    quantise,
+    quantize,
 )
+from headrace.ops.request_table import RequestTable
 from headrace.ops.routing import Gating, Routes, route
-from headrace.ops.rows import Rows
 from headrace.ops.sampling import sample
 from headrace.ops.step import Step, StepShape, build_step, pack_batch
 from headrace.ops.transpose import transpose_kv_cache_by_block
@@ -33,6 +34,7 @@ from headrace.ops.transpose import transpose_kv_cache_by_block
 __all__ = [
     "FP8",
     "NARROWEST_GROUP",
+    "NO_KERNELS",
     "WHOLE_ROW",
     "WIDEST_GROUP",
     "Absorbed",
@@ -40,13 +42,15 @@ __all__ = [
     "Gating",
     "GqaSpec",
     "IndexerSpec",
+    "KernelTable",
+    "Logprobs",
     "Matrix",
     "MlaQueries",
     "MlaWeights",
     "Norm",
-    "Quantised",
+    "Quantized",
+    "RequestTable",
     "Routes",
-    "Rows",
     "Step",
     "StepShape",
     "absorbed_attention",
@@ -54,7 +58,7 @@ __all__ = [
     "add_rms_norm",
     "build_step",
     "choose_absorbed",
-    "dequantise",
+    "dequantize",
     "expanded_attention",
     "fp8_row_bytes",
     "gqa_attention",
@@ -63,23 +67,21 @@ __all__ = [
     "head_linear",
     "index_preprocess",
     "join_rows",
-    "kernels_in_use",
     "lightning_index",
     "linear",
     "map_rows",
     "merge_parts",
     "mla_preprocess",
     "pack_batch",
-    "pack_experts",
-    "pack_weight",
     "propose_ngrams",
-    "quantise",
+    "quantize",
     "rebase_entries",
     "rms_norm",
     "route",
     "run_experts",
     "sample",
     "take_rows",
+    "token_logprobs",
     "transpose_kv_cache_by_block",
     "using_kernels",
 ]

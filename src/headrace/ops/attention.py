@@ -40,7 +40,7 @@ def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tens
     q, matrix, geometry = _rotate_and_cache(qkv, cache, spec, step)
     kv_heads, (tokens, _, width) = geometry.heads, q.shape
     groups, out = step.shared(_decode_groups, geometry, q.dtype), None
-    if step.shape.prompts or len(groups) > 1:
+    if step.shape.prefills or len(groups) > 1:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     for requests, rows, mask in groups:
         queries = (q if out is None else q[requests]).view(len(requests), kv_heads, -1, width)
@@ -84,7 +84,7 @@ def _rotate_and_cache(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> 
     qk, v = qkv.view(len(qkv), -1, width).split_with_sizes([spec.heads + kv_heads, kv_heads], 1)
     if spec.q_norm and spec.k_norm:
         q, k = qk.split_with_sizes([spec.heads, kv_heads], 1)
-        qk = torch.cat([rms_norm.definition(q, spec.q_norm), rms_norm.definition(k, spec.k_norm)], 1)
+        qk = torch.cat([rms_norm.reference(q, spec.q_norm), rms_norm.reference(k, spec.k_norm)], 1)
     q, k = rotate(qk, spec.rope, step).split_with_sizes([spec.heads, kv_heads], 1)
     geometry = _Geometry(cache.stride(0) // pair, cache.stride(1) // pair, kv_heads, page_size)
     height = (pages - 1) * geometry.page_stride + (kv_heads - 1) * geometry.head_stride + page_size

@@ -1,44 +1,42 @@
-"""One entry point per op, which runs either its PyTorch definition or its Triton kernel.
+"""One entry point for each op, which runs the active back end's kernel, or else the op's reference."""
 
-The kernel of `ops.<file>.<name>` is `ops.kernels.<file>.<name>`, with the same arguments. It is
-imported on first use, so that the definitions run where Triton is not installed.
-"""
-
-import importlib
-from collections.abc import Callable, Iterator
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property, update_wrapper
-from typing import Generic, ParamSpec, TypeVar
+from functools import update_wrapper
+from types import MappingProxyType
+from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_use_kernels = ContextVar("use_kernels", default=False)
+# From an op's name to a function with the same arguments.
+KernelTable = Mapping[str, Callable[..., Any]]
+NO_KERNELS: KernelTable = MappingProxyType({})
+
+_active_kernels = ContextVar("active_kernels", default=NO_KERNELS)
 
 
 @contextmanager
-def using_kernels(enabled: bool = True) -> Iterator[None]:
-    token = _use_kernels.set(enabled)
+def using_kernels(kernels: KernelTable | None = None) -> Iterator[None]:
+    """Run ops with these kernels. A host engine, which has no back end, passes none and gets Triton's."""
+    if kernels is None:
+        kernels = pkgutil.resolve_name("headrace.backends.triton.backend:KERNELS")
+    token = _active_kernels.set(kernels)
     try:
         yield
     finally:
-        _use_kernels.reset(token)
-
-
-def kernels_in_use() -> bool:
-    return _use_kernels.get()
+        _active_kernels.reset(token)
 
 
 class Op(Generic[P, R]):
-    def __init__(self, definition: Callable[P, R]) -> None:
-        self.definition = definition
-        update_wrapper(self, definition)
+    """Decorates an op's reference: plain PyTorch, which runs on any device and which kernels are tested against."""
 
-    @cached_property
-    def kernel(self) -> Callable[P, R]:
-        package, _, file = self.definition.__module__.rpartition(".")
-        return getattr(importlib.import_module(f"{package}.kernels.{file}"), self.definition.__name__)
+    def __init__(self, reference: Callable[P, R]) -> None:
+        self.reference = reference
+        self.name = reference.__name__
+        update_wrapper(self, reference)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return (self.kernel if _use_kernels.get() else self.definition)(*args, **kwargs)
+        return _active_kernels.get().get(self.name, self.reference)(*args, **kwargs)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from headrace.messages import DROPPED
-from headrace.ops import rows as layout
+from headrace.ops import request_table as layout
 from headrace.ops.dispatch import Op
-from headrace.ops.rows import Rows
+from headrace.ops.request_table import RequestTable
 from headrace.ops.step import unpack_batch
 
 
 @Op
-def rebase_entries(rows: Rows, batch: Tensor) -> None:
+def rebase_entries(rows: RequestTable, batch: Tensor) -> None:
     """The host plans as if no draft were ever rejected. This takes off those that were."""
     row, start, count, last_page = unpack_batch(batch)
     start -= rows.settings[row, layout.REJECTED]
@@ -24,7 +24,7 @@ def rebase_entries(rows: Rows, batch: Tensor) -> None:
 
 
 @Op
-def propose_ngrams(rows: Rows, batch: Tensor, width: int, longest: int, tokens: Tensor) -> None:
+def propose_ngrams(rows: RequestTable, batch: Tensor, width: int, longest: int, tokens: Tensor) -> None:
     """Writes each sequence's drafts into the step's `tokens`: what followed the last time that it ended this way.
 
     The longest match wins, up to `longest` tokens, and then the latest. What follows repeats if it runs out.
@@ -42,7 +42,7 @@ def propose_ngrams(rows: Rows, batch: Tensor, width: int, longest: int, tokens: 
 
 
 @Op
-def accept_drafts(rows: Rows, batch: Tensor, width: int, inputs: Tensor, sampled: Tensor) -> None:
+def accept_drafts(rows: RequestTable, batch: Tensor, width: int, inputs: Tensor, sampled: Tensor) -> None:
     """Marks as DROPPED each entry from a sequence's first wrong draft on, and undoes its sampling."""
     for index, row in enumerate(unpack_batch(batch)[0, ::width].tolist()):
         entries = slice(index * width, (index + 1) * width)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
-from headrace.ops.projection import linear, pack_weight
-from headrace.ops.quantised import FEW_TOKENS, WIDEST_GROUP, Matrix, Quantised, dequantise, rounded
+from headrace.ops.projection import linear
+from headrace.ops.quantized import FEW_TOKENS, WIDEST_GROUP, Matrix, Quantized, dequantize, rounded
 from headrace.ops.routing import Routes
 
 
@@ -19,13 +19,8 @@ class ExpertWeights(NamedTuple):
     down: Matrix | list[Matrix]  # [experts, hidden, width]
 
 
-def pack_experts(weights: Matrix) -> Matrix | list[Matrix]:
-    packed = [pack_weight(weights[expert]) for expert in range(len(weights))]
-    return packed if isinstance(packed[0], Tensor) and packed[0].is_mkldnn else weights
-
-
-def inner_group(down: Quantised) -> int:
-    """The SwiGLU's output is quantised tile by tile as it is made, so there a whole row cannot share a scale."""
+def inner_group(down: Quantized) -> int:
+    """The SwiGLU's output is quantized tile by tile as it is made, so there a whole row cannot share a scale."""
     return min(down.group, WIDEST_GROUP)
 
 
@@ -34,7 +29,7 @@ def run_experts(
     x: Tensor, norm: Norm | None, weights: ExpertWeights, routes: Routes, scale: float, residual: Tensor | None
 ) -> Tensor:
     """`residual + scale * sum(weight * expert(norm(x)))` over each token's routes."""
-    x = rms_norm.definition(x, norm) if norm else x
+    x = rms_norm.reference(x, norm) if norm else x
     experts, order = routes.experts.flatten().sort(stable=True)
     experts, counts = experts.unique_consecutive(return_counts=True)
     tokens, outputs = order // routes.experts.shape[1], []
@@ -43,11 +38,11 @@ def run_experts(
             outputs.append(torch.zeros_like(rows))
         else:
             for matrix, gated in (weights.gate_up[expert], True), (weights.down[expert], False):
-                if isinstance(matrix, Quantised):
+                if isinstance(matrix, Quantized):
                     if len(x) > FEW_TOKENS:  # The whole step decides, not this expert's share of it.
                         rows = rounded(rows, matrix.values.dtype, matrix.group if gated else inner_group(matrix))
-                    matrix = dequantise(matrix, x.dtype)
-                rows = linear.definition(rows, matrix, gated=gated)
+                    matrix = dequantize(matrix, x.dtype)
+                rows = linear(rows, matrix, gated=gated)
             outputs.append(rows)
     total = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
     if outputs:

@@ -22,7 +22,7 @@ class Absorbed(NamedTuple):
 
 def choose_absorbed(step: Step, latent: int, expanded: int, top_k: int | None) -> Absorbed:
     """The cheapest division of a step, for heads whose key and value together are `expanded` wide."""
-    if not step.counts or not step.shape.prompts:
+    if not step.counts or not step.shape.prefills:
         return Absorbed(step.shape.requests, step.shape.tokens)
     spans = list(step.spans())
     # Decodes gain nothing from expansion, and a sparse query has no keys in common with its neighbours.

@@ -25,7 +25,7 @@ def expanded_attention(
             part = attend(queries, keys, values, scale, span.start - start)
             if result is not None:
                 outs, lses = (torch.stack(pair) for pair in zip(result, part))
-                part = merge_parts.definition(outs, lses), lses.logsumexp(0)
+                part = merge_parts.reference(outs, lses), lses.logsumexp(0)
             result = part
         assert result is not None
         out[span.tokens] = result[0]

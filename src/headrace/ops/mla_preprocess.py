@@ -9,7 +9,7 @@ from headrace.ops.attention_parts import write_cache
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.projection import linear
-from headrace.ops.quantised import Matrix
+from headrace.ops.quantized import Matrix
 from headrace.ops.rope import rotate
 from headrace.ops.step import Step
 
@@ -25,7 +25,7 @@ class MlaWeights(NamedTuple):
     key_up: Tensor  # [heads, latent, nope]
     value_up: Tensor  # [heads, value, latent]
     rope: Tensor
-    index_down: Tensor | None = None  # the indexer's rows, where a quantised `down` cannot hold them
+    index_down: Tensor | None = None  # the indexer's rows, where a quantized `down` cannot hold them
 
 
 class MlaQueries(NamedTuple):
@@ -55,9 +55,9 @@ def mla_preprocess(
     q, kv, *for_indexer = project_down_and_up(h, norm, weights)
     _, latent, nope = weights.key_up.shape
     key = rotate(kv[:, None, latent:], weights.rope, step)[:, 0]
-    write_cache(cache, step, torch.cat([rms_norm.definition(kv[:, :latent], weights.kv_norm), key], 1), latent)
+    write_cache(cache, step, torch.cat([rms_norm.reference(kv[:, :latent], weights.kv_norm), key], 1), latent)
     q_latent = h.new_empty(absorbed, len(weights.key_up), latent)
-    head_linear.definition(q[:absorbed, :, :nope], weights.key_up, q_latent)
+    head_linear.reference(q[:absorbed, :, :nope], weights.key_up, q_latent)
     return MlaQueries(q_latent, q[..., :nope], rotate(q[..., nope:], weights.rope, step), *for_indexer)
 
 

@@ -40,4 +40,4 @@ def _scalar(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
 def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     """The norm of `x + residual`, and that sum, which is rounded to their dtype first."""
     total = x + residual
-    return rms_norm.definition(total, norm), total
+    return rms_norm.reference(total, norm), total

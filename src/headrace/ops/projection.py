@@ -4,27 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.ops.dispatch import Op, kernels_in_use
+from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
-from headrace.ops.quantised import FEW_TOKENS, Matrix, Quantised, dequantise, rounded
-
-
-def pack_weight(weight: Matrix) -> Matrix:
-    """Lay a matrix out for `linear`. On a CPU, oneDNN's blocked layout nearly halves a decode step."""
-    if (
-        kernels_in_use()
-        or isinstance(weight, Quantised)
-        or not weight.is_cpu
-        or not torch.backends.mkldnn.is_available()
-    ):
-        return weight
-    supported = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
-    }
-    if weight.dtype in supported and supported[weight.dtype]():
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 16)  # the batch size to lay it out for
-    return weight
+from headrace.ops.quantized import FEW_TOKENS, Matrix, Quantized, dequantize, rounded
 
 
 @Op
@@ -42,16 +24,14 @@ def linear(
     """`residual + scale * activation(norm(x) @ weight.T + bias)` for x of [tokens, in].
 
     With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU.
-    Past a few tokens, a quantised weight has its input quantised too, in the same groups.
+    Past a few tokens, a quantized weight has its input quantized too, in the same groups.
     """
     if norm:
-        x = rms_norm.definition(x, norm)
-    if isinstance(weight, Quantised):
+        x = rms_norm.reference(x, norm)
+    if isinstance(weight, Quantized):
         if len(x) > FEW_TOKENS:
             x = rounded(x, weight.values.dtype, weight.group)
-        y = F.linear(x, dequantise(weight, x.dtype), bias)
-    elif weight.is_mkldnn:
-        y = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        y = F.linear(x, dequantize(weight, x.dtype), bias)
     else:
         y = F.linear(x, weight, bias)
     if gated:

@@ -14,7 +14,7 @@ from headrace.ops.step import Step
 class Gating(NamedTuple):
     top_k: int
     sigmoid: bool = False  # or else softmax
-    renormalise: bool = False
+    renormalize: bool = False
     factor: float = 1.0
     bias: Tensor | None = None  # fp32; it steers the choice, and is no part of the weights
     groups: int = 1
@@ -30,7 +30,7 @@ class Routes(NamedTuple):
 @Op
 def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: Step) -> Routes:
     """From `norm(x) @ router.T` in fp32. Of equal scores the lowest expert wins."""
-    logits = F.linear((rms_norm.definition(x, norm) if norm else x).float(), router.float())
+    logits = F.linear((rms_norm.reference(x, norm) if norm else x).float(), router.float())
     scores = logits.sigmoid() if gating.sigmoid else logits.softmax(1)
     choice = scores if gating.bias is None else scores + gating.bias
     if gating.top_groups < gating.groups:
@@ -40,7 +40,7 @@ def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: St
         choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
     experts = choice.argsort(dim=1, descending=True, stable=True)[:, : gating.top_k]
     weights = scores.gather(1, experts)
-    if gating.renormalise:
+    if gating.renormalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
     weights *= gating.factor
     if gating.shared:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from headrace.messages import FAILED
-from headrace.ops import rows as layout
+from headrace.ops import request_table as layout
 from headrace.ops.dispatch import Op
-from headrace.ops.rows import Rows
+from headrace.ops.request_table import RequestTable
 from headrace.ops.step import unpack_batch
 
 # Odd multipliers of a 32-bit avalanche hash, as signed integers.
@@ -23,7 +23,7 @@ BELOW_ONE = 1 - 2**-24
 
 @Op
 def sample(
-    logits: Tensor, rows: Rows, batch: Tensor, all_argmax: bool, out: Tensor, drafts: Tensor | None = None
+    logits: Tensor, rows: RequestTable, batch: Tensor, all_argmax: bool, out: Tensor, drafts: Tensor | None = None
 ) -> None:
     """[requests, vocabulary] -> `out`, which gets FAILED where a row has no finite best logit.
 
@@ -56,7 +56,7 @@ def _argmax(scores: Tensor) -> int:
     return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())
 
 
-def _draw(scores: Tensor, rows: Rows, row: int, ints: list[int], position: int) -> int:
+def _draw(scores: Tensor, rows: RequestTable, row: int, ints: list[int], position: int) -> int:
     floats = rows.float_settings[row].tolist()
     if ints[layout.ADJUSTS]:
         _adjust(scores, rows, row, floats, may_stop=position >= ints[layout.MIN_LENGTH])
@@ -98,7 +98,7 @@ def _mask_of_each_byte(device: torch.device) -> Tensor:
     return (torch.arange(256)[:, None] >> torch.arange(8) & 1).log().to(device)
 
 
-def _adjust(scores: Tensor, rows: Rows, row: int, floats: list[float], may_stop: bool) -> None:
+def _adjust(scores: Tensor, rows: RequestTable, row: int, floats: list[float], may_stop: bool) -> None:
     scores += rows.bias[row, : len(scores)]
     ids = rows.seen[row, : len(scores)].nonzero().flatten()
     seen, values, repetition = rows.seen[row, ids], scores[ids], floats[layout.REPETITION]

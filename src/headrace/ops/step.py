@@ -12,7 +12,7 @@ from torch import Tensor
 from headrace.device import host_buffer
 from headrace.messages import Plan
 from headrace.ops.dispatch import Op
-from headrace.ops.rows import Rows
+from headrace.ops.request_table import RequestTable
 
 T = TypeVar("T")
 
@@ -22,11 +22,11 @@ class StepShape(NamedTuple):
 
     tokens: int
     decodes: int  # requests with one token
-    prompts: int  # requests with more
+    prefills: int  # requests with more
 
     @property
     def requests(self) -> int:
-        return self.decodes + self.prompts
+        return self.decodes + self.prefills
 
 
 class Span(NamedTuple):
@@ -95,13 +95,13 @@ def unpack_batch(batch: Tensor) -> Tensor:
 
 
 @Op
-def build_step(rows: Rows, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
+def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
     """Also enters each row's newest page in its table. Definitions never run in graphs, so none pads."""
     row, start, count, last_page = unpack_batch(batch)
     lengths, size = start + count, rows.page_size
     rows.pages[row, (lengths - 1) // size] = last_page
     query_starts = torch.nn.functional.pad(count.cumsum(0, dtype=torch.int32), (1, 0))
-    if shape.prompts:
+    if shape.prefills:
         owner = torch.repeat_interleave(count)
         token_rows = row[owner]
         positions = (

@@ -7,23 +7,23 @@ from headrace.parallel.context import (
     open_cache,
     share_new_rows,
 )
-from headrace.parallel.context_steps import PromptPieces, cut_prompts, localise_decodes
+from headrace.parallel.context_steps import PromptPieces, cut_prompts, localize_decodes
 from headrace.parallel.experts import ExpertExchange
-from headrace.parallel.grid import Grid, Group, Share
+from headrace.parallel.mesh import Group, Mesh, Shard
 from headrace.parallel.tensor import allreduce_add_rmsnorm, matmul_allreduce_add_rmsnorm
 
 __all__ = [
     "ExpertExchange",
-    "Grid",
     "Group",
+    "Mesh",
     "PromptPieces",
-    "Share",
+    "Shard",
     "absorbed_attention",
     "allreduce_add_rmsnorm",
     "cut_prompts",
     "gqa_attention",
     "lightning_index",
-    "localise_decodes",
+    "localize_decodes",
     "matmul_allreduce_add_rmsnorm",
     "open_cache",
     "share_new_rows",

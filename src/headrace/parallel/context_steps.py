@@ -16,7 +16,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.messages import Plan
-from headrace.parallel.grid import Grid
+from headrace.parallel.mesh import Mesh
 
 FOREIGN = -2  # the slot of a real token whose page is on another rank
 
@@ -25,11 +25,11 @@ FOREIGN = -2  # the slot of a real token whose page is on another rank
 class LocalDecodes(ops.Step):
     """Lengths, slots and the page table are this rank's; positions are still the sequence's."""
 
-    grid: Grid
+    mesh: Mesh
 
 
-def localise_decodes(step: ops.Step, grid: Grid, page_size: int) -> ops.Step:
-    rank, ranks = grid.context.rank, grid.context.size
+def localize_decodes(step: ops.Step, mesh: Mesh, page_size: int) -> ops.Step:
+    rank, ranks = mesh.context.rank, mesh.context.size
     if ranks == 1:
         return step
     stripe = ranks * page_size
@@ -39,14 +39,14 @@ def localise_decodes(step: ops.Step, grid: Grid, page_size: int) -> ops.Step:
     ends = [start + 1 for start in step.starts]
     starts = [end // stripe * page_size + min(max(end % stripe - rank * page_size, 0), page_size) - 1 for end in ends]
     table = F.pad(step.page_table, (0, ranks))[:, rank::ranks] // ranks
-    return LocalDecodes(**vars(replace(step, slots=slots, lengths=lengths, page_table=table, starts=starts)), grid=grid)
+    return LocalDecodes(**vars(replace(step, slots=slots, lengths=lengths, page_table=table, starts=starts)), mesh=mesh)
 
 
 @dataclass(kw_only=True)
 class PromptPieces(ops.Step):
     """This prefill context rank's pieces of the prompts, each as a request of its own on the scratch cache."""
 
-    grid: Grid
+    mesh: Mesh
     all_tokens: Tensor  # the whole step's, in the plan's order
     own_tokens: Tensor  # which of those are this rank's
     most_tokens: int  # on any rank
@@ -59,10 +59,10 @@ class PromptPieces(ops.Step):
 
     def gather_tokens(self, rows: Tensor) -> Tensor:
         """A row for each of this rank's tokens -> a row for each of the step's."""
-        if self.grid.pcp.size > 1:
+        if self.mesh.pcp.size > 1:
             padded = rows.new_empty(self.most_tokens, *rows.shape[1:])
             padded[: len(rows)] = rows
-            rows = self.grid.pcp.all_gather(padded)
+            rows = self.mesh.pcp.all_gather(padded)
         return rows.index_select(0, self.gathered_order)
 
 
@@ -90,9 +90,11 @@ def _ranges(starts: list[int], counts: list[int]) -> np.ndarray:
     return np.concatenate([np.arange(start, start + count) for start, count in zip(starts, counts)])
 
 
-def _scratch_table(plan: Plan, pages: list[list[int]], grid: Grid, rows: ops.Rows) -> tuple[np.ndarray, list[int], int]:
+def _scratch_table(
+    plan: Plan, pages: list[list[int]], mesh: Mesh, rows: ops.RequestTable
+) -> tuple[np.ndarray, list[int], int]:
     """Each request's pages in the scratch cache: the lent ones rank by rank, and then the new ones."""
-    ranks, size = grid.context.size, rows.page_size
+    ranks, size = mesh.context.size, rows.page_size
     cached = [pages[request][: -(-start // size)] for request, start in enumerate(plan.starts)]
     # Requests that share a prefix share its pages here too.
     lent = [sorted({page for held in cached for page in held[rank::ranks]}) for rank in range(ranks)]
@@ -104,14 +106,14 @@ def _scratch_table(plan: Plan, pages: list[list[int]], grid: Grid, rows: ops.Row
         fresh = -(-(start + count) // size) - len(held)
         table[request, len(held) : len(held) + fresh] = np.arange(used, used + fresh)
         used += fresh
-    mine = [page // ranks for page in lent[grid.context.rank]]
+    mine = [page // ranks for page in lent[mesh.context.rank]]
     return table, mine + [0] * (most - len(mine)), used
 
 
-def cut_prompts(plan: Plan, pages: list[list[int]], grid: Grid, rows: ops.Rows) -> PromptPieces:
+def cut_prompts(plan: Plan, pages: list[list[int]], mesh: Mesh, rows: ops.RequestTable) -> PromptPieces:
     """Built on the host, for a plan without decodes whose entries have these pages."""
-    size, ranks = rows.page_size, grid.context.size
-    table, lent, scratch_pages = _scratch_table(plan, pages, grid, rows)
+    size, ranks = rows.page_size, mesh.context.size
+    table, lent, scratch_pages = _scratch_table(plan, pages, mesh, rows)
     requests, positions = np.repeat(np.arange(len(pages)), plan.counts), _ranges(plan.starts, plan.counts)
     all_slots = table[requests, positions // size] * size + positions % size
     real_pages = np.concatenate(
@@ -120,14 +122,14 @@ def cut_prompts(plan: Plan, pages: list[list[int]], grid: Grid, rows: ops.Rows) 
             for held, start, count in zip(pages, plan.starts, plan.counts)
         ]
     )
-    kept = np.flatnonzero(positions // size % ranks == grid.context.rank)
+    kept = np.flatnonzero(positions // size % ranks == mesh.context.rank)
 
-    by_rank = [_pieces(plan, rank, grid.pcp.size) for rank in range(grid.pcp.size)]
+    by_rank = [_pieces(plan, rank, mesh.pcp.size) for rank in range(mesh.pcp.size)]
     tokens_by_rank = [_ranges([p.first_token for p in pieces], [p.tokens for p in pieces]) for pieces in by_rank]
     most, order = max(map(len, tokens_by_rank)), np.empty(len(positions), np.int64)
     for rank, tokens in enumerate(tokens_by_rank):
         order[tokens] = rank * most + np.arange(len(tokens))
-    pieces, own = by_rank[grid.pcp.rank], tokens_by_rank[grid.pcp.rank]
+    pieces, own = by_rank[mesh.pcp.rank], tokens_by_rank[mesh.pcp.rank]
     starts, counts = [piece.start for piece in pieces], [piece.tokens for piece in pieces]
     query_starts = np.array([0, *accumulate(counts)])
 
@@ -147,7 +149,7 @@ def cut_prompts(plan: Plan, pages: list[list[int]], grid: Grid, rows: ops.Rows) 
         page_table=upload(table[[piece.request for piece in pieces]]),
         starts=starts,
         counts=counts,
-        grid=grid,
+        mesh=mesh,
         all_tokens=all_tokens,
         own_tokens=own_tokens,
         most_tokens=most,

@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace import ops
-from headrace.parallel.grid import Grid, Group, pack_rows, unpack_rows
+from headrace.parallel.mesh import Group, Mesh, pack_rows, unpack_rows
 
 
 class ExpertExchange:
-    def __init__(self, grid: Grid, experts: int, shared: int, device: torch.device) -> None:
-        world, tp, self._column = grid.world, grid.tp, grid.column
-        self.local = world.share(experts)
-        shares = [Group(rank, world.size).share(experts) for rank in range(tp.rank, world.size, tp.size)]
+    def __init__(self, mesh: Mesh, experts: int, shared: int, device: torch.device) -> None:
+        world, tp, self._column = mesh.world, mesh.tp, mesh.column
+        self.local = world.shard(experts)
+        shares = [Group(rank, world.size).shard(experts) for rank in range(tp.rank, world.size, tp.size)]
         # An address is column rank * stride + the expert's place there, or -1 outside this column.
         self._stride = experts + shared
         addresses = torch.full((tp.size, experts + shared + 1), -1, dtype=torch.int32)
-        for peer, share in enumerate(shares):
-            addresses[:, share.start : share.stop] = peer * self._stride + torch.arange(share.size)
+        for peer, shard in enumerate(shares):
+            addresses[:, shard.start : shard.stop] = peer * self._stride + torch.arange(shard.size)
         # Every rank has the shared experts. They run at a token's home, whose tensor ranks take turns.
         addresses[tp.rank, experts:-1] = self._column.rank * self._stride + self.local.size + torch.arange(shared)
         self._addresses = addresses.to(device)

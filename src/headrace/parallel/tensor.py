@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace import ops
-from headrace.parallel.grid import Group
+from headrace.parallel.mesh import Group
 
 OVERLAP_TOKENS = 1024  # A larger step is cut into pieces at least this large, up to four.
 

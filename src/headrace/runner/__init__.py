@@ -1,5 +1,5 @@
 """Runs plans on the device."""
 
-from headrace.runner.runner import Runner
+from headrace.runner.runner import PendingStep, Runner
 
-__all__ = ["Runner"]
+__all__ = ["PendingStep", "Runner"]

@@ -36,10 +36,10 @@ class Buckets:
         return sizes[bisect_left(sizes, count)]
 
     def fit(self, exact: StepShape, drafting: bool) -> StepShape | None:
-        if not exact.prompts:
+        if not exact.prefills:
             size = self.fit_entries(exact.decodes, drafting)
             return StepShape(size, size, 0)
-        if exact.tokens > self._tokens[-1] or exact.prompts > _PROMPTS:
+        if exact.tokens > self._tokens[-1] or exact.prefills > _PROMPTS:
             return None
         return self._with_prompts(self._tokens[bisect_left(self._tokens, exact.tokens)], exact.decodes > 0)
 

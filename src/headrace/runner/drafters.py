@@ -15,7 +15,7 @@ from headrace.models.decoder import Decoder
 class Drafter(ABC):
     """The hooks of a step, in the order of their calls. Only `prepare` runs outside the graphs."""
 
-    def __init__(self, speculation: Speculation, rows: ops.Rows) -> None:
+    def __init__(self, speculation: Speculation, rows: ops.RequestTable) -> None:
         self._speculation, self._rows, self.width = speculation, rows, speculation.num_speculative_tokens + 1
         self.inputs = rows.seen.new_zeros(len(rows.seen))  # the step's tokens, for the sampler
 
@@ -46,25 +46,25 @@ class NgramDrafter(Drafter):
 
 
 class MtpDrafter(Drafter):
-    def __init__(self, speculation: Speculation, rows: ops.Rows, model: Decoder, grid: parallel.Grid) -> None:
+    def __init__(self, speculation: Speculation, rows: ops.RequestTable, model: Decoder, mesh: parallel.Mesh) -> None:
         super().__init__(speculation, rows)
-        self._predictor, self._final_norm, self._grid = model.predictor, model.norms[-1], grid
+        self._predictor, self._final_norm, self._mesh = model.predictor, model.norms[-1], mesh
         # Each row's newest hidden state, and a spare row for padding.
         self._carried = self._final_norm.weight.new_zeros(len(rows.seen) + 1, len(self._final_norm.weight))
 
     def prepare(self, plan: Plan) -> None:
         super().prepare(plan)
-        for join in plan.joins:
+        for join in plan.new_requests:
             self._carried[join.row].zero_()
 
     def propose(self, step: ops.Step, batch: Tensor) -> None:
-        width, layout = self.width, self._grid.layout
+        width, layout = self.width, self._mesh.layout
         previous = self._carried[self._entry_rows(batch, len(step.tokens))[::width]]
         for index in range(width - 1):
             guess = _every_nth(step, index, width)
             # Replicas that exchange tokens need not all draft, so they send counts.
             guess.peer_tokens = 0 if layout.expert_parallel and layout.dp > 1 else len(previous)
-            guess = parallel.localise_decodes(guess, self._grid, self._rows.page_size)
+            guess = parallel.localize_decodes(guess, self._mesh, self._rows.page_size)
             logits, previous = self._predictor.predict(self._predictor.inputs(guess.tokens, previous), guess)
             step.tokens[index + 1 :: width] = logits.argmax(1)
 
@@ -111,10 +111,10 @@ def _every_nth(step: ops.Step, first: int, stride: int) -> ops.Step:
 
 
 def make_drafter(
-    speculation: Speculation | None, rows: ops.Rows, model: Decoder, grid: parallel.Grid
+    speculation: Speculation | None, rows: ops.RequestTable, model: Decoder, mesh: parallel.Mesh
 ) -> Drafter | None:
     if speculation is None:
         return None
     return (
-        NgramDrafter(speculation, rows) if speculation.method == "ngram" else MtpDrafter(speculation, rows, model, grid)
+        NgramDrafter(speculation, rows) if speculation.method == "ngram" else MtpDrafter(speculation, rows, model, mesh)
     )

@@ -18,7 +18,7 @@ from headrace.runner.logprobs import ROWS_AT_ONCE, LogprobBatch
 
 class Sampler:
     def __init__(
-        self, model: Decoder, rows: ops.Rows, forward: Forward, buckets: Buckets, num_real_tokens: int
+        self, model: Decoder, rows: ops.RequestTable, forward: Forward, buckets: Buckets, num_real_tokens: int
     ) -> None:
         self._model, self._rows, self._forward, self._buckets = model, rows, forward, buckets
         self._num_real_tokens = num_real_tokens

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from headrace.messages import Load, Plan, Request, StepResult, Update
+from headrace.messages import Plan, Request, SchedulerStats, StepResult, Update
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
 
-_SUMMED = [name for name in Load.__struct_fields__ if name != "transfers"]
+_SUMMED = [name for name in SchedulerStats.__struct_fields__ if name != "transfers"]
 _TOKENS_PER_SEQUENCE = 64  # One more live sequence weighs as much as computing this many more prompt tokens.
 
 
@@ -19,10 +19,10 @@ class Replicas:
         return any(scheduler.has_work for scheduler in self.schedulers)
 
     @property
-    def load(self) -> Load:
-        loads = [scheduler.load for scheduler in self.schedulers]
+    def stats(self) -> SchedulerStats:
+        loads = [scheduler.stats for scheduler in self.schedulers]
         sums: dict[str, Any] = {name: sum(getattr(load, name) for load in loads) for name in _SUMMED}
-        total = Load(**sums)
+        total = SchedulerStats(**sums)
         total.cache_usage /= len(loads)
         return total
 

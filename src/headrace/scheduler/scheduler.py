@@ -8,18 +8,19 @@ from collections import OrderedDict, deque
 from itertools import islice
 
 from headrace.config import Speculation
+from headrace.errors import UserError
 from headrace.messages import (
     DROPPED,
     FAILED,
     NOT_FINITE,
     Fetch,
     Hold,
-    Join,
-    Load,
+    NewRequest,
     Plan,
     PromptScoring,
     Request,
     Save,
+    SchedulerStats,
     StepResult,
     Update,
 )
@@ -52,7 +53,7 @@ class Scheduler:
         self.drafts = DraftPolicy(speculation) if speculation else None
         self._pooled, self._pages_being_saved = pooled, 0
         self._orders: list[Fetch | Save | Hold] = []
-        self._joins: list[Join] = []
+        self._new_requests: list[NewRequest] = []
         self._free_rows = list(reversed(range(min(max_seqs, max_tokens))))
         self._in_flight: deque[tuple[int, list[Sequence], Plan]] = deque()
         self._step = 0
@@ -66,9 +67,9 @@ class Scheduler:
         return bool(self.waiting or self.running or self.fetching or self._in_flight)
 
     @property
-    def load(self) -> Load:
+    def stats(self) -> SchedulerStats:
         waiting = len(self.waiting) + len(self.fetching)
-        load = Load(len(self.running), waiting, self.pages.in_use / self.pages.size, self.preemptions)
+        load = SchedulerStats(len(self.running), waiting, self.pages.in_use / self.pages.size, self.preemptions)
         if drafts := self.drafts:
             load.drafts, load.draft_tokens = drafts.verified, drafts.verified * drafts.count
             load.accepted_tokens = load.draft_tokens - drafts.rejected
@@ -80,7 +81,7 @@ class Scheduler:
     def enqueue(self, sequence: Sequence) -> None:
         request, capacity = sequence.request, self.pages.size * self.page_size
         if (needed := sequence.prompt_length + request.max_tokens) > capacity:
-            raise ValueError(f"the request needs {needed} tokens and the cache holds {capacity}")
+            raise UserError(f"the request needs {needed} tokens and the cache holds {capacity}")
         self.waiting[request.id] = sequence
 
     def abort(self, request_id: int) -> None:
@@ -136,7 +137,10 @@ class Scheduler:
         if not batch and not chunks:
             return None
         chunks.sort(key=lambda chunk: (chunk[1] > 1, chunk[0].computed == 0))
-        plan, self._joins = Plan(counts=[1] * len(batch) + [count for _, count in chunks], joins=self._joins), []
+        plan, self._new_requests = (
+            Plan(counts=[1] * len(batch) + [count for _, count in chunks], new_requests=self._new_requests),
+            [],
+        )
         batch += [sequence for sequence, _ in chunks]
         self._describe(batch, plan)
         if self.drafts:
@@ -255,8 +259,8 @@ class Scheduler:
         if request.sampling.masked:
             self._masked.add(sequence)
         tokens, pages = sequence.tokens.tobytes(), sequence.pages[:]
-        self._joins.append(
-            Join(sequence.row, tokens, sequence.prompt_length, pages, request.sampling, request.stop_token_ids)
+        self._new_requests.append(
+            NewRequest(sequence.row, tokens, sequence.prompt_length, pages, request.sampling, request.stop_token_ids)
         )
 
     def _describe(self, batch: list[Sequence], plan: Plan) -> None:

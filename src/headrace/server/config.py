@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from headrace.errors import UserError
 from headrace.frontend.tool_formats import FORMATS
 
 Word = Annotated[str, Meta(min_length=1)]
@@ -36,9 +37,9 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.tool_call_parser not in (None, *FORMATS):
-            raise ValueError(f"tool_call_parser must be one of {', '.join(FORMATS)}")
+            raise UserError(f"tool_call_parser must be one of {', '.join(FORMATS)}")
         if self.enable_auto_tool_choice is False:
-            raise ValueError('enable_auto_tool_choice is always on; a request can send tool_choice "none"')
+            raise UserError('enable_auto_tool_choice is always on; a request can send tool_choice "none"')
 
 
 class RouterConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,4 +53,4 @@ class RouterConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.prefill or not self.decode:
-            raise ValueError("a router needs at least one --prefill URL and one --decode URL")
+            raise UserError("a router needs at least one --prefill URL and one --decode URL")

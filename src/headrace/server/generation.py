@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from headrace.engine.process import Add
+from headrace.errors import UserError
 from headrace.frontend.choice import Choice
 from headrace.server.errors import ApiError
 from headrace.wire import pack
@@ -44,7 +45,7 @@ class Generation:
             self.unfinished += 1
             self.commands += pack(Add(choice.request))
             if len(self.commands) > MAX_COMMAND_BYTES:
-                raise ValueError(f"the prompts and settings of all choices pass {MAX_COMMAND_BYTES >> 20} MiB; lower n")
+                raise UserError(f"the prompts and settings of all choices pass {MAX_COMMAND_BYTES >> 20} MiB; lower n")
 
     def advance(self, index: int, choice: Choice, text: str) -> None:
         if choice.finish_reason:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, structs
 
 from headrace.config import EngineConfig
+from headrace.errors import UserError
 from headrace.frontend.choice import Choice
 from headrace.messages import Source
 from headrace.transfer.leases import Peers
@@ -33,11 +34,11 @@ class Handoff:
         if not params or not params.do_remote_prefill:
             return None
         if self._role != "kv_consumer":
-            raise ValueError("kv_transfer_params.do_remote_prefill needs a server started with --kv-role kv_consumer")
+            raise UserError("kv_transfer_params.do_remote_prefill needs a server started with --kv-role kv_consumer")
         if not (params.remote_host and params.remote_port and params.remote_request_id):
-            raise ValueError("kv_transfer_params needs the remote_host, remote_port and remote_request_id of a prefill")
+            raise UserError("kv_transfer_params needs the remote_host, remote_port and remote_request_id of a prefill")
         if params.remote_host not in self._peers:
-            raise ValueError(f"kv_transfer_params.remote_host {params.remote_host!r} is not an address in --kv-peers")
+            raise UserError(f"kv_transfer_params.remote_host {params.remote_host!r} is not an address in --kv-peers")
         return Source(params.remote_host, params.remote_port, params.remote_request_id)
 
     def attach(self, params: TransferParams | None, choice: Choice) -> dict[str, Any] | None:
@@ -47,7 +48,7 @@ class Handoff:
         if not params or not params.do_remote_decode:
             return None
         if self.address is None:
-            raise ValueError("kv_transfer_params.do_remote_decode needs a server started with --kv-role kv_producer")
+            raise UserError("kv_transfer_params.do_remote_decode needs a server started with --kv-role kv_producer")
         choice.request = structs.replace(choice.request, lease=secrets.token_hex(16))
         return {
             "do_remote_prefill": True,

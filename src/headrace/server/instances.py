@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+from headrace.errors import UserError
+
 _BLOCK_BYTES = 256  # of a prompt, about a page's worth. One request in progress offsets _BLOCKS_PER_REQUEST of them.
 _BLOCKS_PER_REQUEST = 4
 _MAX_BLOCKS = 1024  # of one prompt
@@ -23,7 +25,7 @@ class Instance:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError(f"an instance is a URL such as http://127.0.0.1:8001, not {url!r}")
+            raise UserError(f"an instance is a URL such as http://127.0.0.1:8001, not {url!r}")
         self.url, self.healthy, self.in_progress, self.served = url.rstrip("/"), False, 0, 0
         self._seen: OrderedDict[int, None] = OrderedDict()
 

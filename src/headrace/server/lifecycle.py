@@ -72,7 +72,7 @@ async def _run(child: Child, model: ServedModel, listener: socket.socket, config
     if engine.failure.done():
         raise ChildProcessError(engine.failure.result())
     ready = engine.ready.result()
-    model.intake.max_model_len, model.handoff.address = ready.max_model_len, ready.handoff_address
+    model.input_processor.max_model_len, model.handoff.address = ready.max_model_len, ready.handoff_address
     metrics.cache_config = {
         "block_size": options.block_size,
         "num_gpu_blocks": ready.num_pages,

@@ -5,6 +5,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from headrace.errors import UserError
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once. It listens only when ready."""
@@ -20,7 +22,7 @@ def naming_the_address(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ValueError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
 def url_of(listener: socket.socket) -> str:

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
-from headrace.messages import Load, Update
+from headrace.messages import SchedulerStats, Update
 from headrace.server import generation
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2.5, 4, 5, 7.5)]
@@ -50,7 +50,7 @@ class Metrics:
         self._histograms = {name: _Histogram(_SECONDS if "seconds" in name else _COUNTS) for name in _HISTOGRAMS}
         self._inter_token = self._histograms["inter_token_latency_seconds"]
         self._finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
-        self._load = Load()
+        self._load = SchedulerStats()
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._tokens_before_step = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -89,7 +89,7 @@ class Metrics:
         for name, value in values.items():
             self._histograms[name].observe(value)
 
-    def stepped(self, load: Load) -> None:
+    def stepped(self, load: SchedulerStats) -> None:
         self._load, computed = load, self._prompt_tokens - self._cached_tokens + self._output_tokens
         if computed > self._tokens_before_step:
             self._histograms["iteration_tokens_total"].observe(computed - self._tokens_before_step)

@@ -7,7 +7,8 @@ from typing import Any
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine.grammars import vocabulary_of
-from headrace.frontend.intake import Intake, Prompt
+from headrace.errors import UserError
+from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.reply import END_THINK, THINK, ReplyParser
 from headrace.frontend.structured import schema_of
 from headrace.frontend.tool_formats import FORMATS, format_of
@@ -28,7 +29,7 @@ class ServedModel:
         self.checkpoint, self._config = checkpoint, config
         self.names = config.served_model_name or [checkpoint.options.model]
         # The engine may lower this limit, once it knows how large the cache is.
-        self.intake = Intake(checkpoint, checkpoint.context_length)
+        self.input_processor = InputProcessor(checkpoint, checkpoint.context_length)
         self.handoff = Handoff(checkpoint.options)
         self._created = int(time.time())
         if config.chat_template is not None:
@@ -40,14 +41,14 @@ class ServedModel:
     def describe_chat(self) -> str:
         if not self._template:
             return "no chat template, so only /v1/completions generates"
-        reasoning = f"reasoning in {THINK} blocks" if self.intake.can_reason else "no reasoning blocks"
+        reasoning = f"reasoning in {THINK} blocks" if self.input_processor.can_reason else "no reasoning blocks"
         tools = f"tool calls as {self.tool_format.name}" if "tools" in self._template else "tool calls only when forced"
         return f"{reasoning}, {tools}"
 
     def card(self, name: str) -> dict[str, Any]:
         self.check_name(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "headrace"}
-        return card | {"root": self.checkpoint.options.model, "max_model_len": self.intake.max_model_len}
+        return card | {"root": self.checkpoint.options.model, "max_model_len": self.input_processor.max_model_len}
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -58,20 +59,22 @@ class ServedModel:
         scored = body.prompt_logprobs
         if body.echo and (body.logprobs is not None or body.max_tokens == 0):
             if scored not in (None, body.logprobs):
-                raise ValueError("with echo, prompt_logprobs must equal logprobs")
+                raise UserError("with echo, prompt_logprobs must equal logprobs")
             scored = body.logprobs or 0
         max_tokens = 16 if body.max_tokens is None else body.max_tokens
         params = body.sampling_params(max_tokens=max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
         generation, views, held = Generation(body.stream), [], None
         for given in prompts:
             if isinstance(given, str):
-                prompt = Prompt(self.intake.encode(given, body.add_special_tokens), given, body.cache_salt)
+                prompt = Prompt(self.input_processor.encode(given, body.add_special_tokens), given, body.cache_salt)
             else:
                 prompt = Prompt(given, None, body.cache_salt)
             self._check_room(prompt, params, body.max_tokens)
-            choices = self.intake.open(prompt, params, score_each=True)
+            choices = self.input_processor.open(prompt, params, score_each=True)
             if body.echo and prompt.text is None:
-                prompt.text = self.intake.decode(prompt.token_ids) if self.checkpoint.tokenizer is not None else ""
+                prompt.text = (
+                    self.input_processor.decode(prompt.token_ids) if self.checkpoint.tokenizer is not None else ""
+                )
             if len(prompts) == 1:  # The parameters have room for one prompt.
                 held = self.handoff.attach(body.kv_transfer_params, choices[0])
             generation.add(choices, len(prompt.token_ids))
@@ -80,10 +83,10 @@ class ServedModel:
 
     def chat(self, body: ChatBody) -> Responder:
         if body.top_logprobs and not body.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
+            raise UserError("top_logprobs needs logprobs to be true")
         if body.reasoning_effort is not None:
             if "reasoning_effort" not in self._template:
-                raise ValueError("this model's chat template has no reasoning_effort; see chat_template_kwargs")
+                raise UserError("this model's chat template has no reasoning_effort; see chat_template_kwargs")
             body.chat_template_kwargs["reasoning_effort"] = body.reasoning_effort
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         params = body.sampling_params(
@@ -98,9 +101,12 @@ class ServedModel:
         if calling:
             grammar, params.structured_outputs = self._tool_grammar(body, calling, prompt, params), None
         elif body.tool_choice not in ("none", "auto"):
-            raise ValueError("tool_choice asks for a call, and there are no tools")
+            raise UserError("tool_choice asks for a call, and there are no tools")
         prompt.cache_salt, prompt.markup = body.cache_salt, THINK + END_THINK + (tools.format.markup if calling else "")
-        generation, choices = Generation(body.stream), self.intake.open(prompt, params, grammar, score_each=True)
+        generation, choices = (
+            Generation(body.stream),
+            self.input_processor.open(prompt, params, grammar, score_each=True),
+        )
         held = self.handoff.attach(body.kv_transfer_params, choices[0])
         generation.add(choices, len(prompt.token_ids))
         views = [ChatView(choice, prompt, body, self._spell) for choice in choices]
@@ -110,32 +116,36 @@ class ServedModel:
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (body.messages is None):
-            raise ValueError("give either prompt or messages")
+            raise UserError("give either prompt or messages")
         if body.prompt is not None:
-            tokens = self.intake.encode(body.prompt, body.add_special_tokens is not False)
+            tokens = self.input_processor.encode(body.prompt, body.add_special_tokens is not False)
         elif body.add_special_tokens:
-            raise ValueError("add_special_tokens does not apply to messages: the chat template adds them")
+            raise UserError("add_special_tokens does not apply to messages: the chat template adds them")
         else:
             tokens = self._chat_prompt(body).token_ids
-        pieces = self.intake.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        limit = self.intake.max_model_len
+        pieces = self.input_processor.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        limit = self.input_processor.max_model_len
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces}
 
     def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
-        return {"prompt": self.intake.decode(body.tokens)}
+        return {"prompt": self.input_processor.decode(body.tokens)}
 
     def _use_template(self, path: str) -> None:
         try:
-            self.intake.tokenizer.chat_template = template = Path(path).expanduser().read_text(encoding="utf-8")
+            self.input_processor.tokenizer.chat_template = template = (
+                Path(path).expanduser().read_text(encoding="utf-8")
+            )
             probe = "Does the template show this?"
-            if not template or probe not in str(self.intake.chat_prompt([{"role": "user", "content": probe}]).text):
-                raise ValueError("it leaves the user's message out of the prompt")
+            if not template or probe not in str(
+                self.input_processor.chat_prompt([{"role": "user", "content": probe}]).text
+            ):
+                raise UserError("it leaves the user's message out of the prompt")
         except (OSError, ValueError) as error:
-            raise ValueError(f"cannot use {path} as a chat template in UTF-8: {error}") from None
+            raise UserError(f"cannot use {path} as a chat template in UTF-8: {error}") from None
 
     def _chat_prompt(self, body: ChatBody | TokenizeBody) -> Prompt:
         opens_turn = body.add_generation_prompt
-        return self.intake.chat_prompt(
+        return self.input_processor.chat_prompt(
             body.messages or [],
             self._config.literal_markers,
             tools=body.tools or None,
@@ -148,24 +158,24 @@ class ServedModel:
         only = body.tool_choice.function.name if isinstance(body.tool_choice, NamedTool) else None
         required, answer = body.tool_choice != "auto", None
         if only is not None and only not in tools.schemas:
-            raise ValueError(f"tool_choice names {only!r}, which is not among the tools")
+            raise UserError(f"tool_choice names {only!r}, which is not among the tools")
         if not required and next(iter(tools.schemas)) not in str(prompt.text):
-            raise ValueError(
+            raise UserError(
                 "this model's chat template leaves tools out of the prompt, so the model cannot choose one; "
                 'name one in tool_choice, use "required", or start the server with --chat-template'
             )
         if not required and params.structured_outputs and (answer := schema_of(params.structured_outputs)) is None:
-            raise ValueError("beside tools, structured_outputs must be JSON")
+            raise UserError("beside tools, structured_outputs must be JSON")
         if not (required or tools.any_strict or answer is not None):
             return None
-        added, parallel = self.intake.added_tokens, body.parallel_tool_calls
+        added, parallel = self.input_processor.added_tokens, body.parallel_tool_calls
         return tools.grammar(added, only=only, required=required, parallel=parallel, answer=answer)
 
     def _check_room(self, prompt: Prompt, params: SamplingParams, asked: int | None) -> None:
         """`LLM` shortens an output to fit. A client that has named a length is told instead."""
-        length, limit = len(prompt.token_ids), self.intake.max_model_len
+        length, limit = len(prompt.token_ids), self.input_processor.max_model_len
         if asked is not None and length + asked > limit:
-            raise ValueError(
+            raise UserError(
                 f"this model's maximum context length is {limit} tokens, and the request needs {length + asked}: "
                 f"{length} for the prompt and {asked} for max_tokens"
             )
@@ -183,9 +193,7 @@ def _prompts_of(body: CompletionBody) -> list[Any]:
     is_one = isinstance(given, str) or all(isinstance(each, int) for each in given)
     prompts: list[Any] = [given] if is_one else list(given)
     if len(prompts) * body.n > protocol.MAX_SEQUENCES:
-        raise ValueError(
-            f"{len(prompts)} prompts with n of {body.n} pass the limit of {protocol.MAX_SEQUENCES} choices"
-        )
+        raise UserError(f"{len(prompts)} prompts with n of {body.n} pass the limit of {protocol.MAX_SEQUENCES} choices")
     if any(isinstance(each, int) for each in prompts):
-        raise ValueError("prompt must be text, token ids, or a list of either")
+        raise UserError("prompt must be text, token ids, or a list of either")
     return prompts

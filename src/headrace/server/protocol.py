@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from headrace.errors import UserError
 from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from headrace.server.handoff import TransferParams
 
@@ -61,7 +62,7 @@ class ResponseFormat(Strict):
 
     def __post_init__(self) -> None:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('json_schema and the type "json_schema" go together')
+            raise UserError('json_schema and the type "json_schema" go together')
 
 
 class FunctionName(Strict):
@@ -110,7 +111,7 @@ class GenerationBody(Body, kw_only=True):
         fields = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
         if (wanted := self.response_format) and wanted.type != "text":
             if self.structured_outputs:
-                raise ValueError("give response_format or structured_outputs, not both")
+                raise UserError("give response_format or structured_outputs, not both")
             schema = wanted.json_schema.schema if wanted.json_schema else {"type": "object"}
             fields["structured_outputs"] = StructuredOutputsParams(json=schema)
         if self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
@@ -166,11 +167,11 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
     fields = {name: value for name, value in load_object(data).items() if value is not None}
     for name in fields.keys() - set(kind.__struct_fields__):
         if fields.pop(name) not in _HARMLESS.get(name, ()) and name not in _LABELS:
-            raise ValueError(f"Headrace does not support the field {name}")
+            raise UserError(f"Headrace does not support the field {name}")
     try:
         return msgspec.convert(fields, kind, strict=False)  # vLLM takes 4.0 and "4" for 4.
     except msgspec.ValidationError as error:
-        raise ValueError(str(error).replace("`$.", "`")) from None
+        raise UserError(str(error).replace("`$.", "`")) from None
 
 
 def load_object(data: bytes) -> dict[str, Any]:
@@ -179,13 +180,13 @@ def load_object(data: bytes) -> dict[str, Any]:
         fields = json.loads(data)
         msgspec.json.encode(fields)
     except UnicodeEncodeError as error:
-        raise ValueError(f"the body holds the lone surrogate {error.object[error.start]!a}") from None
+        raise UserError(f"the body holds the lone surrogate {error.object[error.start]!a}") from None
     except ValueError as error:
-        raise ValueError(f"the body is not valid JSON: {error}") from None
+        raise UserError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
     if not isinstance(fields, dict):
-        raise ValueError("the body must be a JSON object")
+        raise UserError("the body must be a JSON object")
     level: list[Any] = [fields]
     for _ in range(MAX_NESTING):
         values = (value for each in level for value in (each.values() if type(each) is dict else each))

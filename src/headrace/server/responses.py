@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from headrace.frontend.choice import Choice
-from headrace.frontend.intake import Prompt
+from headrace.frontend.input_processor import Prompt
 from headrace.frontend.outputs import by_token
 from headrace.frontend.reply import Delta, ReplyParser
 from headrace.messages import TokenLogprobs

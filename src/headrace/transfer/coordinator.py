@@ -15,11 +15,11 @@ from functools import partial
 from typing import Any
 
 from headrace.config import EngineConfig
-from headrace.layout import Layout
 from headrace.messages import Fetch, Hold, Request, Save, Source
+from headrace.parallel_config import ParallelConfig
 from headrace.scheduler import Scheduler
 from headrace.transfer.jobs import Describe, Job, JobResult, LoadPages, Offer, PullPages, SavePages
-from headrace.transfer.leases import Claim, Lessee, Lessor, Peers, prompt_digest
+from headrace.transfer.leases import Claim, Consumer, Peers, Producer, prompt_digest
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +40,14 @@ class Coordinator:
         run_job: Callable[[int, Job], list[Future[JobResult]]],
         wake: Callable[[], None],
     ) -> None:
-        self._options, self._layout, self._fingerprint = options, Layout.of(options), fingerprint
+        self._options, self._layout, self._fingerprint = options, ParallelConfig.of(options), fingerprint
         self._run_job, self._wake = run_job, wake
         self.counters = dict.fromkeys([f"pool_{name}" for name in _POOL_COUNTERS if options.kv_pool], 0.0)
         self.counters |= {f"handoff_{name}": 0.0 for name in _HANDOFF_COUNTERS if options.kv_role == "kv_consumer"}
         self.seconds_per_token = math.inf  # what computing a prompt costs, once the engine has measured it
         self._finished: deque[Callable[[], None]] = deque()
         self._running: set[Future] = set()
-        self._lessees: dict[int, Lessee] = {}
+        self._lessees: dict[int, Consumer] = {}
         self._warned: dict[str, float] = {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="kv coordinator", daemon=True).start()
@@ -55,7 +55,9 @@ class Coordinator:
         threading._register_atexit(partial(_wait_for, self._running))  # type: ignore[attr-defined]
         self.address: tuple[str, int] | None = None
         if options.kv_role == "kv_producer":
-            self._lessor = Lessor(fingerprint, options.kv_transport, Peers(options.kv_peers), options.kv_lease_seconds)
+            self._lessor = Producer(
+                fingerprint, options.kv_transport, Peers(options.kv_peers), options.kv_lease_seconds
+            )
             self.address = self._start(self._lessor.listen(options.kv_host)).result()
             described = [[job.result().endpoint for job in run_job(r, Describe())] for r in range(self._layout.dp)]
             self._endpoints = [[endpoint for endpoint in replica if endpoint] for replica in described]
@@ -114,9 +116,9 @@ class Coordinator:
         self._finished.append(partial(to_scheduler, *arguments))
         self._wake()
 
-    def _lessee(self, source: Source, prompt: bytes) -> Lessee:
+    def _lessee(self, source: Source, prompt: bytes) -> Consumer:
         claim = Claim(source.lease, self._fingerprint, self._options.kv_transport, prompt)
-        return Lessee(source, claim, self._options.kv_handoff_timeout)
+        return Consumer(source, claim, self._options.kv_handoff_timeout)
 
     def _claim(self, request_id: int, source: Source, prompt: bytes) -> None:
         self._lessees[request_id] = self._lessee(source, prompt)
@@ -144,7 +146,7 @@ class Coordinator:
         finally:
             self._report(scheduler.fetched, order.request, tokens, from_pool)
 
-    async def _pull(self, replica: int, order: Fetch, lessee: Lessee) -> int:
+    async def _pull(self, replica: int, order: Fetch, lessee: Consumer) -> int:
         size = self._options.block_size
         try:
             if order.first * size >= order.tokens:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.errors import UserError
 from headrace.transfer.fingerprint import FORMAT_VERSION
 
 _EVICT_TO = 0.9  # of the limit. Evicting scans the directory, so it frees many files at a time.
@@ -26,7 +27,7 @@ class DirectoryStore:
         try:
             self._make_folders()
         except OSError as error:
-            raise ValueError(f"cannot use {directory} as the kv_pool: {error}") from error
+            raise UserError(f"cannot use {directory} as the kv_pool: {error}") from error
 
     def register(self, staging: np.ndarray) -> None:
         """Any memory will do."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from headrace.checkpoint import Checkpoint
-from headrace.layout import Layout
+from headrace.errors import UserError
 
 FORMAT_VERSION = 1  # of a stored value, and of the bytes in a page
 _SETTLED_NS = 2 * 10**9  # A file written more recently could change again without its times changing.
@@ -31,11 +31,11 @@ class Fingerprint:
     def finish(self, page_format: str) -> bytes:
         options, digests = self._checkpoint.options, list(self._digests)
         if self._stamps != [_stamp(file) for file in self._files]:
-            raise ValueError(f"the weights of {options.model} changed while they were being loaded")
+            raise UserError(f"the weights of {options.model} changed while they were being loaded")
         config = json.loads((self._checkpoint.folder / "config.json").read_bytes())
         config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
         # Dummy weights are drawn share by share, by the device's own generator.
-        weights = digests or [f"dummy {options.seed} {options.device} {Layout.of(options)}"]
+        weights = digests or [f"dummy {options.seed} {options.device} {ParallelConfig.of(options)}"]
         parts = FORMAT_VERSION, config, weights, options.block_size, options.quantization, page_format
         return sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 

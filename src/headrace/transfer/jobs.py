@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from headrace.layout import Layout
+from headrace.parallel_config import ParallelConfig
 
 
 class Endpoint(Struct):
@@ -17,7 +17,7 @@ class Endpoint(Struct):
 class Offer(Struct, tag=True):
     """A prefill instance's pages of one prompt."""
 
-    layout: Layout
+    layout: ParallelConfig
     endpoints: list[Endpoint]  # of the replica's ranks
     pages: list[int]
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from headrace.errors import UserError
 from headrace.messages import Request, Source
 from headrace.transfer.jobs import Offer
 from headrace.wire import Unpacker, pack
@@ -64,9 +65,7 @@ class Peers:
                 addresses = [entry] if "/" in entry else socket.gethostbyname_ex(entry)[2]
                 self._networks += [ipaddress.ip_network(address, strict=False) for address in addresses]
             except (OSError, ValueError) as error:
-                raise ValueError(
-                    f"kv_peers has {entry!r}, which is no IPv4 address, network or host: {error}"
-                ) from None
+                raise UserError(f"kv_peers has {entry!r}, which is no IPv4 address, network or host: {error}") from None
 
     def __contains__(self, address: str) -> bool:
         """Only an address can match, so a request cannot make this machine look a name up."""
@@ -104,7 +103,7 @@ class _Lease:
     expiry: asyncio.TimerHandle
 
 
-class Lessor:
+class Producer:
     """The prefill side. All its methods run on one event loop."""
 
     def __init__(self, fingerprint: bytes, transport: str, peers: Peers, seconds: float) -> None:
@@ -115,7 +114,7 @@ class Lessor:
         try:
             self._server = await asyncio.start_server(self._serve, host, 0, family=socket.AF_INET, backlog=4096)
         except OSError as error:
-            raise ValueError(f"cannot listen on kv_host {host}: {error}") from None
+            raise UserError(f"cannot listen on kv_host {host}: {error}") from None
         return self._server.sockets[0].getsockname()
 
     def hold(self, request: Request, offer: Offer, free: Callable[[], None]) -> None:
@@ -145,7 +144,7 @@ class Lessor:
         if claim.prompt != lease.prompt:
             return line.send(Refused("the lease is for another prompt or cache salt"))
         if claim.fingerprint != self._fingerprint:
-            return line.send(Refused("the two sides differ in weights, config, dtype, quantisation or block size"))
+            return line.send(Refused("the two sides differ in weights, config, dtype, quantization or block size"))
         if claim.transport != self._transport:
             return line.send(Refused(f"the prefill instance's kv_transport is {self._transport}"))
         line.send(Granted(lease.offer, self._seconds))
@@ -155,7 +154,7 @@ class Lessor:
             line.send(Released())
 
 
-class Lessee:
+class Consumer:
     """The decode side of one lease, from the request's arrival. Its methods raise OSError with the cause."""
 
     def __init__(self, source: Source, claim: Claim, timeout: float) -> None:

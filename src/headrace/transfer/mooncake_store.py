@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.transfer.copy_queue import StillWriting
 from headrace.transfer.extras import import_extra
-from headrace.transfer.lane import StillWriting
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Protocol
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from headrace.runner.cache_bytes import CacheBytes, Unit
+from headrace.kv_cache.cache_bytes import CacheBytes, Unit
+from headrace.kv_cache.shard_map import ShardMap
+from headrace.transfer.copy_queue import CopyQueue, Gate
 from headrace.transfer.fingerprint import FORMAT_VERSION
-from headrace.transfer.holding import Holding
 from headrace.transfer.jobs import JobResult, LoadPages, SavePages
-from headrace.transfer.lane import Gate, Lane
 
 # Follows a unit's bytes: a mark, the version, their length, their checksum, and the key.
 TRAILER = struct.Struct("<4sIQ16s32s")
@@ -49,10 +49,10 @@ def _trailer(key: str, payload: np.ndarray) -> bytes:
 
 
 class Pool:
-    def __init__(self, store: Store, cache: CacheBytes, holding: Holding, timeout: float) -> None:
-        self._store, self._holding, self._timeout, self._size = store, holding, timeout, cache.unit_bytes
-        self._loads, self._saves = (Lane(cache, self._size + TRAILER.size, store.register) for _ in range(2))
-        self._resting: set[Lane] = set()
+    def __init__(self, store: Store, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
+        self._store, self._shard_map, self._timeout, self._size = store, shard_map, timeout, cache.unit_bytes
+        self._loads, self._saves = (CopyQueue(cache, self._size + TRAILER.size, store.register) for _ in range(2))
+        self._resting: set[CopyQueue] = set()
         self._closed = threading.Event()
 
     def submit(self, job: LoadPages | SavePages) -> Future[JobResult]:
@@ -64,7 +64,7 @@ class Pool:
         self._loads.close()
         self._saves.close()
 
-    def _guarded(self, lane: Lane, job: LoadPages | SavePages) -> JobResult:
+    def _guarded(self, lane: CopyQueue, job: LoadPages | SavePages) -> JobResult:
         """After a failure, jobs end at once until the pool answers again: only one request waits out a timeout."""
         if lane in self._resting:
             return JobResult()
@@ -74,7 +74,7 @@ class Pool:
             self._rest(lane)
             return JobResult(failure=str(error))
 
-    def _rest(self, lane: Lane) -> None:
+    def _rest(self, lane: CopyQueue) -> None:
         def probe() -> None:
             while lane in self._resting and not self._closed.wait(_REST_S):
                 with suppress(OSError):
@@ -85,7 +85,7 @@ class Pool:
         threading.Thread(target=probe, name="kv probe", daemon=True).start()
 
     def _load(self, job: LoadPages) -> JobResult:
-        units = self._holding.units(job.pages, job.first)
+        units = self._shard_map.units(job.pages, job.first)
         keys, damaged = [_key(job, unit) for unit in units], []
         held = [*self._loads.call(lambda: self._store.holds(keys), self._timeout), False].index(False)
 
@@ -100,7 +100,7 @@ class Pool:
             gate.write(units[batch][:good], rows)
             return good
 
-        per_unit = job.seconds_per_page * self._holding.layout.context_size / len(self._holding.heads)
+        per_unit = job.seconds_per_page * self._shard_map.layout.context_size / len(self._shard_map.heads)
         done, failure = self._loads.move(held, fetch, self._timeout, per_unit)
         if failure:
             self._rest(self._loads)
@@ -109,7 +109,7 @@ class Pool:
 
     def _save(self, job: SavePages) -> JobResult:
         units, timeout = (
-            list(filter(self._holding.has_turn, self._holding.units(job.pages))),
+            list(filter(self._shard_map.has_turn, self._shard_map.units(job.pages))),
             _SAVE_PATIENCE * self._timeout,
         )
         all_keys = [_key(job, unit) for unit in units]

@@ -7,17 +7,17 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from headrace.runner.cache_bytes import CacheBytes
-from headrace.transfer.holding import Holding
+from headrace.kv_cache.cache_bytes import CacheBytes
+from headrace.kv_cache.shard_map import ShardMap
+from headrace.transfer.copy_queue import CopyQueue, Gate
 from headrace.transfer.jobs import JobResult, PullPages
-from headrace.transfer.lane import Gate, Lane
 from headrace.transfer.transports import Transport
 
 
 class Puller:
-    def __init__(self, transport: Transport, cache: CacheBytes, holding: Holding, timeout: float) -> None:
-        self._transport, self._holding, self._timeout, self._size = transport, holding, timeout, cache.unit_bytes
-        self._lane = Lane(cache, self._size, lambda rows: transport.register(rows.ctypes.data, rows.nbytes, None))
+    def __init__(self, transport: Transport, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
+        self._transport, self._shard_map, self._timeout, self._size = transport, shard_map, timeout, cache.unit_bytes
+        self._lane = CopyQueue(cache, self._size, lambda rows: transport.register(rows.ctypes.data, rows.nbytes, None))
         self._failed: tuple[str, float] = "", 0.0
 
     def submit(self, job: PullPages) -> Future[JobResult]:
@@ -27,12 +27,12 @@ class Puller:
         self._lane.close()
 
     def _pull(self, job: PullPages, queued_at: float) -> JobResult:
-        offer, units = job.offer, self._holding.units(job.pages, job.first)
+        offer, units = job.offer, self._shard_map.units(job.pages, job.first)
         if self._failed[0] == offer.endpoints[0].name and queued_at < self._failed[1]:
             return JobResult(failure="the pull before this one, from the same peer, has just failed")
         sources = {}  # (column, head) -> the prefill rank to read, and the address there
         for rank, endpoint in enumerate(offer.endpoints):
-            theirs = Holding(offer.layout, self._holding.kv_heads, rank)
+            theirs = ShardMap(offer.layout, self._shard_map.kv_heads, rank)
             for unit in filter(theirs.has_turn, theirs.units(offer.pages, job.first)):
                 sources[unit.column, unit.head] = rank, endpoint.address + unit.row * self._size
 

@@ -8,9 +8,10 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import Protocol
 
+from headrace.errors import UserError
+from headrace.transfer.copy_queue import StillWriting
 from headrace.transfer.extras import import_extra
 from headrace.transfer.jobs import Endpoint
-from headrace.transfer.lane import StillWriting
 
 _PROGRESS_DELAY_US = 100_000  # Any event wakes the thread sooner.
 _GIVE_UP_S = 30  # on a read that neither ends nor fails
@@ -91,7 +92,7 @@ class MooncakeEngine:
     def __init__(self, host: str) -> None:
         self._engine = import_extra("mooncake.engine", "mooncake").TransferEngine()
         if code := self._engine.initialize(host, "P2PHANDSHAKE", os.environ.get("MOONCAKE_PROTOCOL", "tcp"), ""):
-            raise ValueError(f"Mooncake's transfer engine could not start on {host} (error {code})")
+            raise UserError(f"Mooncake's transfer engine could not start on {host} (error {code})")
         self._session = f"{host}:{self._engine.get_rpc_port()}"
 
     def register(self, address: int, size: int, gpu: int | None) -> None:

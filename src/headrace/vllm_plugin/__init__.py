@@ -3,6 +3,8 @@
 vLLM imports this file in each of its processes, whether or not Headrace is chosen, so the rest loads on demand.
 """
 
+from headrace.errors import UserError
+
 ARCHITECTURE = "HeadraceForCausalLM"
 OLDEST, NEWEST = (0, 26), (0, 36)  # vLLM's extension points change from one release to the next.
 
@@ -17,7 +19,7 @@ def register() -> None:
 def check_version(version: str) -> None:
     if not OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
         oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))
-        raise ValueError(f"Headrace serves vLLM {oldest} to {newest}, and this is vLLM {version}")
+        raise UserError(f"Headrace serves vLLM {oldest} to {newest}, and this is vLLM {version}")
 
 
 def __getattr__(name: str) -> type:

@@ -15,7 +15,8 @@ from vllm.v1.attention.backend import (
 )
 
 from headrace.config import EngineConfig
-from headrace.layers.cache_field import CacheField
+from headrace.errors import UserError
+from headrace.kv_cache.field import CacheField
 from headrace.vllm_plugin.batch import Batch, describe, for_graph
 
 
@@ -72,7 +73,7 @@ class CacheLayer(nn.Module, AttentionLayerBase):
     def __init__(self, field: CacheField) -> None:
         super().__init__()
         if field.width % 2:
-            raise ValueError(f"inside vLLM a cached head must have an even width, and this model's is {field.width}")
+            raise UserError(f"inside vLLM a cached head must have an even width, and this model's is {field.width}")
         self._field = field
         self.kv_cache = torch.empty(0)
 

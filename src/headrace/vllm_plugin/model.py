@@ -13,13 +13,15 @@ from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from headrace import ops
+from headrace.backends import create_backend
 from headrace.checkpoint import Checkpoint
-from headrace.device import runs_kernels
-from headrace.layout import Layout
+from headrace.device import Place
+from headrace.errors import UserError
 from headrace.messages import Plan
 from headrace.models import load_model
-from headrace.parallel import Grid, Group
-from headrace.runner.rehearsal import heaviest_plans
+from headrace.parallel import Group, Mesh
+from headrace.parallel_config import ParallelConfig
+from headrace.runner.profile import heaviest_plans
 from headrace.vllm_plugin.attention import CacheLayer
 from headrace.vllm_plugin.batch import Batch
 from headrace.vllm_plugin.options import engine_options
@@ -38,17 +40,18 @@ class HeadraceForCausalLM(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         options, model, ranks = engine_options(vllm_config), vllm_config.model_config, get_tp_group()
-        checkpoint, layout, device = Checkpoint(options), Layout.of(options), vllm_config.device_config.device
+        checkpoint, layout, device = Checkpoint(options), ParallelConfig.of(options), vllm_config.device_config.device
         layout.check(checkpoint.config, nnodes=1)
         group = TensorGroup(ranks.rank_in_group, ranks.world_size, ranks.device_group)
-        grid = Grid(layout, world=group, replica=group, tp=group)
+        mesh = Mesh(layout, world=group, replica=group, tp=group)
         self._vllm_config, self._hidden_size = vllm_config, checkpoint.config.hidden_size
         self._dtype, self._device = model.dtype, device
-        self._use_kernels, self._rehearsed_tokens = runs_kernels(device), 0
+        self._backend = create_backend(Place(device, ranks.world_size), model.dtype)
+        self._rehearsed_tokens = 0
         self._expects_weights = options.load_format != "dummy"
         # vLLM has changed PyTorch's defaults, and RoPE's frequencies must not be worked out in 16 bits.
-        with torch.device("cpu"), set_default_torch_dtype(torch.float32), ops.using_kernels(self._use_kernels):
-            self._decoder = load_model(checkpoint, model.dtype, device, model.max_model_len, grid)
+        with torch.device("cpu"), set_default_torch_dtype(torch.float32), ops.using_kernels(self._backend.kernels):
+            self._decoder = load_model(checkpoint, self._backend, model.max_model_len, mesh)
         self.caches = nn.ModuleList(CacheLayer(field) for field in self._decoder.cache_fields)
         for index, layer in enumerate(self.caches):
             vllm_config.compilation_config.static_forward_context[_LAYER_NAME.format(index)] = layer
@@ -56,17 +59,17 @@ class HeadraceForCausalLM(nn.Module):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The layers have read their own shares as they were built, so vLLM's lazy reader is never started."""
         if not self._expects_weights:
-            raise ValueError("inside vLLM, Headrace does not support reloading weights")
+            raise UserError("inside vLLM, Headrace does not support reloading weights")
         self._expects_weights = False
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        with ops.using_kernels(self._use_kernels):
+        with ops.using_kernels(self._backend.kernels):
             return self._decoder.vocabulary.embed(input_ids, self._decoder.multipliers.embedding)
 
     def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
         """[tokens, hidden], before the final norm."""
         metadata = get_forward_context().attn_metadata
-        with ops.using_kernels(self._use_kernels):
+        with ops.using_kernels(self._backend.kernels):
             if metadata is None:
                 if len(input_ids) >= self._rehearsed_tokens:  # Smaller passes only warm up graphs.
                     self._rehearse(len(input_ids))
@@ -75,7 +78,7 @@ class HeadraceForCausalLM(nn.Module):
             return batch.in_callers_order(self._decoder(batch.step(input_ids, positions)), len(input_ids))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        with ops.using_kernels(self._use_kernels):
+        with ops.using_kernels(self._backend.kernels):
             return self._decoder.logits(hidden_states)
 
     def _rehearse(self, tokens: int) -> None:

@@ -7,6 +7,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from headrace.config import EngineConfig
+from headrace.errors import UserError
 
 # vLLM's argument -> where its value is kept, and the one value that we serve.
 _SERVED: dict[str, tuple[str, Any]] = {
@@ -46,7 +47,7 @@ def engine_options(config: VllmConfig) -> EngineConfig:
     else:
         refused += [f"{key} in hf_overrides" for key in model.hf_overrides if key != "architectures"]
     if refused:
-        raise ValueError(f"inside vLLM, Headrace does not support {', '.join(refused)}")
+        raise UserError(f"inside vLLM, Headrace does not support {', '.join(refused)}")
     return EngineConfig.from_options(
         model=model.model,
         revision=model.revision,

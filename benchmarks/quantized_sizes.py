@@ -1,0 +1,39 @@
+"""The bytes of the weights and of a cached token in FP8, against bf16. Tensors have no data, so it needs no memory."""
+
+from pathlib import Path
+
+import torch
+
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
+from headrace.kv_cache.memory import allocate_cache
+from headrace.models import load_model
+from headrace.parallel import Mesh
+
+META = torch.device("meta")
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def tensors(value):
+    if isinstance(value, torch.Tensor):
+        yield value if value._base is None else value._base
+    else:
+        for part in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
+            yield from tensors(part)
+
+
+def sizes(shape, declared=None, **options):
+    checkpoint = Checkpoint(EngineConfig(model=str(shape), load_format="dummy", **options))
+    checkpoint.config.quantization_config = declared
+    model = load_model(checkpoint, torch.bfloat16, META, 1, Mesh())
+    weights = sum(tensor.nbytes for tensor in set(tensors(model)))
+    return weights, allocate_cache(model.cache_fields, 1, 1, torch.bfloat16, META).nbytes
+
+
+if __name__ == "__main__":
+    print("shape | bf16 weights | quantization=fp8 | block-scaled checkpoint | tokens in an FP8 cache")
+    for name in "qwen3-8b", "deepseek-v3.2-slice":
+        shape = Path(__file__).parent / "shapes" / name
+        (weights, token), (at_load, fp8_token) = sizes(shape), sizes(shape, quantization="fp8", kv_cache_dtype="fp8")
+        shares = f"{at_load / weights:.1%} | {sizes(shape, BLOCKS)[0] / weights:.1%}"
+        print(f"{name} | {weights / 1e9:.1f} GB | {shares} | {token / fp8_token:.2f}x")

@@ -1,0 +1,65 @@
+"""What the runner and the layers ask of a device. The base class runs every op's reference, on any device."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from headrace import device as devices
+from headrace import ops
+
+Work = Callable[[], object]
+
+
+class GraphSizes(NamedTuple):
+    """The sizes that steps are padded to, so that a few graphs serve them all. Each ladder ascends."""
+
+    requests: Sequence[int]  # of a step that only decodes; a larger one runs eagerly
+    tokens: Sequence[int]  # of a step with prefills; a larger one runs eagerly
+    max_prefills: int  # in one graph
+
+
+class Graphs(Protocol):
+    def get(self, key: Hashable, /) -> Work | None:
+        """The replay of that piece of work, or None if it could not be captured and must run eagerly."""
+
+
+class Backend:
+    name = "PyTorch ops"
+    kernels: ops.KernelTable = ops.NO_KERNELS  # An op that is not here runs its reference.
+    graph_sizes: GraphSizes | None = None  # None if it captures no graphs
+
+    def __init__(self, place: devices.Place, dtype: torch.dtype) -> None:
+        self.place = place
+        self.device = place.device
+        self.dtype = dtype
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Within this, ops run this back end's kernels on its device."""
+        with torch.inference_mode(), ops.using_kernels(self.kernels), devices.selected(self.device):
+            yield
+
+    def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
+        """Lay out a matrix for `ops.linear` and `ops.take_rows`. `gated` is as `linear` will be given it."""
+        return weight
+
+    def pack_experts(self, weights: ops.Matrix, *, gated: bool = False) -> ops.Matrix | list[ops.Matrix]:
+        """Lay out a stack of matrices for `ops.run_experts`."""
+        return weights
+
+    def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory for the KV cache. Nothing is written, so on a CPU a page takes memory only once it is used."""
+        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    def warm_up(self, dry_run: Work) -> None:
+        """Get every kernel ready, once the weights are loaded. `dry_run` launches each that a step can."""
+
+    def capture(self, work: Mapping[Hashable, Work]) -> Graphs:
+        """Make each function a graph, now or on first use. Results must go to buffers that outlive the call."""
+        return {}
+
+    def close(self) -> None:
+        """Give back the threads and memory that the back end holds."""

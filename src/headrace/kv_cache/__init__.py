@@ -1,0 +1,1 @@
+"""The paged KV cache: what each layer stores, where it lies in memory, and which rank holds it."""

@@ -1,0 +1,74 @@
+"""How ranks are arranged: a grid of [data, prefill context, tensor], with tensor ranks adjacent."""
+
+from itertools import product
+from typing import Any, NamedTuple, Self
+
+from headrace.config import EngineConfig
+from headrace.errors import UserError
+
+
+def kv_heads_of(config: Any) -> int:
+    """Latent attention caches one head."""
+    return 1 if getattr(config, "kv_lora_rank", None) else config.num_key_value_heads
+
+
+class ParallelConfig(NamedTuple):
+    tp: int = 1
+    dcp: int = 1  # Adds no ranks: it cuts a tensor group into runs that would hold the same cache.
+    pcp: int = 1
+    dp: int = 1
+    expert_parallel: bool = False
+
+    @classmethod
+    def of(cls, options: EngineConfig) -> Self:
+        return cls(
+            options.tensor_parallel_size,
+            options.decode_context_parallel_size,
+            options.prefill_context_parallel_size,
+            options.data_parallel_size,
+            options.enable_expert_parallel,
+        )
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pcp
+
+    @property
+    def world_size(self) -> int:
+        return self.replica_size * self.dp
+
+    @property
+    def context_size(self) -> int:
+        """The ranks that a sequence's pages are dealt out to."""
+        return self.dcp * self.pcp
+
+    def __str__(self) -> str:
+        names = "tensor", "decode_context", "prefill_context", "data"
+        sizes = [f"{name}_parallel_size={size}" for name, size in zip(names, self) if size > 1]
+        return ", ".join(sizes + ["enable_expert_parallel=True"] * self.expert_parallel) or "one rank"
+
+    def check(self, config: Any, nnodes: int) -> None:
+        """Refuse a layout that this model cannot take, naming those on as many ranks that it can."""
+        world = self.world_size
+        if world % nnodes:
+            raise UserError(f"the number of ranks, {world}, does not divide over nnodes={nnodes}")
+        if problem := self._problem(config):
+            divisors = [size for size in range(world, 0, -1) if world % size == 0]
+            layouts = [ParallelConfig(tp, dcp, 1, world // tp) for tp, dcp in product(divisors, divisors[::-1])]
+            layouts += [ParallelConfig(tp, 1, world // tp) for tp in divisors if tp < world]
+            working = "".join(f"\n  {layout}" for layout in layouts if not layout._problem(config))
+            raise UserError(f"this model cannot run with {self}: {problem}. On as many ranks it can with:{working}")
+
+    def _problem(self, config: Any) -> str | None:
+        heads = config.num_attention_heads
+        kv_heads = kv_heads_of(config)
+        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", 0)
+        if heads % self.tp:
+            return f"its {heads} attention heads do not divide by {self.tp}"
+        if kv_heads % self.tp and self.tp % kv_heads:
+            return f"neither of its {kv_heads} KV heads and {self.tp} tensor ranks divides the other"
+        if (copies := max(self.tp // kv_heads, 1)) % self.dcp:
+            return f"decode context ranks must divide the number of ranks that hold each KV head, which is {copies}"
+        if self.expert_parallel and experts < self.world_size:
+            return f"its {experts} experts are too few for expert parallelism"
+        return None

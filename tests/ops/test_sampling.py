@@ -1,0 +1,76 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support.steps import DEVICE, Batch, randn
+
+from headrace import ops
+from headrace.backends.triton.backend import KERNELS
+from headrace.backends.triton.selection import top_k_bound
+from headrace.messages import FAILED, Masks, Sampling
+
+SETTINGS = [
+    {"temperature": 0.0},
+    {"temperature": 0.0, "repetition_penalty": 3.0, "frequency_penalty": 1.0, "presence_penalty": -0.5},
+    {"temperature": 0.0, "logit_bias": {2: 100.0, 7: 50.0}, "min_tokens": 1000},
+    {"temperature": 1.0},
+    {"temperature": 2.0, "top_k": 5},
+    {"temperature": 1.5, "top_p": 0.3},
+    {"temperature": 1.5, "min_p": 0.2},
+    {"temperature": 3.0, "top_k": 50, "top_p": 0.6, "min_p": 0.01, "repetition_penalty": 0.5},
+    {"temperature": 1.0, "top_p": 1e-9},
+    {"temperature": 0.0, "masked": True},
+    {"temperature": 2.0, "top_k": 4, "top_p": 0.9, "masked": True, "logit_bias": {0: 100.0}},
+]
+
+
+def run(sample, logits, samplings, all_argmax=False):
+    requests, vocab = len(samplings), logits.shape[1]
+    batch = Batch([(200 + index, 1) for index in range(requests)], vocab=vocab, samplings=samplings)
+    out = torch.full((len(logits),), -7, dtype=torch.int32, device=DEVICE)
+    # Of each 32 tokens, masked rows allow the second and the last, which is a sign bit.
+    batch.rows.set_masks(Masks(batch.plan.rows, bytearray(b"\2\0\0\x80" * -(-vocab // 32) * requests)))
+    sample(logits, batch.rows, batch.buffer, all_argmax, out)
+    assert all(token % 32 in (1, 31) for token, each in zip(out.tolist(), samplings) if each.masked)
+    written = [int(batch.rows.tokens[row, length]) for row, length in zip(batch.plan.rows, batch.lengths)]
+    assert written == out[:requests].clamp(min=0).tolist()
+    seen = [batch.rows.seen[row].tolist() for row, each in zip(batch.plan.rows, samplings) if each.adjusts_logits]
+    return out.tolist(), seen
+
+
+@pytest.mark.parametrize("vocab", [203, 9001])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_option_gives_the_definitions_token(vocab, seed):
+    samplings = [Sampling(seed=(seed << 60) + 977 * index, **settings) for index, settings in enumerate(SETTINGS)]
+    # Rounding makes ties; the two rows past the batch are a graph's padding.
+    logits = randn(len(SETTINGS) + 2, vocab + 5, scale=1 + seed).bfloat16().float()[:, :vocab]
+    assert run(KERNELS["sample"], logits, samplings) == run(ops.sample.reference, logits, samplings)
+
+
+@pytest.mark.parametrize("all_argmax", [False, True])
+@pytest.mark.parametrize("sample", [KERNELS["sample"], ops.sample.reference])
+def test_ties_go_to_the_lowest_token_and_broken_rows_fail_alone(sample, all_argmax):
+    logits = randn(5, 5000)
+    logits[0, [4500, 2100, 2101]] = 9
+    logits[1, 4999], logits[2, 7], logits[3] = torch.nan, torch.inf, -torch.inf
+    logits[4, :4999] = -torch.inf
+    assert run(sample, logits, [Sampling()] * 5, all_argmax)[0] == [2100, FAILED, FAILED, FAILED, 4999]
+
+
+@triton.jit
+def _bound(values, out, n, k):
+    tl.store(out, top_k_bound(values, n, k, 64))
+
+
+@pytest.mark.parametrize("n, k", [(50, 1), (50, 49), (1000, 3), (1000, 60), (1000, 500)])
+@pytest.mark.parametrize("kind", ["distinct", "tied", "mostly -inf"])
+def test_top_k_bound(n, k, kind):
+    values, out = randn(n), torch.empty(1, device=DEVICE)
+    values = {
+        "distinct": values,
+        "tied": values.round(),
+        "mostly -inf": values.masked_fill(values < 1, -torch.inf),
+    }[kind]
+    # Made here, since Triton picks the interpreter as a kernel is declared.
+    triton.jit(_bound.fn)[(1,)](values, out, n, k)
+    assert torch.equal(values >= out, values >= values.topk(k).values[-1])
