@@ -6,6 +6,7 @@ from torch import Tensor
 
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
+from headrace.ops.packed import PackedMatrix
 from headrace.ops.quantized import FEW_TOKENS, Matrix, Quantized, dequantize, rounded
 
 
@@ -33,7 +34,7 @@ def linear(
             x = rounded(x, weight.values.dtype, weight.group)
         y = F.linear(x, dequantize(weight, x.dtype), bias)
     else:
-        y = F.linear(x, weight, bias)
+        y = F.linear(x, dequantize(weight, x.dtype), bias)
     if gated:
         gate, up = y.chunk(2, -1)
         y = F.silu(gate).mul_(up)
@@ -45,8 +46,10 @@ def linear(
 
 
 @Op
-def take_rows(table: Tensor, indices: Tensor, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
+def take_rows(table: Tensor | PackedMatrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
     """`scale * table[indices]`"""
+    if isinstance(table, PackedMatrix):
+        table = table.unpack()
     rows = table.index_select(0, indices)
     if scale != 1:
         rows.mul_(scale)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.ops.dispatch import Op
+from headrace.ops.packed import PackedMatrix
 
 FP8 = torch.float8_e4m3fn
 WHOLE_ROW = 2**30  # as a group: one scale for the row
@@ -36,12 +37,14 @@ class Quantized:
         return Quantized(self.values[rows], self.scales[rows], self.group)
 
 
-Matrix = Tensor | Quantized
+Matrix = Tensor | Quantized | PackedMatrix
 
 
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix
+    if isinstance(matrix, PackedMatrix):
+        return matrix.unpack()
     groups = _grouped(matrix.values.float(), matrix.group).mul_(matrix.scales[..., None])
     return groups.flatten(-2)[..., : matrix.shape[-1]].to(dtype)
 
@@ -50,6 +53,7 @@ def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     """`change` may do anything that leaves each row whole."""
     if isinstance(matrix, Tensor):
         return change(matrix)
+    assert isinstance(matrix, Quantized), "a matrix is packed only once its rows are final"
     return Quantized(change(matrix.values), change(matrix.scales), matrix.group)
 
 
