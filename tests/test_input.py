@@ -96,7 +96,7 @@ def test_an_interrupt_within_a_step_leaves_a_working_engine(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine.ranks.runner, "launch_forward", interrupt)
+        patch.setattr(llm.engine.ranks.runner, "execute", interrupt)
         llm.generate(random_prompts(5, 9), greedy())
     assert_idle(llm)
 

@@ -101,12 +101,12 @@ class _Rank:
                     )
                     continue
                 if isinstance(command, RunForward):
-                    forward, sample = command, runner.launch_forward(command.plan, command.peers)
+                    forward, step = command, runner.execute(command.plan, command.peers)
                     if command.masks_follow:
                         continue
-                wait = sample(command.masks if isinstance(command, RunSampling) else None)
+                step.sample(command.masks if isinstance(command, RunSampling) else None)
                 if forward.plan.rows and runner.mesh.replica.rank == 0:
-                    waiter.submit(self.guard, self._report, forward.step, wait)
+                    waiter.submit(self.guard, self._report, forward.step, step.result)
 
     def guard(self, work: Callable[..., None], *args: object) -> None:
         """Any failure ends the process at once: an orderly exit would wait for the other ranks."""

@@ -37,11 +37,11 @@ class LocalRank:
         self._connector = ConnectorWorker(checkpoint, self.runner, checkpoint.options.kv_host)
 
     def launch_forward(self, plans: dict[int, Plan]) -> LaunchSampling:
-        sample = self.runner.launch_forward(plans[0])
+        step = self.runner.execute(plans[0])
 
         def launch_sampling(masks: dict[int, Masks]) -> Wait:
-            wait = sample(masks.get(0))
-            return lambda: {0: wait()}
+            step.sample(masks.get(0))
+            return lambda: {0: step.result()}
 
         return launch_sampling
 

@@ -12,6 +12,7 @@ from xxhash import xxh3_128
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
+from headrace.parallel_config import ParallelConfig
 
 FORMAT_VERSION = 1  # of a stored value, and of the bytes in a page
 _SETTLED_NS = 2 * 10**9  # A file written more recently could change again without its times changing.
