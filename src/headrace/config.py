@@ -12,6 +12,7 @@ from headrace.errors import UserError
 Count = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=3600)]
+Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 MOONCAKE_SCHEME = "mooncake://"
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 
@@ -51,8 +52,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     num_gpu_blocks_override: Annotated[Count | None, _help("pages in the cache, on a CPU too")] = None
     enable_prefix_caching: Annotated[bool, _help("reuse the pages of prefixes seen before")] = True
     seed: Annotated[
-        int, Meta(ge=0, le=2**63 - 1), _help("seeds dummy weights, and requests without a seed of their own")
-    ] = 0
+        Seed | None, _help("seeds requests without a seed of their own (default: entropy), and dummy weights")
+    ] = None
     speculative_config: Annotated[
         Speculation | None, _help('JSON such as {"method": "ngram", "num_speculative_tokens": 4}; method can be mtp')
     ] = None
@@ -79,6 +80,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_peers: Annotated[list[str] | None, _help("hosts and networks to hand off with (default: loopback)")] = None
     kv_lease_seconds: Annotated[Seconds, _help("how long a prompt's pages wait for a decode instance")] = 30.0
     kv_handoff_timeout: Annotated[Seconds, _help("seconds without progress after which a prompt is recomputed")] = 5.0
+
+    @property
+    def dummy_weights_seed(self) -> int:
+        """Never drawn from entropy: all ranks, and all instances that share pages, need the same weights."""
+        return self.seed or 0
 
     @property
     def pool_bytes(self) -> int:

@@ -45,8 +45,9 @@ def events(text):
 class Server:
     _ANNOUNCEMENT = "Serving at"
 
-    def __init__(self, model, *flags, scripted=False, environment=ONE_THREAD):
-        command = [sys.executable, "-m", "support.scripted_engine" if scripted else "headrace", "serve", model]
+    def __init__(self, model, *flags, scripted=False, steps_in_flight=1, environment=ONE_THREAD):
+        program = {1: "headrace", 2: "support.overlapped_engine"}[steps_in_flight]
+        command = [sys.executable, "-m", "support.scripted_engine" if scripted else program, "serve", model]
         self._start([*command, "--port", "0", "--api-key", KEY, *flags], environment)
 
     def _start(self, command, environment):

@@ -66,7 +66,7 @@ class DummyWeights:
 @contextmanager
 def open_weights(checkpoint: Checkpoint, device: torch.device) -> Iterator[WeightSource]:
     if checkpoint.options.load_format == "dummy":
-        yield DummyWeights(checkpoint.options.seed, device)
+        yield DummyWeights(checkpoint.options.dummy_weights_seed, device)
         return
     files: dict[str, Any] = {}
     with ExitStack() as stack:

@@ -36,7 +36,7 @@ class Fingerprint:
         config = json.loads((self._checkpoint.folder / "config.json").read_bytes())
         config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
         # Dummy weights are drawn share by share, by the device's own generator.
-        weights = digests or [f"dummy {options.seed} {options.device} {ParallelConfig.of(options)}"]
+        weights = digests or [f"dummy {options.dummy_weights_seed} {options.device} {ParallelConfig.of(options)}"]
         parts = FORMAT_VERSION, config, weights, options.block_size, options.quantization, page_format
         return sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 
