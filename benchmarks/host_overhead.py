@@ -6,7 +6,7 @@ import time
 import torch
 
 from headrace.messages import Request, StepResult
-from headrace.ops import pack_batch
+from headrace.runner.request_table import pack_batch
 from headrace.scheduler import Scheduler
 
 

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import torch
 
+from headrace.backends import Backend, Place
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.kv_cache.memory import allocate_cache
 from headrace.models import load_model
 from headrace.parallel import Mesh
 
-META = torch.device("meta")
+META = Backend(Place(torch.device("meta")), torch.bfloat16)
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
@@ -25,9 +26,9 @@ def tensors(value):
 def sizes(shape, declared=None, **options):
     checkpoint = Checkpoint(EngineConfig(model=str(shape), load_format="dummy", **options))
     checkpoint.config.quantization_config = declared
-    model = load_model(checkpoint, torch.bfloat16, META, 1, Mesh())
+    model = load_model(checkpoint, META, max_len=1, mesh=Mesh())
     weights = sum(tensor.nbytes for tensor in set(tensors(model)))
-    return weights, allocate_cache(model.cache_fields, 1, 1, torch.bfloat16, META).nbytes
+    return weights, allocate_cache(model.cache_fields, META, num_pages=1, page_size=1).nbytes
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""A GPU's sizing of its cache, with the real rehearsal on a CPU and only the two memory readings made up."""
+"""A GPU's sizing of its cache, with the real profile run on a CPU and only the two memory readings made up."""
 
 import pytest
 from support import mtp
 from support.reference import assert_matches, greedy, load, random_prompts
 
-from headrace import device
+from headrace.backends import Backend
+from headrace.backends.cuda_graphs import CUDA_GRAPH_SIZES
+from headrace.backends.platform import CudaPlatform
+from headrace.runner.profile import CacheProfile
 
 MIB = 2**20
 
@@ -13,19 +16,27 @@ MIB = 2**20
 def sized(tmp_path, monkeypatch):
     model, _ = mtp.save("deepseek-v3.2", tmp_path)
     drafts = {"method": "mtp", "num_speculative_tokens": 2}
-    llm = load(tmp_path, max_num_seqs=5, max_num_batched_tokens=40, max_model_len=30, speculative_config=drafts)
-    monkeypatch.setattr(device, "peak_bytes", lambda rehearse: rehearse() and 100 * MIB)
+    monkeypatch.setattr(Backend, "graph_sizes", CUDA_GRAPH_SIZES)
+    llm = load(
+        tmp_path,
+        kernels="torch",
+        max_num_seqs=5,
+        max_num_batched_tokens=40,
+        max_model_len=30,
+        speculative_config=drafts,
+    )
+    monkeypatch.setattr(CudaPlatform, "peak_bytes", lambda self, run: run() or 100 * MIB)
 
     def pages(spare_bytes):
-        monkeypatch.setattr(device, "spare_gpu_bytes", lambda utilization: spare_bytes)
+        monkeypatch.setattr(CudaPlatform, "spare_bytes", lambda self, utilization: spare_bytes)
         runner = llm.engine.ranks.runner
-        with runner._on_device():
-            return runner._gpu_pages() * runner.cache[0].nbytes
+        gpu = CudaPlatform(runner.backend.place)
+        return gpu.count_cache_pages(CacheProfile(runner)) * runner.cache[0].nbytes
 
     return model, llm, pages
 
 
-def test_the_cache_gets_what_two_rehearsals_and_the_margin_leave(sized):
+def test_the_cache_gets_what_two_profile_runs_and_the_margin_leave(sized):
     model, llm, cache_bytes = sized
     assert 287 * MIB < cache_bytes(1000 * MIB) <= 288 * MIB
     assert_matches(model, llm.generate(random_prompts(20), greedy(logprobs=2)))

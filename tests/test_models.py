@@ -6,8 +6,8 @@ from support import tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, poison_cache, random_prompts
 from support.tiny_models import FAMILIES
 
+from headrace.backends.platform import Platform
 from headrace.kv_cache.field import CacheField
-from headrace.layers import latent_attention
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,7 +43,7 @@ def test_narrow_dtypes(tiny, dtype, tolerance):
 
 @pytest.mark.parametrize("chunk", [1, 7, 32])
 def test_expanded_context_in_chunks_of_any_length(tiny, monkeypatch, chunk):
-    monkeypatch.setitem(latent_attention.EXPANDED_KEYS, "cpu", chunk)
+    monkeypatch.setattr(Platform, "expanded_keys", chunk)
     folder, model = tiny("deepseek-v3")
     llm = load(folder, max_num_batched_tokens=101)
     assert_matches(model, llm.generate(random_prompts(230, 33, 1), greedy(2, logprobs=3, prompt_logprobs=0)))

@@ -17,7 +17,7 @@ from support.reference import (
 
 from headrace import LLM, SamplingParams, StructuredOutputsParams, ops
 from headrace.models.mtp import MultiTokenPredictor
-from headrace.runner.drafters import MtpDrafter
+from headrace.runner.speculation.mtp import MtpDrafter
 from headrace.scheduler import drafts as policy
 
 K = 3
@@ -106,8 +106,8 @@ def test_the_mtp_layer_matches_plain_pytorch_at_any_acceptance(
         logits.append(result[0][0])
         return result
 
-    def checked_propose(drafter, step, batch):
-        propose(drafter, step, batch)
+    def checked_propose(drafter, step):
+        propose(drafter, step)
         known = int(step.positions[0]) + 1
         expected, expected_logits = reference.drafts(truth[:known], K)
         torch.testing.assert_close(torch.stack(logits[-K:]), expected_logits, atol=1e-3, rtol=0)

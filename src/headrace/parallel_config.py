@@ -42,6 +42,15 @@ class ParallelConfig(NamedTuple):
         """The ranks that a sequence's pages are dealt out to."""
         return self.dcp * self.pcp
 
+    @property
+    def exchanges_between_replicas(self) -> bool:
+        """Whether replicas send tokens to each other's experts, and so must take their steps together."""
+        return self.expert_parallel and self.dp > 1
+
+    def ranks_per_kv_head(self, kv_heads: int) -> int:
+        """The tensor ranks that compute each KV head."""
+        return max(self.tp // kv_heads, 1)
+
     def __str__(self) -> str:
         names = "tensor", "decode_context", "prefill_context", "data"
         sizes = [f"{name}_parallel_size={size}" for name, size in zip(names, self) if size > 1]
@@ -67,7 +76,8 @@ class ParallelConfig(NamedTuple):
             return f"its {heads} attention heads do not divide by {self.tp}"
         if kv_heads % self.tp and self.tp % kv_heads:
             return f"neither of its {kv_heads} KV heads and {self.tp} tensor ranks divides the other"
-        if (copies := max(self.tp // kv_heads, 1)) % self.dcp:
+        copies = self.ranks_per_kv_head(kv_heads)
+        if copies % self.dcp:
             return f"decode context ranks must divide the number of ranks that hold each KV head, which is {copies}"
         if self.expert_parallel and experts < self.world_size:
             return f"its {experts} experts are too few for expert parallelism"

@@ -33,16 +33,16 @@ def test_a_step_never_waits_for_the_device(tiny, family, enforce_eager):
     )
     with load(tiny(family)[0], enforce_eager=enforce_eager, **SMALL) as llm:
         runner = llm.engine.ranks.runner
-        launch_forward = runner.launch_forward
 
-        def strictly(launch, argument):
+        def strictly(launch, *arguments):
             torch.cuda.set_sync_debug_mode("error")
             try:
-                return launch(argument)
+                return launch(*arguments)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-        runner.launch_forward = lambda plan: partial(strictly, strictly(launch_forward, plan))
+        runner.execute = partial(strictly, runner.execute)
+        runner.sample = partial(strictly, runner.sample)
         assert all(tokens_of(llm.generate(random_prompts(300, 5, 1), [greedy(), everything, greedy()])))
 
 

@@ -7,6 +7,7 @@ from support.steps import DEVICE, Batch
 from headrace import SamplingParams, ops
 from headrace.backends.triton.backend import KERNELS
 from headrace.messages import Plan
+from headrace.runner.request_table import pack_batch
 
 WIDTH = 4
 
@@ -19,7 +20,7 @@ def test_ngram_drafts(vocab, lengths):
         [s + j for s in batch.plan.starts for j in range(WIDTH)],
     )
     buffer = batch.buffer.new_zeros(1 + 4 * len(rows))
-    ops.pack_batch(Plan(rows, starts, [1] * len(rows), [0] * len(rows)), buffer)
+    pack_batch(Plan(rows, starts, [1] * len(rows), [0] * len(rows)), buffer)
     expected = []
     for known in batch.tokens:
         ends = [

@@ -21,7 +21,7 @@ def test_chunks_prefix_hits_and_preemption(tiny, family):
         **SMALL | {"max_model_len": 24},
         num_gpu_blocks_override=8,
     ) as llm:
-        assert llm.engine.ranks.runner.use_kernels
+        assert llm.engine.ranks.runner.backend.name == "Triton kernels"
         prompts = random_prompts(15, 5)
         assert_matches(model, llm.generate(prompts, greedy(4, logprobs=2, prompt_logprobs=0)))
         again = llm.generate(prompts[1], greedy(2, logprobs=2))

@@ -8,6 +8,7 @@ from headrace import ops
 from headrace.backends.triton.backend import KERNELS
 from headrace.backends.triton.selection import top_k_bound
 from headrace.messages import FAILED, Masks, Sampling
+from headrace.runner.request_table import set_masks
 
 SETTINGS = [
     {"temperature": 0.0},
@@ -29,7 +30,7 @@ def run(sample, logits, samplings, all_argmax=False):
     batch = Batch([(200 + index, 1) for index in range(requests)], vocab=vocab, samplings=samplings)
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=DEVICE)
     # Of each 32 tokens, masked rows allow the second and the last, which is a sign bit.
-    batch.rows.set_masks(Masks(batch.plan.rows, bytearray(b"\2\0\0\x80" * -(-vocab // 32) * requests)))
+    set_masks(batch.rows, Masks(batch.plan.rows, bytearray(b"\2\0\0\x80" * -(-vocab // 32) * requests)))
     sample(logits, batch.rows, batch.buffer, all_argmax, out)
     assert all(token % 32 in (1, 31) for token, each in zip(out.tolist(), samplings) if each.masked)
     written = [int(batch.rows.tokens[row, length]) for row, length in zip(batch.plan.rows, batch.lengths)]

@@ -50,7 +50,7 @@ def traffic(monkeypatch, folder, layout, plan):
     try:
         runner = Runner(Checkpoint(options), Mesh.connect(ParallelConfig.of(options)))
         runner.start()
-        runner.launch(plan)()
+        runner.execute(plan).sample()
     finally:
         dist.destroy_process_group()
     return calls

@@ -19,7 +19,6 @@ import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
-from headrace import device
 from headrace.backends.triton.launch import compile_only
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
@@ -68,13 +67,12 @@ def serve_odd_sizes(runner):
     """Steps of sizes that start-up never saw, run eagerly."""
     limits = {"max_seqs": runner.max_seqs, "max_tokens": runner.max_tokens, "context_ranks": runner.mesh.context.size}
     scheduler = Scheduler(num_pages=4096, page_size=64, **limits)
-    device.download = lambda tensors, _: None
     for index, lengths in enumerate([[1], [37], [700], [3000], [3, 1, 1100], [20_001], [5] * 37, [1] * 7]):
         for offset, length in enumerate(lengths):
             scheduler.add(Request(100 * index + offset, bytes([index, offset, 0, 0]) * length, max_tokens=2))
         with compile_only():
             while plan := scheduler.plan():
-                runner.launch(plan)
+                runner.execute(plan).sample()
 
 
 def parsed(text):
@@ -101,7 +99,7 @@ def main(shape, *settings):
     checkpoint.config.num_hidden_layers = 2
     checkpoint.config.quantization_config = declared
     runner = Runner(checkpoint, Mesh.connect(layout))
-    runner.compile()
+    runner.warm_up()
     at_start = set(kernels)
     serve_odd_sizes(runner)
     for key, kernel in kernels.items():

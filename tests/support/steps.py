@@ -8,6 +8,7 @@ import torch
 from headrace import ops
 from headrace.backends.triton.backend import KERNELS
 from headrace.messages import NewRequest, Plan, Sampling
+from headrace.runner.request_table import add_request, pack_batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Triton's interpreter gets bf16 wrong.
@@ -46,14 +47,15 @@ class Batch:
         for index, (row, tokens, pages) in enumerate(zip(row_ids, self.tokens, self.pages)):
             sampling = samplings[index] if samplings else Sampling()
             # The last page reaches the row with the step, as it does when a sequence grows.
-            self.rows.join(
-                NewRequest(row, array("i", tokens).tobytes(), len(tokens) // 2, pages[:-1], sampling, frozenset({2}))
+            add_request(
+                self.rows,
+                NewRequest(row, array("i", tokens).tobytes(), len(tokens) // 2, pages[:-1], sampling, frozenset({2})),
             )
         decodes = counts.count(1)
         self.plan = Plan(row_ids, starts, counts, [pages[-1] for pages in self.pages], decodes, sum(counts))
         self.shape = ops.StepShape(sum(counts), decodes, len(counts) - decodes)
         self.buffer = torch.zeros(1 + 4 * len(self.rows.tokens), dtype=torch.int32, device=device)
-        ops.pack_batch(self.plan, self.buffer)
+        pack_batch(self.plan, self.buffer)
 
     def step(self):
         return ops.build_step.reference(self.rows, self.buffer, self.shape, self.plan)

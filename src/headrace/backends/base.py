@@ -1,16 +1,14 @@
 """What the runner and the layers ask of a device. The base class runs every op's reference, on any device."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from headrace import device as devices
 from headrace import ops
-
-Work = Callable[[], object]
+from headrace.backends.platform import Place, Work, platform_of
 
 
 class GraphSizes(NamedTuple):
@@ -31,15 +29,19 @@ class Backend:
     kernels: ops.KernelTable = ops.NO_KERNELS  # An op that is not here runs its reference.
     graph_sizes: GraphSizes | None = None  # None if it captures no graphs
 
-    def __init__(self, place: devices.Place, dtype: torch.dtype) -> None:
+    def __init__(self, place: Place, dtype: torch.dtype) -> None:
         self.place = place
         self.device = place.device
         self.dtype = dtype
+        self.platform = platform_of(place)
+        self.host_threads = torch.get_num_threads()  # for all the machine's ranks together
+        if place.local_ranks > 1:
+            torch.set_num_threads(max(self.host_threads // place.local_ranks, 1))
 
     @contextmanager
     def activate(self) -> Iterator[None]:
         """Within this, ops run this back end's kernels on its device."""
-        with torch.inference_mode(), ops.using_kernels(self.kernels), devices.selected(self.device):
+        with torch.inference_mode(), ops.using_kernels(self.kernels), self.platform.select():
             yield
 
     def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
@@ -63,3 +65,4 @@ class Backend:
 
     def close(self) -> None:
         """Give back the threads and memory that the back end holds."""
+        self.platform.release_memory()

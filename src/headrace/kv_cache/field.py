@@ -10,4 +10,6 @@ class CacheField:
     pages: Tensor  # [pages, heads, page size, width], strided over pages and heads
 
     def __init__(self, heads: int, width: int, dtype: torch.dtype | None = None) -> None:
-        self.heads, self.width, self.dtype = heads, width, dtype  # Without a type, it has the model's.
+        self.heads = heads
+        self.width = width
+        self.dtype = dtype  # Without one, it has the model's.

@@ -1,36 +1,82 @@
-"""Which heads of which pages a rank holds."""
+"""Which rank holds which KV head of which page. Layers, context parallelism and transfers all ask here."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
-from headrace.kv_cache.cache_bytes import Unit
 from headrace.parallel_config import ParallelConfig
+
+# An integer, or an array or a tensor of them.
+Ints = Any
+
+
+class PageStripes(NamedTuple):
+    """Which context rank holds which page, as one of those ranks sees it.
+
+    A page's id is its index on its rank times `ranks`, plus that rank. Nothing follows from its place in a sequence,
+    which is its logical page.
+    """
+
+    rank: int
+    ranks: int
+
+    @classmethod
+    def of(cls, config: ParallelConfig, replica_rank: int) -> Self:
+        prefill_rank = replica_rank // config.tp
+        decode_rank = replica_rank % config.dcp
+        return cls(rank=prefill_rank * config.dcp + decode_rank, ranks=config.context_size)
+
+    def local_page(self, page: Ints) -> Ints:
+        """A page's index in the cache of the rank that holds it."""
+        return page // self.ranks
+
+    def holds(self, page: Ints) -> Ints:
+        return page % self.ranks == self.rank
+
+
+class Unit(NamedTuple):
+    """One head of one page."""
+
+    logical_page: int
+    head: int  # among all the model's KV heads
+    row: int  # in this rank's cache
 
 
 class ShardMap(NamedTuple):
-    layout: ParallelConfig
+    """One rank's share of the KV cache. Tensor ranks split the heads, and context ranks split the pages."""
+
+    config: ParallelConfig
     kv_heads: int  # of the whole model
     rank: int  # within its replica
 
     @property
-    def heads(self) -> range:
-        first = self.rank % self.layout.tp * self.kv_heads // self.layout.tp
-        return range(first, first + max(self.kv_heads // self.layout.tp, 1))
+    def stripes(self) -> PageStripes:
+        return PageStripes.of(self.config, self.rank)
 
     @property
-    def context_rank(self) -> int:
-        return self.rank // self.layout.tp * self.layout.dcp + self.rank % self.layout.dcp
+    def heads(self) -> range:
+        """With fewer heads than tensor ranks, neighbours hold the same one."""
+        tensor_rank = self.rank % self.config.tp
+        first = tensor_rank * self.kv_heads // self.config.tp
+        return range(first, first + max(self.kv_heads // self.config.tp, 1))
 
     @property
     def copies(self) -> int:
         """How many ranks hold each unit."""
-        return max(self.layout.tp // self.kv_heads, 1) // self.layout.dcp
+        return self.config.ranks_per_kv_head(self.kv_heads) // self.config.dcp
 
-    def units(self, pages: list[int], first: int = 0) -> list[Unit]:
-        """This rank's, from column `first` on, in order."""
-        ranks, heads = self.layout.context_size, self.heads
-        columns = range(first + (self.context_rank - first) % ranks, len(pages), ranks)
-        return [Unit(c, head, pages[c] // ranks * len(heads) + head - heads.start) for c in columns for head in heads]
+    def units(self, pages: Sequence[int], first: int = 0) -> list[Unit]:
+        """This rank's units of a sequence's pages, in order, from the logical page `first` on."""
+        stripes = self.stripes
+        heads = self.heads
+        units = []
+        for logical_page, page in enumerate(pages[first:], first):
+            if stripes.holds(page):
+                first_row = stripes.local_page(page) * len(heads)
+                units += [Unit(logical_page, head, first_row + index) for index, head in enumerate(heads)]
+        return units
 
     def has_turn(self, unit: Unit) -> bool:
         """Of the ranks that hold a unit, exactly one has the turn to save it or to be read."""
-        return unit.column // self.layout.context_size % self.copies == self.rank // self.layout.dcp % self.copies
+        stripe = unit.logical_page // self.config.context_size
+        own_copy = self.rank // self.config.dcp % self.copies
+        return stripe % self.copies == own_copy

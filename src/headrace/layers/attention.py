@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from headrace import ops, parallel
+from headrace import ops
 from headrace.errors import UserError
 from headrace.layers.projection import Projection
 from headrace.layers.residual import Residual
@@ -38,4 +38,4 @@ class Attention:
 
     def __call__(self, stream: Residual, step: ops.Step) -> None:
         qkv = ops.linear(stream.x, *self.qkv, norm=stream.norm)
-        stream.add_projection(parallel.gqa_attention(qkv, self.cache.pages, self.spec, step), *self.out)
+        stream.add_projection(step.context.gqa_attention(qkv, self.cache.pages, self.spec, step), *self.out)

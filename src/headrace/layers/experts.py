@@ -62,8 +62,8 @@ class Experts:
             )
         self.router, self.gating, self._alone = router, gating, mesh.tp.size == 1
         self.exchange, local, inner = None, Shard(0, experts, experts), mesh.tp.shard(width)
-        if mesh.layout.expert_parallel and mesh.world.size > 1:
-            self.exchange = parallel.ExpertExchange(mesh, experts, gating.shared, weights.device)
+        if mesh.config.expert_parallel and mesh.world.size > 1:
+            self.exchange = parallel.ExpertExchange(mesh, experts=experts, shared=gating.shared, device=weights.device)
             local, inner = self.exchange.local, Shard(0, width, width)
         count, first = local.size + gating.shared, [_FIRST_TENSOR[read]]
         gate_up = weights.empty_matrix(first, count, 2 * inner.size, hidden)
@@ -86,7 +86,9 @@ class Experts:
         routes = ops.route(x, norm, self.router, self.gating, step)
         if self.exchange:
             stream.add_partial(
-                self.exchange.dispatch_ffn_combine(x, routes, self.weights, stream.scale, step.peer_tokens)
+                self.exchange.dispatch_ffn_combine(
+                    x, routes, self.weights, scale=stream.scale, peer_tokens=step.peer_tokens
+                )
             )
         elif self._alone:
             stream.advance(ops.run_experts(x, norm, self.weights, routes, stream.scale, stream.residual))
@@ -98,4 +100,6 @@ class Experts:
         if self.exchange:
             shape, new = (0, self.gating.top_k + self.gating.shared), self.router.new_empty
             routes = ops.Routes(new(shape, dtype=torch.int32), new(shape, dtype=torch.float32))
-            self.exchange.dispatch_ffn_combine(self.router[:0], routes, self.weights, scale, peer_tokens)
+            self.exchange.dispatch_ffn_combine(
+                self.router[:0], routes, self.weights, scale=scale, peer_tokens=peer_tokens
+            )

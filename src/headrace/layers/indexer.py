@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace import ops, parallel
+from headrace import ops
 from headrace.layers.rope import to_half_split
 from headrace.layers.weights import Weights
 
@@ -29,7 +29,7 @@ class Indexer:
         return torch.cat([key, weights.take("weights_proj.weight", heads, hidden)]), queries
 
     def __call__(self, q: ops.MlaQueries, step: ops.Step, absorbed: ops.Absorbed) -> Tensor:
-        return parallel.lightning_index(q, self.cache.pages, self.spec, step, absorbed)
+        return step.context.lightning_index(q, self.cache.pages, step, spec=self.spec, absorbed=absorbed)
 
     def _reordered(self, rows: Tensor) -> Tensor:
         return to_half_split(rows, self._width, 0, self._rope_width) if self._interleaved else rows

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace import ops, parallel
+from headrace import ops
 from headrace.layers.indexer import Indexer
 from headrace.layers.projection import Projection
 from headrace.layers.residual import Residual
@@ -14,7 +14,6 @@ from headrace.layers.rope import to_half_split
 from headrace.layers.weights import Dim, Weights
 
 LATENT_EPS = 1e-6  # transformers' value, whatever rms_norm_eps says
-EXPANDED_KEYS = {"cpu": 2048, "gpu": 16_384}  # keys expanded at a time: a gibibyte at DeepSeek-V3's sizes
 
 
 class LatentAttention:
@@ -29,20 +28,20 @@ class LatentAttention:
         self.out = Projection.load(weights, {"o_proj": config.hidden_size}, values, config.attention_bias)
         self.scale = _softmax_scale(config)
         self.widths = latent, config.qk_nope_head_dim + value
-        self.chunk = EXPANDED_KEYS["cpu" if weights.device.type == "cpu" else "gpu"]
+        self.chunk = weights.backend.platform.expanded_keys
         self.cache = weights.cache_field(1, latent, rest=rope.shape[1])
         self.cache_fields = [self.cache, indexer.cache] if indexer else [self.cache]
 
     def __call__(self, stream: Residual, step: ops.Step) -> None:
-        x, weights, cache = stream.x, self.weights, parallel.open_cache(self.cache.pages, step)
+        x, weights, cache = stream.x, self.weights, step.context.open_cache(self.cache.pages)
         absorbed = step.shared(ops.choose_absorbed, *self.widths, self.top_k)
         q = ops.mla_preprocess(x, stream.norm, weights, cache, step, absorbed.tokens)
-        parallel.share_new_rows(cache, self.cache.pages, step)
+        step.context.commit_cache(cache, self.cache.pages, step)
         if self.indexer:
             step.chosen = self.indexer(q, step, absorbed)
         values = x.new_empty(len(x), *weights.value_up.shape[:2])
         if absorbed.tokens:
-            latents = parallel.absorbed_attention(q, cache, self.scale, step, absorbed.requests)
+            latents = step.context.absorbed_attention(q, cache, step, scale=self.scale, requests=absorbed.requests)
             ops.head_linear(latents, weights.value_up, values[: absorbed.tokens])
         if absorbed.tokens < len(x):
             ops.expanded_attention(q, cache, weights, self.scale, step, absorbed.requests, self.chunk, values)
@@ -96,5 +95,5 @@ def _lay_out(weights: Weights, config: Any, rope: Tensor, interleaved: bool, ind
         key_up=kv_up[:, :nope].mT.clone(memory_format=torch.contiguous_format),
         value_up=kv_up[:, nope:].clone(memory_format=torch.contiguous_format),
         rope=rope,
-        index_down=index_down,
+        index_down=None if index_down is None else weights.backend.pack_weight(index_down),
     )

@@ -11,7 +11,6 @@ from headrace.layers.experts import Experts
 from headrace.layers.residual import Residual
 from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
-from headrace.parallel import PromptPieces
 
 
 class Sublayer(Protocol):
@@ -42,7 +41,8 @@ class Decoder:
         self.sublayers: list[Sublayer] = []
         self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
         self.cache_fields: list[CacheField] = []
-        self._tp, self.build_block = weights.mesh.tp, build_block
+        self.mesh = weights.mesh
+        self.build_block = build_block
         self.predictor: Any = None  # a `MultiTokenPredictor`, if drafts need one
         for index in range(config.num_hidden_layers):
             block = weights / "model.layers" / index
@@ -55,10 +55,10 @@ class Decoder:
 
     def __call__(self, step: ops.Step) -> Tensor:
         """[tokens, hidden], before the final norm."""
-        if isinstance(step, PromptPieces):  # The vocabulary's ranks must all look up the same tokens.
-            h = self.vocabulary.embed(step.all_tokens, self.multipliers.embedding)
-            return step.gather_tokens(self._blocks(h.index_select(0, step.own_tokens), step))
-        return self._blocks(self.vocabulary.embed(step.tokens, self.multipliers.embedding), step)
+        # The ranks that share out the vocabulary must all look up the same tokens.
+        h = self.vocabulary.embed(step.context.all_tokens(step), self.multipliers.embedding)
+        h = self._blocks(step.context.own_rows(h), step)
+        return step.context.gather_rows(h)
 
     def logits(self, h: Tensor, out: Tensor | None = None) -> Tensor:
         return self.vocabulary.logits(h, self.norms[-1], self.multipliers.logits, out)
@@ -69,7 +69,7 @@ class Decoder:
                 sublayer.serve_peers(self.multipliers.residual, peer_tokens)
 
     def _blocks(self, h: Tensor, step: ops.Step) -> Tensor:
-        stream = Residual(h, self.norms, self.multipliers.residual, self._tp)
+        stream = Residual(h, self.norms, self.multipliers.residual, self.mesh.tp)
         for sublayer in self.sublayers:
             sublayer(stream, step)
         return stream.residual

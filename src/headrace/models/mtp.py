@@ -32,14 +32,14 @@ class MultiTokenPredictor:
         both = embedded * previous.any(1, keepdim=True), ops.rms_norm(previous, self._hidden_norm)
         return ops.linear(torch.cat(both, 1), self._projection)
 
-    def remember(self, inputs: Tensor, step: ops.Step) -> Residual:
+    def write_cache(self, inputs: Tensor, step: ops.Step) -> Residual:
         """Fills this layer's cache."""
         self._attention(stream := Residual(inputs, self._norms, 1.0, self._tp), step)
         return stream
 
     def predict(self, inputs: Tensor, step: ops.Step) -> tuple[Tensor, Tensor]:
         """Logits for the next position, and the hidden state that a further guess starts from."""
-        self._mlp(stream := self.remember(inputs, step), step)
+        self._mlp(stream := self.write_cache(inputs, step), step)
         logits = self._decoder.vocabulary.logits(stream.residual, self._norms[-1], 1.0, None)
         return logits, ops.rms_norm(stream.residual, self._norms[-1])
 

@@ -1,7 +1,8 @@
-"""Every tensor computation, as a PyTorch definition here and a Triton kernel under `kernels/`."""
+"""Every tensor computation, as a signature and a plain PyTorch reference. Back ends supply the kernels."""
 
 from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_write
 from headrace.ops.cache_rows import fp8_row_bytes
+from headrace.ops.context import WHOLE_CONTEXT, Context
 from headrace.ops.dispatch import NO_KERNELS, KernelTable, using_kernels
 from headrace.ops.drafts import accept_drafts, propose_ngrams, rebase_entries
 from headrace.ops.experts import ExpertWeights, run_experts
@@ -28,16 +29,18 @@ from headrace.ops.quantized import (
 from headrace.ops.request_table import RequestTable
 from headrace.ops.routing import Gating, Routes, route
 from headrace.ops.sampling import sample
-from headrace.ops.step import Step, StepShape, build_step, pack_batch
+from headrace.ops.step import Step, StepShape, build_step
 from headrace.ops.transpose import transpose_kv_cache_by_block
 
 __all__ = [
     "FP8",
     "NARROWEST_GROUP",
     "NO_KERNELS",
+    "WHOLE_CONTEXT",
     "WHOLE_ROW",
     "WIDEST_GROUP",
     "Absorbed",
+    "Context",
     "ExpertWeights",
     "Gating",
     "GqaSpec",
@@ -72,7 +75,6 @@ __all__ = [
     "map_rows",
     "merge_parts",
     "mla_preprocess",
-    "pack_batch",
     "propose_ngrams",
     "quantize",
     "rebase_entries",

@@ -1,18 +1,19 @@
 """`Step`: all that the layers need to know about a batch, built once from the rows on the device."""
 
-import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from headrace.device import host_buffer
 from headrace.messages import Plan
 from headrace.ops.dispatch import Op
 from headrace.ops.request_table import RequestTable
+
+if TYPE_CHECKING:
+    from headrace.ops.context import Context
 
 T = TypeVar("T")
 
@@ -27,6 +28,10 @@ class StepShape(NamedTuple):
     @property
     def requests(self) -> int:
         return self.decodes + self.prefills
+
+    @classmethod
+    def of_decodes(cls, requests: int) -> "StepShape":
+        return cls(tokens=requests, decodes=requests, prefills=0)
 
 
 class Span(NamedTuple):
@@ -53,6 +58,8 @@ class Step:
     # Host copies of each request's first position and token count. Empty in a graph, which replays for any.
     starts: list[int]
     counts: list[int]
+    # Whoever runs the model sets the rest.
+    context: "Context" = field(init=False, repr=False)
     chosen: Tensor | None = None  # the latest indexer's choice, for the layers that share it
     peer_tokens: int = 0  # what all replicas pad to when they exchange tokens, or 0 if they send counts
     has_drafts: bool = False  # Decodes then read keys that other entries of this step write.
@@ -66,7 +73,7 @@ class Step:
         return self._derived[key]
 
     def stored(self, rows: Tensor) -> Tensor:
-        """For definitions: the rows of the tokens that have a slot. Another rank stores the rest."""
+        """For references: the rows of the tokens that have a slot. Another rank stores the rest."""
         kept = self.shared(_tokens_with_slots)
         return rows if kept is None else rows[kept]
 
@@ -79,37 +86,33 @@ def _tokens_with_slots(step: Step) -> Tensor | None:
     return step.slots >= 0 if int(step.slots.min()) < 0 else None
 
 
-def pack_batch(plan: Plan, batch: Tensor) -> None:
-    """Upload the one buffer that a step needs: n, then n each of rows, starts, counts and last pages."""
-    n = len(plan.rows)
-    staged = host_buffer(len(batch), dtype=torch.int32, device=batch.device)
-    struct.pack_into(
-        f"{1 + 4 * n}i", staged.numpy().data, 0, n, *plan.rows, *plan.starts, *plan.counts, *plan.last_pages
-    )
-    batch.copy_(staged, non_blocking=True)
-
-
 def unpack_batch(batch: Tensor) -> Tensor:
+    """The batch buffer holds n, and then n each of rows, starts, counts and last pages. Returns those as [4, n]."""
     n = int(batch[0])
     return batch[1 : 1 + 4 * n].view(4, n)
 
 
 @Op
 def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
-    """Also enters each row's newest page in its table. Definitions never run in graphs, so none pads."""
+    """Derive a step from the batch buffer, and enter each row's newest page in its table.
+
+    References never run in graphs, so none pads.
+    """
     row, start, count, last_page = unpack_batch(batch)
-    lengths, size = start + count, rows.page_size
+    lengths = start + count
+    size = rows.page_size
     rows.pages[row, (lengths - 1) // size] = last_page
     query_starts = torch.nn.functional.pad(count.cumsum(0, dtype=torch.int32), (1, 0))
     if shape.prefills:
         owner = torch.repeat_interleave(count)
         token_rows = row[owner]
-        positions = (
-            torch.arange(len(owner), dtype=torch.int32, device=batch.device) + (start - query_starts[:-1])[owner]
-        )
+        indices = torch.arange(len(owner), dtype=torch.int32, device=batch.device)
+        positions = indices + (start - query_starts[:-1])[owner]
         pages = rows.pages[token_rows, positions // size]
     else:
-        token_rows, positions, pages = row, start, last_page
+        token_rows = row
+        positions = start
+        pages = last_page
     return Step(
         shape,
         tokens=rows.tokens[token_rows, positions],

@@ -1,8 +1,11 @@
 """Expert parallelism: each rank holds whole experts, and tokens travel to them.
 
-The ranks of a tensor group hold the same tokens, so each exchanges only within its own column of the
-grid. What it gets back is a partial sum, which the tensor group's all-reduce completes.
+The ranks of a tensor group hold the same tokens, so each exchanges only within its expert group, which has one
+rank of every tensor group. What it gets back is a partial sum, which the tensor group's all-reduce completes.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,52 +16,70 @@ from headrace.parallel.mesh import Group, Mesh, pack_rows, unpack_rows
 
 
 class ExpertExchange:
-    def __init__(self, mesh: Mesh, experts: int, shared: int, device: torch.device) -> None:
-        world, tp, self._column = mesh.world, mesh.tp, mesh.column
-        self.local = world.shard(experts)
-        shares = [Group(rank, world.size).shard(experts) for rank in range(tp.rank, world.size, tp.size)]
-        # An address is column rank * stride + the expert's place there, or -1 outside this column.
+    """An expert's address is its rank in the expert group times a stride, plus its place there; -1 is elsewhere."""
+
+    def __init__(self, mesh: Mesh, *, experts: int, shared: int, device: torch.device) -> None:
+        self.local = mesh.world.shard(experts)
+        self._group = mesh.expert
         self._stride = experts + shared
-        addresses = torch.full((tp.size, experts + shared + 1), -1, dtype=torch.int32)
-        for peer, shard in enumerate(shares):
+        # A row for each tensor rank. The last column is for padding, whose expert is -1.
+        addresses = torch.full((mesh.tp.size, experts + shared + 1), -1, dtype=torch.int32)
+        for peer, rank in enumerate(range(mesh.tp.rank, mesh.world.size, mesh.tp.size)):
+            shard = Group(rank, mesh.world.size).shard(experts)
             addresses[:, shard.start : shard.stop] = peer * self._stride + torch.arange(shard.size)
         # Every rank has the shared experts. They run at a token's home, whose tensor ranks take turns.
-        addresses[tp.rank, experts:-1] = self._column.rank * self._stride + self.local.size + torch.arange(shared)
+        first_shared = self._group.rank * self._stride + self.local.size
+        addresses[mesh.tp.rank, experts:-1] = first_shared + torch.arange(shared)
         self._addresses = addresses.to(device)
 
     def dispatch_ffn_combine(
-        self, x: Tensor, routes: ops.Routes, weights: ops.ExpertWeights, scale: float, peer_tokens: int
+        self, x: Tensor, routes: ops.Routes, weights: ops.ExpertWeights, *, scale: float, peer_tokens: int
     ) -> Tensor:
-        """Every rank of the column must call this, with no rows if it has no tokens.
+        """Send tokens to their experts, run those, and sum what comes back.
 
-        With `peer_tokens`, all pad to that many and every shape is fixed. Without, the host reads the counts.
+        Every rank of the expert group must call this, with no rows if it has no tokens. With `peer_tokens`, all
+        pad to that many and every shape is fixed. Without, the host reads the counts.
         """
         turns = torch.arange(len(x), device=x.device)[:, None] % len(self._addresses)
-        addresses, column = self._addresses[turns, routes.experts], self._column
+        addresses = self._addresses[turns, routes.experts]
+        run_local = partial(self._run_local, weights=weights, scale=scale)
+        if self._group.size == 1:
+            return run_local(x, addresses, routes.weights)
 
-        def run(x: Tensor, addresses: Tensor, shares: Tensor) -> Tensor:
-            experts = torch.where(addresses // self._stride == column.rank, addresses % self._stride, -1)
-            return ops.run_experts(x, None, weights, ops.Routes(experts, shares), scale, None) if len(x) else x
-
-        if column.size == 1:
-            return run(x, addresses, routes.weights)
-        # Shifted by one, so that a row of zeros goes to no expert.
-        parts = x, addresses + 1, routes.weights
-        packed = pack_rows(*parts)
+        # Addresses travel shifted by one, so that a row of zeros goes to no expert.
+        parts = (x, addresses + 1, routes.weights)
 
         def run_received(packed: Tensor) -> Tensor:
-            rows, shifted, shares = unpack_rows(packed, *parts)
-            return run(rows, shifted - 1, shares)
+            rows, shifted, gates = unpack_rows(packed, *parts)
+            return run_local(rows, shifted - 1, gates)
 
+        packed = pack_rows(*parts)
         if peer_tokens:
-            gathered = column.all_gather(F.pad(packed, (0, 0, 0, peer_tokens - len(x))))
-            return column.reduce_scatter(run_received(gathered))[: len(x)]
-        # A token goes once to each rank that has any of its experts.
-        wanted = (addresses // self._stride == torch.arange(column.size, device=x.device)[:, None, None]).any(2)
-        counts, tokens = wanted.sum(1), wanted.nonzero()[:, 1]
-        sent, received = counts.tolist(), column.all_to_all(counts).tolist()
-        results = column.all_to_all(run_received(column.all_to_all(packed[tokens], sent, received)), received, sent)
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for rows, result in zip(tokens.split(sent), results.split(sent)):  # Rank by rank, so the sum is repeatable.
-            total.index_add_(0, rows, result.float())
-        return total.to(x.dtype)
+            gathered = self._group.all_gather(F.pad(packed, (0, 0, 0, peer_tokens - len(x))))
+            return self._group.reduce_scatter(run_received(gathered))[: len(x)]
+        return self._exchange_by_counts(packed, addresses, run_received)
+
+    def _run_local(
+        self, x: Tensor, addresses: Tensor, gates: Tensor, *, weights: ops.ExpertWeights, scale: float
+    ) -> Tensor:
+        if not len(x):
+            return x
+        is_local = addresses // self._stride == self._group.rank
+        experts = torch.where(is_local, addresses % self._stride, -1)
+        return ops.run_experts(x, None, weights, ops.Routes(experts, gates), scale, None)
+
+    def _exchange_by_counts(self, packed: Tensor, addresses: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        """A token goes once to each rank that has any of its experts."""
+        group = self._group
+        ranks = torch.arange(group.size, device=packed.device)[:, None, None]
+        wanted = (addresses // self._stride == ranks).any(2)  # [ranks, tokens]
+        counts = wanted.sum(1)
+        tokens = wanted.nonzero()[:, 1]
+        sent = counts.tolist()
+        received = group.all_to_all(counts).tolist()
+        outputs = run(group.all_to_all(packed[tokens], sent=sent, received=received))
+        returned = group.all_to_all(outputs, sent=received, received=sent)
+        total = returned.new_zeros(len(packed), returned.shape[1], dtype=torch.float32)
+        for rows, part in zip(tokens.split(sent), returned.split(sent)):  # Rank by rank, so the sum is repeatable.
+            total.index_add_(0, rows, part.float())
+        return total.to(returned.dtype)

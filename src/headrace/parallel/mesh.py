@@ -10,11 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headrace.kv_cache.shard_map import PageStripes, ShardMap
 from headrace.parallel_config import ParallelConfig
 
 # PyTorch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+_VECTOR = 16  # Kernels load this many values at once, so uneven shards are cut at its multiples.
 
 
 class Shard(NamedTuple):
@@ -24,30 +27,43 @@ class Shard(NamedTuple):
     stop: int
     whole: int
 
+    @classmethod
+    def all_of(cls, whole: int) -> "Shard":
+        return cls(0, whole, whole)
+
     @property
     def size(self) -> int:
         return self.stop - self.start
 
     def times(self, width: int) -> "Shard":
+        """The same part, when each item is `width` values wide."""
         return Shard(self.start * width, self.stop * width, self.whole * width)
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """Some ranks that communicate, as one of them sees it. `Group()` is a single rank."""
+
     rank: int = 0
     size: int = 1
     processes: Any = None
+    through_host: bool = False  # whether tensors must be copied to the host for a collective
 
     def shard(self, whole: int) -> Shard:
-        """As even as whole vectors of 16 allow. With fewer items than ranks, neighbours hold the same one."""
+        """This rank's part of a dimension. With fewer items than ranks, neighbours hold the same one."""
         if whole < self.size:
-            return Shard(first := self.rank * whole // self.size, first + 1, whole)
-        unit = math.gcd(whole, 16) if whole % self.size and whole >= 16 * self.size else 1
-        start, stop = (whole // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1))
-        return Shard(start, stop, whole)
+            first = self.rank * whole // self.size
+            return Shard(first, first + 1, whole)
+        unit = 1
+        if whole % self.size and whole >= _VECTOR * self.size:
+            unit = math.gcd(whole, _VECTOR)
+        units = whole // unit
+        start = units * self.rank // self.size
+        stop = units * (self.rank + 1) // self.size
+        return Shard(start, stop, units).times(unit)
 
     def start_all_reduce(self, x: Tensor) -> Callable[[], object]:
-        """Sums in place. The function returned makes later work wait for it."""
+        """Start summing in place. The function returned makes later work wait for the sum."""
         return dist.all_reduce(x, group=self.processes, async_op=True).wait
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -57,72 +73,95 @@ class Group:
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[n, ...] -> [size * n, ...]"""
-        return self._run(_all_gather, x, x.new_empty(self.size * len(x), *x.shape[1:]) if out is None else out)
+        if out is None:
+            out = x.new_empty(self.size * len(x), *x.shape[1:])
+        return self._run(_all_gather, x, out)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """[size * n, ...] -> the sum of this rank's [n, ...]"""
-        return self._run(_reduce_scatter, x, x.new_empty(len(x) // self.size, *x.shape[1:]))
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        return self._run(_reduce_scatter, x, out)
 
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-        """Rows go to each rank in turn: equal numbers of them, unless the counts are given."""
-        out = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
+        """Send rows to each rank in turn: equal numbers of them, unless the counts are given."""
+        rows = len(x) if received is None else sum(received)
+        out = x.new_empty(rows, *x.shape[1:])
         return self._run(dist.all_to_all_single, x, out, output_split_sizes=received, input_split_sizes=sent)
 
     def _run(self, collective: Callable[..., object], x: Tensor, out: Tensor, **splits: Any) -> Tensor:
         if self.size == 1:
             return out.copy_(x)
-        if x.is_cuda and dist.get_backend(self.processes) == "gloo":  # as between ranks that share a GPU
-            return out.copy_(self._run(collective, x.cpu(), torch.empty_like(out, device="cpu"), **splits))
+        if self.through_host:
+            on_host = torch.empty_like(out, device="cpu")
+            collective(on_host, x.cpu().contiguous(), group=self.processes, **splits)
+            return out.copy_(on_host)
         collective(out, x.contiguous(), group=self.processes, **splits)
         return out
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """`Mesh()` is a single rank."""
+    """Every group that this rank is in. `Mesh()` is a single rank."""
 
-    layout: ParallelConfig = field(default_factory=ParallelConfig)
+    config: ParallelConfig = field(default_factory=ParallelConfig)
     world: Group = field(default_factory=Group)
     replica: Group = field(default_factory=Group)  # runs the same plans, and shares out the vocabulary
     tp: Group = field(default_factory=Group)
     dcp: Group = field(default_factory=Group)
     pcp: Group = field(default_factory=Group)
     context: Group = field(default_factory=Group)  # DCP and PCP together: holds a sequence's pages
-    column: Group = field(default_factory=Group)  # one rank of each tensor group: exchanges tokens for experts
+    expert: Group = field(default_factory=Group)  # one rank of each tensor group: exchanges tokens for experts
 
     @classmethod
-    def connect(cls, layout: ParallelConfig) -> Self:
-        """Every rank of the default process group must call this."""
-        me, tp, made = dist.get_rank(), layout.tp, {}
+    def connect(cls, config: ParallelConfig, through_host: bool = False) -> Self:
+        """Make the process groups. Every rank of the default process group must call this."""
+        own_rank = dist.get_rank()
+        process_groups: dict[tuple[int, ...], Any] = {}
 
         def group_by(key: Callable[[int], object]) -> Group:
             members = defaultdict(list)
-            for rank in range(layout.world_size):
+            for rank in range(config.world_size):
                 members[key(rank)].append(rank)
             for ranks in map(tuple, members.values()):
-                if len(ranks) > 1 and ranks not in made:
-                    made[ranks] = dist.new_group(list(ranks))
-            mine = tuple(members[key(me)])
-            return Group(mine.index(me), len(mine), made.get(mine))
+                if len(ranks) > 1 and ranks not in process_groups:
+                    process_groups[ranks] = dist.new_group(list(ranks))
+            peers = tuple(members[key(own_rank)])
+            return Group(
+                rank=peers.index(own_rank),
+                size=len(peers),
+                processes=process_groups.get(peers),
+                through_host=through_host,
+            )
+
+        def replica_of(rank: int) -> int:
+            return rank // config.replica_size
 
         return cls(
-            layout,
+            config=config,
             world=group_by(lambda rank: 0),
-            replica=group_by(lambda rank: rank // layout.replica_size),
-            tp=group_by(lambda rank: rank // tp),
-            dcp=group_by(lambda rank: rank // layout.dcp),
-            pcp=group_by(lambda rank: (rank // layout.replica_size, rank % tp)),
-            context=group_by(lambda rank: (rank // layout.replica_size, rank % tp // layout.dcp)),
-            column=group_by(lambda rank: rank % tp if layout.expert_parallel else rank),
+            replica=group_by(replica_of),
+            tp=group_by(lambda rank: rank // config.tp),
+            dcp=group_by(lambda rank: rank // config.dcp),
+            pcp=group_by(lambda rank: (replica_of(rank), rank % config.tp)),
+            context=group_by(lambda rank: (replica_of(rank), rank % config.tp // config.dcp)),
+            expert=group_by(lambda rank: rank % config.tp if config.expert_parallel else rank),
         )
+
+    @property
+    def stripes(self) -> PageStripes:
+        return PageStripes.of(self.config, self.replica.rank)
+
+    def shard_map(self, kv_heads: int) -> ShardMap:
+        return ShardMap(self.config, kv_heads, self.replica.rank)
 
 
 def pack_rows(*tensors: Tensor) -> Tensor:
-    """The bytes of each row side by side, so that tensors of different types travel in one collective."""
+    """Put the bytes of each row side by side, so that tensors of different types travel in one collective."""
     return torch.cat([tensor.contiguous().view(torch.uint8) for tensor in tensors], -1)
 
 
 def unpack_rows(packed: Tensor, *like: Tensor) -> list[Tensor]:
+    """Undo `pack_rows`, given tensors with the types and row widths of those that were packed."""
     parts = packed.split([tensor.shape[-1] * tensor.itemsize for tensor in like], -1)
     outs = [tensor.new_empty(*packed.shape[:-1], tensor.shape[-1]) for tensor in like]
     for out, part in zip(outs, parts):

@@ -1,35 +1,99 @@
-"""Made-up steps that take as much working memory as any real one. All their pages are page 0."""
+"""The profile run: made-up steps that take as much working memory as any real one. All their pages are page 0."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from headrace.backends import Work
 from headrace.messages import NewRequest, Plan, PromptScoring, Sampling
 from headrace.sampling_params import MAX_LOGPROBS
 
-_CONTEXT = 16_384  # Past this, no op's workspace grows.
+if TYPE_CHECKING:
+    from headrace.runner.runner import Runner
+
+_LONG_CONTEXT = 16_384  # Past this, no op's workspace grows.
+_WIDE_BATCH_CONTEXT = 4096
+_PROMPT_TOKENS = 512
+_TINY_PROMPTS = (2, 6)  # Context parallelism cuts these very small.
 _SAMPLING = Sampling(temperature=1.0)
 
 
-def heaviest_plans(tokens: int, max_seqs: int, max_len: int, page_size: int) -> list[Plan]:
-    """Between them they take every path: long extends, the widest batch of short ones, and a fresh prompt."""
-    longest, widest = max(max_len - 1, 1), min(max_seqs, tokens)
+class CacheProfile:
+    """Tells a platform what it needs to know to size a runner's cache."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+        context_ranks = runner.mesh.context.size
+        self.gpu_memory_utilization = runner.options.gpu_memory_utilization
+        self.context_pages = -(-runner.rows.max_pages // context_ranks)
+        self.page_bytes = runner.cache[0].nbytes
+        self.scratch_bytes = 0
+        if context_ranks > 1:  # A prefill may gather every rank's pages of one layer, and of its indexer.
+            field_bytes = max(field.pages[0].nbytes for field in runner.model.cache_fields)
+            self.scratch_bytes = 2 * (context_ranks + 1) * field_bytes
+
+    def working_bytes(self, peak_bytes: Callable[[Work], int]) -> int:
+        """Room for the heaviest eager step, and for the heaviest step that graphs keep memory for."""
+        runner = self._runner
+        total = peak_bytes(partial(self._run, runner.max_tokens))
+        if forward_keys := runner.buckets.forward_keys():
+            # These steps' tokens are all alike, so under expert parallelism they crowd onto the same ranks.
+            graph_bytes = peak_bytes(partial(self._run, forward_keys[0].shape.tokens))
+            total += graph_bytes * runner.mesh.expert.size
+        return int(runner.mesh.world.all_gather(torch.tensor([total], device=runner.device)).max())
+
+    def _run(self, tokens: int) -> None:
+        runner = self._runner
+        for plan in heaviest_plans(
+            tokens, max_seqs=runner.max_seqs, max_len=runner.max_len, page_size=runner.rows.page_size
+        ):
+            step = runner.execute(plan)
+            step.sample()
+            step.result()
+
+
+def heaviest_plans(tokens: int, *, max_seqs: int, max_len: int, page_size: int) -> list[Plan]:
+    """Steps of up to `tokens` that take every path: long extends, the widest batch of short ones, and new prompts."""
+    longest = max(max_len - 1, 1)
+    widest = min(max_seqs, tokens)
     long_extends = sorted(min(longest, tokens - first) for first in range(0, tokens, longest)[:max_seqs])
-    batches = (
-        (long_extends, _CONTEXT),
-        ([min(tokens // widest, longest)] * widest, 4096),
-        ([min(tokens, longest, 512)], 0),
-        *(([min(tokens, longest, few)], 0) for few in (2, 6)),  # Context parallelism cuts these very small.
-    )
-    return [
-        _plan(counts, [min(context, longest - count) for count in counts], page_size) for counts, context in batches
-    ]
+    short_extends = [min(tokens // widest, longest)] * widest
+    batches = [(long_extends, _LONG_CONTEXT), (short_extends, _WIDE_BATCH_CONTEXT)]
+    batches += [([min(tokens, longest, length)], 0) for length in (_PROMPT_TOKENS, *_TINY_PROMPTS)]
+    plans = []
+    for counts, context in batches:
+        starts = [min(context, longest - count) for count in counts]
+        plans.append(_plan(starts, counts, page_size))
+    return plans
 
 
-def _plan(counts: list[int], starts: list[int], page_size: int) -> Plan:
+def _plan(starts: list[int], counts: list[int], page_size: int) -> Plan:
     rows = list(range(len(counts)))
-    plan = Plan(rows, starts, counts, [0] * len(rows), counts.count(1), sum(counts), all_argmax=False)
-    for row, start, count in zip(rows, starts, counts):
-        end = start + count
-        plan.new_requests.append(
-            NewRequest(row, bytes(4 * end), end, [0] * -(-end // page_size), _SAMPLING, frozenset())
-        )
-        plan.logprobs[row] = MAX_LOGPROBS
-    plan.scorings.append(PromptScoring(rows[-1], starts[-1] + 1, starts[-1] + min(counts[-1], 512), MAX_LOGPROBS))
-    return plan
+    last_prompt = PromptScoring(
+        index=rows[-1], first=starts[-1] + 1, end=starts[-1] + min(counts[-1], _PROMPT_TOKENS), top=MAX_LOGPROBS
+    )
+    return Plan(
+        rows=rows,
+        starts=starts,
+        counts=counts,
+        last_pages=[0] * len(rows),
+        num_decodes=counts.count(1),
+        num_tokens=sum(counts),
+        new_requests=[_request(row, starts[row] + counts[row], page_size) for row in rows],
+        all_argmax=False,
+        logprobs=dict.fromkeys(rows, MAX_LOGPROBS),
+        scorings=[last_prompt],
+    )
+
+
+def _request(row: int, length: int, page_size: int) -> NewRequest:
+    return NewRequest(
+        row=row,
+        tokens=bytes(4 * length),
+        prompt_length=length,
+        pages=[0] * -(-length // page_size),
+        sampling=_SAMPLING,
+        stop_token_ids=frozenset(),
+    )

@@ -1,167 +1,281 @@
-"""One rank's device: it loads, sizes and warms up, then runs each plan as a forward pass and a sampling."""
+"""One rank's device: it loads a model and sizes its cache, and then runs each plan as a forward pass and a sampling."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 
 import torch
+from msgspec.structs import replace
+from torch import Tensor
 
-from headrace import device as devices
-from headrace import ops
-from headrace.backends import create_backend
+from headrace import ops, parallel
+from headrace.backends import Graphs, Place, Work, create_backend, place_rank, platform_of
+from headrace.backends.platform import Download
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.kv_cache.memory import allocate_cache
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.models import load_model
-from headrace.parallel import Mesh
-from headrace.runner.buckets import Buckets
-from headrace.runner.drafters import make_drafter
-from headrace.runner.forward import Forward
-from headrace.runner.profile import heaviest_plans
-from headrace.runner.sampler import Sampler
+from headrace.runner.graphs import NO_GRAPHS, Buckets, SamplingKey, covering
+from headrace.runner.logprobs import PendingLogprobs, Scorer
+from headrace.runner.profile import CacheProfile, heaviest_plans
+from headrace.runner.request_table import add_request, new_batch, pack_batch, set_masks
+from headrace.runner.speculation import create_speculator, draft_limits
 
-_CPU_CACHE_BYTES = 2**30
-_GPU_MARGIN_BYTES = 2**29  # for fragmentation, and the driver's copies of kernels and graphs
+_MAX_SLOTS = 2**31 - 1  # A slot is an int32.
 
 
 class PendingStep:
-    def __init__(self, launch_sampling: Callable[[Masks | None], Callable[[], StepResult]]) -> None:
-        self._launch_sampling = launch_sampling
+    """A step whose forward pass is queued. Call `sample` before the next `execute`, and `result` at any time after."""
+
+    def __init__(self, runner: "Runner", plan: Plan, prompt_logprobs: list[PendingLogprobs]) -> None:
+        self._runner = runner
+        self._plan = plan
+        self._prompt_logprobs = prompt_logprobs
 
     def sample(self, masks: Masks | None = None) -> None:
-        self._wait = self._launch_sampling(masks)
+        """Queue the sampling, under these grammar masks."""
+        self._tokens, self._logprobs = self._runner.sample(self._plan, masks)
 
     def result(self) -> StepResult:
-        return self._wait()
+        """Wait for the device. Any thread may call this."""
+        (tokens,) = self._tokens.wait()
+        result = StepResult(tokens)
+        for pending in self._logprobs:
+            result.logprobs.update(pending.wait())
+        for pending in self._prompt_logprobs:
+            for entry, logprobs in pending.wait():
+                result.prompt_logprobs.setdefault(entry, []).append(logprobs)
+        return result
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, mesh: Mesh | None = None, place: devices.Place | None = None) -> None:
-        self.options = options = checkpoint.options
-        self.mesh, self._place = mesh or Mesh(), place or devices.place_rank(options.device, 0, 1)
-        config, self.device = checkpoint.config, self._place.device
-        self.dtype = devices.pick_dtype(options.dtype, config.dtype, self.device)
-        self.backend = create_backend(self._place, self.dtype, options.kernels)
-        self.use_kernels = self.backend.name == "Triton kernels"
+    def __init__(self, checkpoint: Checkpoint, mesh: parallel.Mesh | None = None, place: Place | None = None) -> None:
+        """Load the model. `start` makes it ready for steps."""
+        options = checkpoint.options
+        place = place or place_rank(options.device)
+        self.options = options
+        self.mesh = mesh or parallel.Mesh()
+        self.device = place.device
+        self.dtype = platform_of(place).pick_dtype(options.dtype, checkpoint.config.dtype)
         self.max_len = options.max_model_len or checkpoint.context_length
         if self.max_len > checkpoint.context_length:
             raise UserError(f"max_model_len is {self.max_len}, and the model's context is {checkpoint.context_length}")
-        self.max_tokens = options.max_num_batched_tokens or (1024 if self.device.type == "cpu" else 8192)
+        self.backend = create_backend(place, self.dtype, options.kernels)
+        self.max_tokens = options.max_num_batched_tokens or self.backend.platform.default_max_tokens
         self.max_seqs = min(options.max_num_seqs, self.max_tokens)
-        self._buckets = buckets = Buckets(self.max_seqs, self.max_tokens, options.speculative_config)
-        with self._on_device():
-            self.model = load_model(checkpoint, self.backend, self.max_len, self.mesh)
-            self.rows = ops.RequestTable(
-                buckets.most_entries, self.max_len, options.block_size, config.vocab_size, self.device
-            )
-            last_hidden = torch.empty(buckets.most_entries, config.hidden_size, dtype=self.dtype, device=self.device)
-            drafter = make_drafter(options.speculative_config, self.rows, self.model, self.mesh)
-            self._forward = Forward(self.model, self.rows, self.mesh, buckets, last_hidden, drafter)
-            self._sampler = Sampler(self.model, self.rows, self._forward, buckets, checkpoint.num_real_tokens)
-            self._allocate_cache(1)
+        self.graphs: Graphs = {}
+        try:
+            with self.backend.activate():
+                self.model = load_model(checkpoint, self.backend, max_len=self.max_len, mesh=self.mesh)
+                self._prepare_for_steps(checkpoint)
+        except BaseException:
+            self.backend.close()
+            raise
+
+    # A step
+
+    def execute(self, plan: Plan, peers: Sequence[BatchSize] = ()) -> PendingStep:
+        """Queue a step's forward pass, without waiting for the device.
+
+        Replicas that exchange tokens for their experts pass each other's batch sizes as `peers`.
+        """
+        with self.backend.activate():
+            for request in plan.new_requests:
+                add_request(self.rows, request)
+            self._speculator.prepare(plan)
+            if self.mesh.context.size == 1:
+                hidden = self._forward(plan, peers)
+            else:
+                hidden = self._forward_in_two_passes(plan, peers)
+            return PendingStep(self, plan, self._scorer.score_prompts(plan, hidden))
+
+    def sample(self, plan: Plan, masks: Masks | None) -> tuple[Download, list[PendingLogprobs]]:
+        """Queue the rest of the step that `execute` began, and start its tokens and logprobs toward the host."""
+        with self.backend.activate():
+            if masks:
+                set_masks(self.rows, masks)
+            if plan.rows:
+                if replay := self.graphs.get(self.buckets.fit_sampling(plan)):
+                    replay()
+                else:
+                    self._run_sampler(SamplingKey(len(plan.rows), plan.all_argmax, plan.drafting))
+            logprobs = self._scorer.score_outputs(plan, self._logits, self._sampled)
+            return self.backend.platform.download([self._sampled[: len(plan.rows)]]), logprobs
+
+    def _forward(self, plan: Plan, peers: Sequence[BatchSize]) -> Tensor | None:
+        """Replay a graph, or else run eagerly and return every token's hidden state."""
+        self._speculator.upload_batch(plan)
+        size = covering(plan.batch_size, peers)
+        if replay := self.graphs.get(self.buckets.fit_forward(size)):
+            replay()
+            return None
+        if size.drafting and not plan.drafting:
+            self._speculator.serve_peers()
+        peer_tokens = 0 if size.prefills else size.tokens
+        if not plan.rows:
+            self.model.serve_peers(peer_tokens)
+            return None
+        prefills = len(plan.rows) - plan.num_decodes
+        shape = ops.StepShape(tokens=plan.num_tokens, decodes=plan.num_decodes, prefills=prefills)
+        return self._run_batch(shape, plan, peer_tokens)
+
+    def _run_batch(self, shape: ops.StepShape, plan: Plan, peer_tokens: int) -> Tensor:
+        """What a forward graph holds: from the batch buffer to each entry's last hidden state."""
+        step = ops.build_step(self.rows, self._batch, shape, plan)
+        step.peer_tokens = peer_tokens
+        step.has_drafts = plan.drafting
+        self._speculator.add_drafts(step)
+        return self._run_model(self._contexts.localize(step), self._last_hidden)
+
+    def _run_model(self, step: ops.Step, last_hidden: Tensor) -> Tensor:
+        hidden = self.model(step)
+        last_tokens = step.last_tokens[: len(last_hidden)]
+        ops.take_rows(hidden, last_tokens, out=last_hidden[: len(last_tokens)])
+        self._speculator.after_forward(step, hidden)
+        return hidden
+
+    def _run_sampler(self, key: SamplingKey) -> None:
+        """What a sampling graph holds: from each entry's last hidden state to its next token."""
+        hidden = self._last_hidden[: key.entries]
+        logits = self.model.logits(hidden, out=self._logits[: key.entries])
+        drafts = self._speculator.drafted_tokens(key.entries, key.drafting)
+        ops.sample(logits[:, : self._num_real_tokens], self.rows, self._batch, key.all_argmax, self._sampled, drafts)
+        self._speculator.after_sampling(self._sampled[: key.entries], hidden, key.drafting)
+
+    def _forward_in_two_passes(self, plan: Plan, peers: Sequence[BatchSize]) -> Tensor | None:
+        """Under context parallelism decodes and prefills communicate differently, so each kind gets a pass."""
+        self._contexts.prepare(plan)
+        decodes = _part_of(plan, slice(plan.num_decodes))
+        prefills = _part_of(plan, slice(plan.num_decodes, None))
+        hidden = []
+        if decodes.rows or any(peer.decodes for peer in peers):
+            sizes = [replace(size, tokens=size.decodes, prefills=0) for size in (plan.batch_size, *peers)]
+            hidden.append(self._forward(decodes, sizes))
+        if prefills.rows:
+            self._speculator.upload_batch(prefills)
+            step = self._contexts.split_prefills(prefills)
+            hidden.append(self._run_model(step, self._last_hidden[plan.num_decodes :]))
+            self._speculator.upload_batch(plan)  # for the sampling
+        elif any(peer.prefills for peer in peers):
+            self.model.serve_peers(0)
+        if not plan.scorings:
+            return None
+        return torch.cat([part for part in hidden if part is not None])
+
+    # Starting and stopping
 
     def start(self) -> Capacity:
-        """Compile, size the cache and capture the graphs."""
-        on_gpu = self.device.type == "cuda"
-        with self._on_device():
-            if on_gpu and self.use_kernels:
-                self.compile()
-            pages = self.options.num_gpu_blocks_override or (self._gpu_pages() if on_gpu else self._cpu_pages())
-            pages = int(self.mesh.world.all_gather(torch.tensor([pages], device=self.device)).min())
-            self._allocate_cache(pages)
-            # Ranks that share a GPU talk through the host, which a graph cannot capture.
-            if on_gpu and self.use_kernels and not self.options.enforce_eager and self._place.sharers == 1:
-                self.capture(devices.capture_graphs)
-        how = self.backend.name
-        description = f"{str(self.dtype).removeprefix('torch.')} on {self.device} with {how}"
-        page_format = f"{self.dtype} {self.cache.dtype} {self.cache[0, 0].nbytes}"
+        """Compile the kernels, size the cache and capture the graphs."""
+        platform = self.backend.platform
+        self.warm_up()
+        with self.backend.activate():
+            num_pages = self._count_cache_pages()
+            self._allocate_cache(num_pages)
+        if not self.options.enforce_eager:
+            self.capture(self.backend.capture)
         return Capacity(
-            pages,
-            self.max_seqs,
-            self.max_tokens,
-            self.max_len,
-            not on_gpu,
-            2 if on_gpu else 1,
-            description,
-            page_format,
+            num_pages=num_pages,
+            max_seqs=self.max_seqs,
+            max_tokens=self.max_tokens,
+            max_len=self.max_len,
+            on_cpu=platform.is_cpu,
+            steps_in_flight=platform.steps_in_flight,
+            description=f"{str(self.dtype).removeprefix('torch.')} on {self.device} with {self.backend.name}",
+            page_format=f"{self.dtype} {self.cache.dtype} {self.cache[0, 0].nbytes}",
         )
 
-    def compile(self) -> None:
-        """Compile, side by side, every kernel that a step can launch."""
-        from headrace.backends.triton.launch import compile_only
+    def warm_up(self) -> None:
+        """Have the back end get ready every kernel that a step can launch."""
+        with self.backend.activate():
+            self.backend.warm_up(self._dry_run)
 
-        with self._on_device(), compile_only():
-            for run in (self._forward.graph_work() | self._sampler.graph_work()).values():
-                run()
-            for plan in self._heaviest_plans(self.max_tokens):
-                self._forward(plan, ())
-            if self._forward.drafter:
-                ops.rebase_entries(self.rows, self._forward.batch)
-
-    def capture(self, capture_graphs: Callable[[dict], dict]) -> None:
-        with self._on_device():
-            ops.pack_batch(Plan(), self._forward.batch)  # With no requests, a step writes to no row and no page.
-            work = self._forward.graph_work() | self._sampler.graph_work()
-            self._forward.graphs = self._sampler.graphs = capture_graphs(work)
-
-    def execute(self, plan: Plan, peers: Sequence[BatchSize] = ()) -> "PendingStep":
-        """Queue a step's forward pass. Its `sample` must be called before the next step."""
-        return PendingStep(self.launch_forward(plan, peers))
-
-    def launch(self, plan: Plan) -> Callable[[], StepResult]:
-        """Queue a step without waiting for the device. The function returned waits for its result."""
-        return self.launch_forward(plan)(None)
-
-    def launch_forward(
-        self, plan: Plan, peers: Sequence[BatchSize] = ()
-    ) -> Callable[[Masks | None], Callable[[], StepResult]]:
-        """Queue a step's first half. The function returned queues its sampling, and must run before the next step."""
-        with self._on_device():
-            of_prompts = self._sampler.score_prompts(plan, self._forward(plan, peers))
-        return self._on_device()(partial(self._sampler, plan, of_prompts))
+    def capture(self, capture_graphs: Callable[[Mapping[Hashable, Work]], Graphs]) -> None:
+        """Make a graph for every bucket with this function, which is normally the back end's `capture`."""
+        with self.backend.activate():
+            pack_batch(Plan(), self._batch)  # With no entries, a step writes to no row and no page.
+            self.graphs = capture_graphs(self._graph_work())
 
     def close(self) -> None:
-        device = self.device
+        """Free the device."""
+        backend = self.backend
         vars(self).clear()
         gc.collect()
-        with devices.selected(device):
-            devices.release_memory()
+        backend.close()
 
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with self.backend.activate():
-            yield
+    def _prepare_for_steps(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.config
+        speculation = self.options.speculative_config
+        drafts = draft_limits(speculation, self.max_seqs)
+        max_entries = max(self.max_seqs, drafts.sequences * drafts.width)
+        self.buckets = Buckets(
+            self.backend.graph_sizes or NO_GRAPHS,
+            max_seqs=self.max_seqs,
+            max_tokens=self.max_tokens,
+            max_drafting_seqs=drafts.sequences,
+            draft_width=drafts.width,
+        )
+        self.rows = ops.RequestTable(
+            count=max_entries,
+            max_len=self.max_len,
+            page_size=self.options.block_size,
+            vocab_size=config.vocab_size,
+            device=self.device,
+        )
+        # Graphs read and write these four, so their addresses never change.
+        self._batch = new_batch(max_entries, self.device)
+        self._last_hidden = torch.empty(max_entries, config.hidden_size, dtype=self.dtype, device=self.device)
+        self._logits = self._last_hidden.new_empty(max_entries, config.vocab_size)
+        self._sampled = self._batch.new_zeros(max_entries)
+        self._num_real_tokens = checkpoint.num_real_tokens
+        self._scorer = Scorer(self.model, self.rows, self.backend.platform, num_real_tokens=self._num_real_tokens)
+        self._contexts = parallel.ContextSplitter(self.mesh, self.rows)
+        self._speculator = create_speculator(
+            speculation, rows=self.rows, batch=self._batch, model=self.model, contexts=self._contexts
+        )
+        self._allocate_cache(num_pages=1)  # enough for the dry run and the profile run
 
-    def _heaviest_plans(self, tokens: int) -> list[Plan]:
-        return heaviest_plans(tokens, self.max_seqs, self.max_len, self.options.block_size)
+    def _allocate_cache(self, num_pages: int) -> None:
+        fields = self.model.cache_fields
+        self.cache = allocate_cache(fields, self.backend, num_pages=num_pages, page_size=self.rows.page_size)
 
-    def _allocate_cache(self, pages: int) -> None:
-        self.cache = allocate_cache(self.model.cache_fields, pages, self.options.block_size, self.dtype, self.device)
+    def _count_cache_pages(self) -> int:
+        """The number of pages that every rank has room for."""
+        num_pages = self.options.num_gpu_blocks_override
+        if not num_pages:
+            addressable = _MAX_SLOTS // (self.rows.page_size * self.mesh.context.size)
+            num_pages = min(self.backend.platform.count_cache_pages(CacheProfile(self)), addressable)
+        return int(self.mesh.world.all_gather(torch.tensor([num_pages], device=self.device)).min())
 
-    def _cpu_pages(self) -> int:
-        """A gibibyte, or more if one full context needs it, but at most a quarter of the machine."""
-        page_bytes = self.cache[0].nbytes
-        wanted = max(_CPU_CACHE_BYTES // page_bytes, -(-self.rows.max_pages // self.mesh.context.size))
-        return max(min(wanted, devices.host_bytes() // (4 * self._place.sharers) // page_bytes, 2**20), 1)
+    def _graph_work(self) -> dict[Hashable, Work]:
+        work: dict[Hashable, Work] = {}
+        for key in self.buckets.forward_keys():
+            if key.shape.prefills and self.mesh.context.size > 1:
+                continue  # The host builds these steps.
+            work[key] = partial(self._run_batch, key.shape, Plan(drafting=key.drafting), key.shape.tokens)
+        for sampling_key in self.buckets.sampling_keys():
+            work[sampling_key] = partial(self._run_sampler, sampling_key)
+        return work
 
-    def _gpu_pages(self) -> int:
-        """What is left after the heaviest eager step, and the heaviest step that graphs keep memory for."""
+    def _dry_run(self) -> None:
+        for run in self._graph_work().values():
+            run()
+        for plan in heaviest_plans(
+            self.max_tokens, max_seqs=self.max_seqs, max_len=self.max_len, page_size=self.rows.page_size
+        ):
+            self.execute(plan).sample()
+        self._speculator.warm_up()
 
-        def peak(tokens: int) -> int:
-            return devices.peak_bytes(lambda: [self.launch(plan)() for plan in self._heaviest_plans(tokens)])
 
-        # A rehearsal's tokens are all alike, so under expert parallelism they crowd onto the same ranks.
-        peaks = peak(self.max_tokens) + peak(self._buckets.shapes()[0].tokens) * self.mesh.column.size
-        working = int(self.mesh.world.all_gather(torch.tensor([peaks], device=self.device)).max()) + _GPU_MARGIN_BYTES
-        spare = devices.spare_gpu_bytes(self.options.gpu_memory_utilization / self._place.sharers)
-        page_bytes, ranks = self.cache[0].nbytes, self.mesh.context.size
-        if ranks > 1:  # A step's prompts may borrow every rank's pages of one layer, and its indexer.
-            page_bytes += 2 * (ranks + 1) * max(field.pages[0].nbytes for field in self.model.cache_fields)
-        if spare - working < page_bytes:
-            raise UserError(
-                f"no GPU memory is left for the cache: {spare / 2**30:.1f} GiB are spare after the weights, and a "
-                f"step needs {working / 2**30:.1f}; raise gpu_memory_utilization or lower max_num_batched_tokens"
-            )
-        return min((spare - working) // page_bytes, (2**31 - 1) // (self.options.block_size * ranks))
+def _part_of(plan: Plan, entries: slice) -> Plan:
+    counts = plan.counts[entries]
+    return Plan(
+        rows=plan.rows[entries],
+        starts=plan.starts[entries],
+        counts=counts,
+        last_pages=plan.last_pages[entries],
+        num_decodes=counts.count(1),
+        num_tokens=sum(counts),
+        drafting=plan.drafting,
+        rejected=plan.rejected[entries],
+    )

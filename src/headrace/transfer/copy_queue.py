@@ -15,7 +15,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.kv_cache.cache_bytes import CacheBytes, Unit
+from headrace.kv_cache.cache_bytes import CacheBytes
+from headrace.kv_cache.shard_map import Unit
 
 T = TypeVar("T")
 

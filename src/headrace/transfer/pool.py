@@ -11,8 +11,8 @@ from typing import Protocol
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from headrace.kv_cache.cache_bytes import CacheBytes, Unit
-from headrace.kv_cache.shard_map import ShardMap
+from headrace.kv_cache.cache_bytes import CacheBytes
+from headrace.kv_cache.shard_map import ShardMap, Unit
 from headrace.transfer.copy_queue import CopyQueue, Gate
 from headrace.transfer.fingerprint import FORMAT_VERSION
 from headrace.transfer.jobs import JobResult, LoadPages, SavePages
@@ -41,7 +41,7 @@ class Store(Protocol):
 
 
 def _key(job: LoadPages | SavePages, unit: Unit) -> str:
-    return sha256(job.fingerprint + job.hashes[unit.column] + unit.head.to_bytes(4, "little")).hexdigest()
+    return sha256(job.fingerprint + job.hashes[unit.logical_page] + unit.head.to_bytes(4, "little")).hexdigest()
 
 
 def _trailer(key: str, payload: np.ndarray) -> bytes:
@@ -100,11 +100,11 @@ class Pool:
             gate.write(units[batch][:good], rows)
             return good
 
-        per_unit = job.seconds_per_page * self._shard_map.layout.context_size / len(self._shard_map.heads)
+        per_unit = job.seconds_per_page * self._shard_map.config.context_size / len(self._shard_map.heads)
         done, failure = self._loads.move(held, fetch, self._timeout, per_unit)
         if failure:
             self._rest(self._loads)
-        end = units[done].column if done < len(units) else len(job.pages)
+        end = units[done].logical_page if done < len(units) else len(job.pages)
         return JobResult(end, done * self._size, failure or (f"the value {damaged[0]} is damaged" if damaged else None))
 
     def _save(self, job: SavePages) -> JobResult:

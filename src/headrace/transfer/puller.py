@@ -34,12 +34,12 @@ class Puller:
         for rank, endpoint in enumerate(offer.endpoints):
             theirs = ShardMap(offer.layout, self._shard_map.kv_heads, rank)
             for unit in filter(theirs.has_turn, theirs.units(offer.pages, job.first)):
-                sources[unit.column, unit.head] = rank, endpoint.address + unit.row * self._size
+                sources[unit.logical_page, unit.head] = rank, endpoint.address + unit.row * self._size
 
         def fetch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
             reads = defaultdict(list)
             for unit, row in zip(units[batch], rows):
-                rank, address = sources[unit.column, unit.head]
+                rank, address = sources[unit.logical_page, unit.head]
                 reads[rank].append((row.ctypes.data, address))
             for rank, pairs in reads.items():
                 local, remote = map(list, zip(*pairs))

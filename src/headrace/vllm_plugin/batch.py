@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.ops import Step, StepShape
+from headrace.ops import WHOLE_CONTEXT, Step, StepShape
 
 if TYPE_CHECKING:
     from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -37,7 +37,9 @@ class Batch(NamedTuple):
         tokens, positions, slots = by_token
         last_tokens = self.query_starts[1:] - 1
         by_request = self.query_starts, last_tokens, self.lengths, self.page_table
-        return Step(shape, tokens, positions, slots, *by_request, self.starts, self.counts)
+        step = Step(shape, tokens, positions, slots, *by_request, self.starts, self.counts)
+        step.context = WHOLE_CONTEXT
+        return step
 
     def in_callers_order(self, hidden: Tensor, rows: int) -> Tensor:
         """`rows` counts the padding that vLLM adds to the tokens even when the metadata has none."""

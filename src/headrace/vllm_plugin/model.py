@@ -13,9 +13,8 @@ from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from headrace import ops
-from headrace.backends import create_backend
+from headrace.backends import Place, create_backend
 from headrace.checkpoint import Checkpoint
-from headrace.device import Place
 from headrace.errors import UserError
 from headrace.messages import Plan
 from headrace.models import load_model
@@ -89,7 +88,9 @@ class HeadraceForCausalLM(nn.Module):
         for field in fields:  # With vLLM's strides, so that the kernels compiled now are the ones that serve.
             shape = 1, field.heads, page_size, field.width
             field.pages = torch.zeros(shape, dtype=field.dtype or self._dtype, device=self._device)
-        for plan in heaviest_plans(tokens, config.scheduler_config.max_num_seqs, max_len, page_size):
+        for plan in heaviest_plans(
+            tokens, max_seqs=config.scheduler_config.max_num_seqs, max_len=max_len, page_size=page_size
+        ):
             self._decoder(_on_one_page(plan, page_size, max_len, self._device))
         for field, pages in zip(fields, caches):
             field.pages = pages

@@ -1,7 +1,10 @@
 """The Triton back end."""
 
+from collections.abc import Hashable, Mapping
+
 from headrace import ops
-from headrace.backends.base import Backend, Work
+from headrace.backends.base import Backend, Graphs, Work
+from headrace.backends.cuda_graphs import CUDA_GRAPH_SIZES, capture_cuda_graphs
 from headrace.backends.triton import (
     attention,
     drafts,
@@ -51,7 +54,13 @@ KERNELS: ops.KernelTable = {
 class TritonBackend(Backend):
     name = "Triton kernels"
     kernels = KERNELS
+    graph_sizes = CUDA_GRAPH_SIZES
 
     def warm_up(self, dry_run: Work) -> None:
+        if self.platform.is_cpu:  # The interpreter compiles nothing.
+            return
         with compile_only():
             dry_run()
+
+    def capture(self, work: Mapping[Hashable, Work]) -> Graphs:
+        return capture_cuda_graphs(work, self.place)

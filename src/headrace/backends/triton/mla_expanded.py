@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.backends.copies import upload
 from headrace.backends.triton.attention_parts import (
     LOG2_E,
     cache_offsets,
@@ -15,7 +16,6 @@ from headrace.backends.triton.attention_parts import (
 )
 from headrace.backends.triton.cache_rows import load_part, rest_of, row_constants
 from headrace.backends.triton.launch import cdiv, launch, padded, stages_that_fit, wait_for_inputs
-from headrace.device import upload
 from headrace.ops.mla_expanded import expand
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
 from headrace.ops.step import Step

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.backends.copies import upload
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
-from headrace.device import upload
 from headrace.errors import UserError
 
 

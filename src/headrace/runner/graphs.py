@@ -1,0 +1,107 @@
+"""Which graphs exist, and which of them a step can replay."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from headrace.backends import GraphSizes
+from headrace.messages import BatchSize, Plan
+from headrace.ops import StepShape
+
+NO_GRAPHS = GraphSizes(requests=(), tokens=(), max_prefills=0)
+
+
+class ForwardKey(NamedTuple):
+    shape: StepShape
+    drafting: bool
+
+
+class SamplingKey(NamedTuple):
+    entries: int
+    all_argmax: bool
+    drafting: bool
+
+
+class Buckets:
+    """A back end's graph sizes, cut down to an engine's limits."""
+
+    def __init__(
+        self, sizes: GraphSizes, *, max_seqs: int, max_tokens: int, max_drafting_seqs: int, draft_width: int
+    ) -> None:
+        """In a step with drafts, each of up to `max_drafting_seqs` sequences has `draft_width` entries."""
+        self._max_seqs = max_seqs
+        self._max_prefills = sizes.max_prefills
+        self._tokens = _cut_ladder(sizes.tokens, max_tokens)
+        with_drafts = [count * draft_width for count in _cut_ladder(sizes.requests, max_drafting_seqs)]
+        # The numbers of entries, by whether the step has drafts.
+        self._entries = {
+            False: _cut_ladder(sizes.requests, max_seqs),
+            True: [entries for entries in with_drafts if entries <= sizes.requests[-1]],
+        }
+
+    def forward_keys(self) -> list[ForwardKey]:
+        """Largest first, so that later graphs reuse the memory of earlier ones."""
+        keys = set()
+        for drafting, ladder in self._entries.items():
+            keys |= {ForwardKey(StepShape.of_decodes(entries), drafting) for entries in ladder}
+        for mixed in (False, True):
+            keys |= {ForwardKey(self._shape_with_prefills(tokens, mixed), False) for tokens in self._tokens}
+        return sorted(keys, reverse=True)
+
+    def sampling_keys(self) -> list[SamplingKey]:
+        """Largest first."""
+        keys = []
+        for drafting, ladder in self._entries.items():
+            for all_argmax in (False, True):
+                keys += [SamplingKey(entries, all_argmax, drafting) for entries in ladder]
+        return sorted(keys, reverse=True)
+
+    def fit_forward(self, size: BatchSize) -> ForwardKey | None:
+        """The smallest forward graph that holds a batch, or None if it must run eagerly."""
+        if size.eager:
+            return None
+        if not size.prefills:
+            entries = _round_up(size.decodes, self._entries[size.drafting])
+            if entries is None:
+                return None
+            return ForwardKey(StepShape.of_decodes(entries), size.drafting)
+        tokens = _round_up(size.tokens, self._tokens)
+        if tokens is None or size.prefills > self._max_prefills:
+            return None
+        return ForwardKey(self._shape_with_prefills(tokens, mixed=size.decodes > 0), size.drafting)
+
+    def fit_sampling(self, plan: Plan) -> SamplingKey | None:
+        """The smallest sampling graph that holds a plan's entries, or None if it must run eagerly."""
+        entries = _round_up(len(plan.rows), self._entries[plan.drafting])
+        if entries is None:
+            return None
+        return SamplingKey(entries, plan.all_argmax, plan.drafting)
+
+    def _shape_with_prefills(self, tokens: int, mixed: bool) -> StepShape:
+        requests = min(tokens, self._max_seqs)
+        prefills = min(tokens // 2, requests, self._max_prefills)  # Each has two tokens or more.
+        return StepShape(tokens=tokens, decodes=requests if mixed else 0, prefills=prefills)
+
+
+def covering(size: BatchSize, peers: Sequence[BatchSize]) -> BatchSize:
+    """A size that holds every replica's batch, so that replicas that exchange tokens all take the same path."""
+    if not peers:
+        return size
+    sizes = [size, *peers]
+    drafting = any(each.drafting for each in sizes)
+    return BatchSize(
+        tokens=max(each.tokens for each in sizes),
+        decodes=max(each.decodes for each in sizes),
+        prefills=max(each.prefills for each in sizes),
+        eager=drafting or any(each.eager for each in sizes),  # No one graph serves replicas with and without drafts.
+        drafting=drafting,
+    )
+
+
+def _cut_ladder(ladder: Sequence[int], limit: int) -> list[int]:
+    return sorted({min(size, limit) for size in ladder} - {0})
+
+
+def _round_up(count: int, ladder: list[int]) -> int | None:
+    index = bisect_left(ladder, count)
+    return ladder[index] if index < len(ladder) else None
