@@ -19,6 +19,30 @@ def matrix(kind, *shape):
     return ops.quantize.reference(randn(*shape, scale=shape[-1] ** -0.5) * sizes, *kind)
 
 
+def with_8_bit_inputs(op, *arguments, **options):
+    """An op's reference, with the input of each product rounded as the kernels round it in a large step."""
+
+    def linear(x, weight, bias=None, *, norm=None, **epilogue):
+        if norm:
+            x = ops.rms_norm(x, norm)
+        group = weight.group
+        if op is ops.run_experts and not epilogue.get("gated"):
+            group = min(group, ops.WIDEST_GROUP)
+        rounded = ops.dequantize(ops.quantize(x, weight.values.dtype, group), x.dtype)
+        return ops.linear.reference(rounded, weight, bias, **epilogue)
+
+    with ops.using_kernels({"linear": linear}):
+        return op(*arguments, **options)
+
+
+def assert_kernel_matches(op, x, *arguments, **options):
+    actual = KERNELS[op.name](x, *arguments, **options)
+    if len(x) <= 32:
+        assert_close(actual, op.reference(x, *arguments, **options))
+    else:
+        assert_nearly_close(actual, with_8_bit_inputs(op, x, *arguments, **options))
+
+
 def assert_nearly_close(actual, expected):
     """A last-bit difference can tip a rounding to 8 bits, and Hopper sums FP8 products in less than fp32."""
     error = (actual - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
@@ -48,15 +72,14 @@ def test_linear(kind, tokens, fused, dtype):
     x, weight = randn(tokens, k + 8, dtype=dtype)[:, :k], matrix(kind, n * (1 + fused), k)
     options = {"bias": randn(2 * n, dtype=dtype), "norm": ops.Norm(randn(k, dtype=dtype), 1e-5), "gated": True}
     options = options | {"residual": randn(tokens, n, dtype=dtype), "scale": 0.7} if fused else {}
-    check = assert_close if tokens < 70 else assert_nearly_close
-    check(KERNELS["linear"](x, weight, **options), ops.linear.reference(x, weight, **options))
+    assert_kernel_matches(ops.linear, x, weight, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS[::2])
 def test_large_tiles_and_padding_rows_that_touch_no_real_one(kind):
     x, weight = randn(140, 160), matrix(kind, 1400 if DEVICE.type == "cpu" else 24_000, 160)
     x[-3:] = torch.nan
-    assert_nearly_close(KERNELS["linear"](x, weight)[:-3], ops.linear.reference(x[:-3], weight))
+    assert_nearly_close(KERNELS["linear"](x, weight)[:-3], with_8_bit_inputs(ops.linear, x[:-3], weight))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -69,8 +92,7 @@ def test_run_experts(kind, tokens):
     experts = torch.tensor([[0, 4, -1], [1, 0, 2]], dtype=torch.int32, device=DEVICE).repeat(tokens, 1)[:tokens]
     x, norm = randn(tokens, hidden, dtype=dtype), ops.Norm(randn(hidden, dtype=dtype), 1e-6)
     arguments = x, norm, weights, ops.Routes(experts, torch.rand(tokens, 3, device=DEVICE)), 0.7, None
-    check = assert_close if tokens < 36 else assert_nearly_close
-    check(KERNELS["run_experts"](*arguments), ops.run_experts.reference(*arguments))
+    assert_kernel_matches(ops.run_experts, *arguments)
 
 
 @pytest.mark.parametrize("width, page_size, dtype", [(24, 4, DTYPES[0]), (64, 64, DTYPES[1])])

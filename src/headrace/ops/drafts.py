@@ -17,10 +17,10 @@ from headrace.ops.step import unpack_batch
 
 @Op
 def rebase_entries(rows: RequestTable, batch: Tensor) -> None:
-    """The host plans as if no draft were ever rejected. This takes off those that were."""
-    row, start, count, last_page = unpack_batch(batch)
-    start -= rows.settings[row, layout.REJECTED]
-    last_page[:] = rows.pages[row, (start + count - 1) // rows.page_size]
+    """Move each entry back by its row's rejected drafts, since the host plans as if there were none."""
+    row_ids, starts, counts, last_pages = unpack_batch(batch)
+    starts -= rows.settings[row_ids, layout.REJECTED]
+    last_pages[:] = rows.pages[row_ids, (starts + counts - 1) // rows.page_size]
 
 
 @Op
@@ -29,27 +29,37 @@ def propose_ngrams(rows: RequestTable, batch: Tensor, width: int, longest: int, 
 
     The longest match wins, up to `longest` tokens, and then the latest. What follows repeats if it runs out.
     """
-    for index, (row, last) in enumerate(unpack_batch(batch)[:2, ::width].T.tolist()):
-        known = rows.tokens[row, : last + 1]
-        matching, lengths = torch.ones(last, dtype=torch.bool, device=known.device), known.new_zeros(last)
-        for back in range(min(longest, last)):
-            matching[:back] = False
-            matching[back:] &= known[: last - back] == known[last - back]
-            lengths += matching
-        end = int((lengths == lengths.max()).nonzero().max()) if last else -1
-        following = end + 1 + torch.arange(width - 1, device=known.device) % (last - end)
-        tokens[index * width + 1 : (index + 1) * width] = known[following]
+    row_ids, starts, _, _ = unpack_batch(batch).tolist()
+    for entry in range(0, len(row_ids), width):
+        known = rows.tokens[row_ids[entry], : starts[entry] + 1]
+        following = known[_end_of_best_match(known, longest) :]
+        drafts = torch.arange(width - 1, device=known.device) % len(following)
+        tokens[entry + 1 : entry + width] = following[drafts]
+
+
+def _end_of_best_match(known: Tensor, longest: int) -> int:
+    """The position just after the best earlier occurrence of the sequence's ending, or its last if there is none."""
+    earlier = known[:-1]
+    for size in range(min(longest, len(earlier)), 0, -1):
+        matches = (earlier.unfold(0, size, 1) == known[-size:]).all(1).nonzero()
+        if len(matches):
+            return int(matches[-1]) + size
+    return len(earlier)
 
 
 @Op
 def accept_drafts(rows: RequestTable, batch: Tensor, width: int, inputs: Tensor, sampled: Tensor) -> None:
     """Marks as DROPPED each entry from a sequence's first wrong draft on, and undoes its sampling."""
-    for index, row in enumerate(unpack_batch(batch)[0, ::width].tolist()):
-        entries = slice(index * width, (index + 1) * width)
-        drawn, drafts = sampled[entries].tolist(), inputs[entries].tolist()[1:]
-        kept = 1 + [*(token == draft for token, draft in zip(drawn, drafts)), False].index(False)
+    row_ids, _, _, _ = unpack_batch(batch).tolist()
+    for entry in range(0, len(row_ids), width):
+        row = row_ids[entry]
+        fed = inputs[entry : entry + width].tolist()
+        drawn = sampled[entry : entry + width].tolist()
+        kept = 1
+        while kept < width and fed[kept] == drawn[kept - 1]:
+            kept += 1
         if rows.settings[row, layout.ADJUSTS]:
             for token in drawn[kept:]:
                 rows.seen[row, max(token, 0)] -= layout.PER_OUTPUT
-        sampled[entries][kept:] = DROPPED
+        sampled[entry + kept : entry + width] = DROPPED
         rows.settings[row, layout.REJECTED] += width - kept

@@ -8,6 +8,7 @@ from headrace.ops.dispatch import Op
 
 @Op
 def merge_parts(outs: Tensor, lses: Tensor) -> Tensor:
-    """[parts, ..., width], with natural log-sum-exps in fp32. A part with no keys has -inf, and any output."""
-    shares = (lses - lses.logsumexp(0)).exp()[..., None]
-    return torch.where(lses[..., None] == -torch.inf, 0, outs * shares).sum(0).to(outs.dtype)
+    """Merge [parts, ..., width] by their natural log-sum-exps. A part with no keys has -inf, and any output."""
+    weights = lses.softmax(0)[..., None]
+    has_keys = (lses != -torch.inf)[..., None]
+    return torch.where(has_keys, outs * weights, 0).sum(0).to(outs.dtype)

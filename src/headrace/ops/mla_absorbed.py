@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.ops.attention_parts import attend, read_cache
-from headrace.ops.cache_rows import decode_rows
+from headrace.ops.attention_parts import attend, context_slots, read_cache, read_spans
 from headrace.ops.dispatch import Op
 from headrace.ops.mla_preprocess import MlaQueries
 from headrace.ops.step import Step
@@ -21,12 +20,13 @@ class Absorbed(NamedTuple):
 
 
 def choose_absorbed(step: Step, latent: int, expanded: int, top_k: int | None) -> Absorbed:
-    """The cheapest division of a step, for heads whose key and value together are `expanded` wide."""
+    """Divide a step between the two forms at least cost. A head's key and value together are `expanded` wide."""
     if not step.counts or not step.shape.prefills:
         return Absorbed(step.shape.requests, step.shape.tokens)
     spans = list(step.spans())
     # Decodes gain nothing from expansion, and a sparse query has no keys in common with its neighbours.
-    least = max([step.shape.decodes, *(span.request + 1 for span in spans if top_k and span.end > top_k)])
+    sparse = [span.request + 1 for span in spans if top_k and span.end > top_k]
+    least = max([step.shape.decodes, *sparse])
     savings = [absorption_saving(span.start, span.end, latent, expanded) for span in spans[least:]]
     totals = [0, *accumulate(savings)]
     requests = least + totals.index(max(totals))
@@ -51,23 +51,24 @@ def absorbed_attention(
 ) -> Tensor:
     """[absorbed tokens, heads, latent] for the first `requests`, over all earlier tokens or the `chosen` slots.
 
-    `lses`, if given, starts as -inf and gets the log-sum-exp of each query that has keys.
+    `lses`, if given, starts as -inf and gets the log-sum-exp of each query that has keys. A query may have none.
     """
-    out, latent = torch.empty_like(q.absorbed), q.absorbed.shape[2]
-    queries = torch.cat([q.absorbed, q.rope[: len(out)]], 2)
+    num_tokens, _, latent = q.absorbed.shape
+    queries = torch.cat([q.absorbed, q.rope[:num_tokens]], dim=2)
+    out = torch.empty_like(q.absorbed)
 
-    def attend_to(rows: Tensor, tokens: slice, position: int) -> None:
-        if len(rows):
-            out[tokens], lse = attend(queries[tokens], rows, rows[:, :latent], scale, position)
-            if lses is not None:
-                lses[tokens] = lse
+    def attend_to(slots: Tensor, tokens: slice, position: int) -> None:
+        keys = read_cache(cache, slots, out.dtype, latent).float()
+        values = keys[..., :latent]
+        out[tokens], lse = attend(queries[tokens], keys, values, scale=scale, position=position)
+        if lses is not None:
+            lses[tokens] = lse
 
-    for span in list(step.spans())[:requests]:
+    for span in read_spans(step)[:requests]:
         if chosen is None:
-            attend_to(read_cache(cache, step, span.request, 0, span.end, out.dtype, latent), span.tokens, span.start)
-            continue
-        for token in range(span.tokens.start, span.tokens.stop):
-            slots = chosen[token][chosen[token] >= 0]
-            rows = decode_rows(cache[slots // cache.shape[2], 0, slots % cache.shape[2]], out.dtype, latent)
-            attend_to(rows, slice(token, token + 1), len(slots))
+            attend_to(context_slots(cache, step, span), span.tokens, position=span.start)
+        else:
+            for token in range(span.tokens.start, span.tokens.stop):
+                slots = chosen[token, chosen[token] >= 0]
+                attend_to(slots, slice(token, token + 1), position=len(slots) - 1)
     return out

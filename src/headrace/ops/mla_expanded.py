@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.ops.attention_parts import attend, read_cache
+from headrace.ops.attention_parts import attend, context_slots, read_cache, read_spans
 from headrace.ops.dispatch import Op
 from headrace.ops.merge import merge_parts
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
@@ -15,23 +15,32 @@ def expanded_attention(
     q: MlaQueries, cache: Tensor, weights: MlaWeights, scale: float, step: Step, first: int, chunk: int, out: Tensor
 ) -> None:
     """Fills `out`, [tokens, heads, value], for the requests from `first` on, expanding `chunk` keys at a time."""
-    heads, latent, _ = weights.key_up.shape
-    for span in list(step.spans())[first:]:
-        queries, result = torch.cat([q.nope[span.tokens], q.rope[span.tokens]], 2), None
+    latent = weights.key_up.shape[1]
+    for span in read_spans(step)[first:]:
+        queries = torch.cat([q.nope[span.tokens], q.rope[span.tokens]], dim=2)
+        slots = context_slots(cache, step, span)
+        merged = torch.zeros_like(out[span.tokens], dtype=torch.float32)
+        merged_lse = merged.new_full(merged.shape[:2], -torch.inf)
         for start in range(0, span.end, chunk):
-            rows = read_cache(cache, step, span.request, start, min(start + chunk, span.end), out.dtype, latent)
-            nope, values = expand(rows[:, :latent], weights)
-            keys = torch.cat([nope, rows[:, latent:].expand(heads, -1, -1)], 2)
-            part = attend(queries, keys, values, scale, span.start - start)
-            if result is not None:
-                outs, lses = (torch.stack(pair) for pair in zip(result, part))
-                part = merge_parts.reference(outs, lses), lses.logsumexp(0)
-            result = part
-        assert result is not None
-        out[span.tokens] = result[0]
+            rows = read_cache(cache, slots[start : start + chunk], out.dtype, latent)
+            keys, values = _keys_and_values(rows[:, 0], weights)
+            part, part_lse = attend(queries, keys, values, scale=scale, position=span.start - start)
+            lses = torch.stack([merged_lse, part_lse])
+            merged = merge_parts(torch.stack([merged, part]), lses)
+            merged_lse = lses.logsumexp(0)
+        out[span.tokens] = merged
 
 
 def expand(latents: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]:
-    """[keys, latent] -> [heads, keys, nope] and [heads, keys, value]."""
+    """Rebuild every head's keys and values: [keys, latent] -> [heads, keys, nope] and [heads, keys, value]."""
     shared = latents.expand(len(weights.key_up), -1, -1)
     return torch.bmm(shared, weights.key_up), torch.bmm(shared, weights.value_up.mT)
+
+
+def _keys_and_values(rows: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]:
+    """[keys, latent | rope] -> [keys, heads, nope | rope] and [keys, heads, value]."""
+    num_heads, latent, _ = weights.key_up.shape
+    nope_keys, values = expand(rows[:, :latent], weights)
+    rope_keys = rows[:, latent:].expand(num_heads, -1, -1)
+    keys = torch.cat([nope_keys, rope_keys], dim=2)
+    return keys.transpose(0, 1), values.transpose(0, 1)

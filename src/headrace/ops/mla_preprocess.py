@@ -36,15 +36,32 @@ class MlaQueries(NamedTuple):
     index_inputs: Tensor  # what its rows of `down` made of the input
 
 
-def project_down_and_up(h: Tensor, norm: Norm | None, weights: MlaWeights) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The queries as [tokens, heads, nope | rope], [tokens, latent | rope key], and the indexer's two."""
-    (heads, latent, nope), rope = weights.key_up.shape, weights.rope.shape[1]
-    down, width = linear(h, weights.down, weights.down_bias, norm=norm), heads * (nope + rope)
-    first = len(weights.q_norm.weight) if weights.q_norm else width
-    up = down[:, :first] if weights.q_up is None else linear(down[:, :first], weights.q_up, norm=weights.q_norm)
-    last = first + latent + rope
-    index_inputs = down[:, last:] if weights.index_down is None else linear(h, weights.index_down, norm=norm)
-    return up[:, :width].unflatten(1, (heads, -1)), down[:, first:last], up[:, width:], index_inputs
+class MlaProjections(NamedTuple):
+    q: Tensor  # [tokens, heads, nope | rope]
+    kv: Tensor  # [tokens, latent | rope key]
+    index_queries: Tensor
+    index_inputs: Tensor
+
+
+def project_down_and_up(h: Tensor, norm: Norm | None, weights: MlaWeights) -> MlaProjections:
+    """Run the stacked projections, and cut their outputs apart."""
+    num_heads, latent, nope = weights.key_up.shape
+    rope = weights.rope.shape[1]
+    q_width = num_heads * (nope + rope)
+    kv_start = len(weights.q_norm.weight) if weights.q_norm else q_width
+
+    down = linear(h, weights.down, weights.down_bias, norm=norm)
+    q, kv, index_inputs = down.tensor_split([kv_start, kv_start + latent + rope], dim=1)
+    if weights.q_up is not None:
+        q = linear(q, weights.q_up, norm=weights.q_norm)
+    if weights.index_down is not None:
+        index_inputs = linear(h, weights.index_down, norm=norm)
+    return MlaProjections(
+        q=q[:, :q_width].unflatten(1, (num_heads, -1)),
+        kv=kv,
+        index_queries=q[:, q_width:],
+        index_inputs=index_inputs,
+    )
 
 
 @Op
@@ -52,16 +69,27 @@ def mla_preprocess(
     h: Tensor, norm: Norm | None, weights: MlaWeights, cache: Tensor, step: Step, absorbed: int
 ) -> MlaQueries:
     """All that comes before attention: projections, norms, RoPE, absorption and the cache write."""
-    q, kv, *for_indexer = project_down_and_up(h, norm, weights)
-    _, latent, nope = weights.key_up.shape
-    key = rotate(kv[:, None, latent:], weights.rope, step)[:, 0]
-    write_cache(cache, step, torch.cat([rms_norm.reference(kv[:, :latent], weights.kv_norm), key], 1), latent)
-    q_latent = h.new_empty(absorbed, len(weights.key_up), latent)
-    head_linear.reference(q[:absorbed, :, :nope], weights.key_up, q_latent)
-    return MlaQueries(q_latent, q[..., :nope], rotate(q[..., nope:], weights.rope, step), *for_indexer)
+    num_heads, latent, nope = weights.key_up.shape
+    projected = project_down_and_up(h, norm, weights)
+
+    latents = rms_norm(projected.kv[:, :latent], weights.kv_norm)[:, None]
+    rope_keys = rotate(projected.kv[:, None, latent:], weights.rope, step.positions)
+    write_cache(cache, step.slots, torch.cat([latents, rope_keys], dim=2), latent)
+
+    q_nope = projected.q[..., :nope]
+    q_absorbed = h.new_empty(absorbed, num_heads, latent)
+    if absorbed:
+        head_linear(q_nope[:absorbed], weights.key_up, q_absorbed)
+    return MlaQueries(
+        absorbed=q_absorbed,
+        nope=q_nope,
+        rope=rotate(projected.q[..., nope:], weights.rope, step.positions),
+        index_queries=projected.index_queries,
+        index_inputs=projected.index_inputs,
+    )
 
 
 @Op
 def head_linear(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    """A matrix for each head: [tokens, heads, in] and [heads, out, in] -> [tokens, heads, out]."""
-    out.copy_(torch.bmm(x.transpose(0, 1), weight.mT).transpose(0, 1))
+    """Apply a matrix to each head: [tokens, heads, in] and [heads, out, in] -> [tokens, heads, out]."""
+    out.copy_(torch.einsum("thi,hoi->tho", x, weight))

@@ -1,13 +1,12 @@
 """Matrix products with what comes before and after them, and row look-ups."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.packed import PackedMatrix
-from headrace.ops.quantized import FEW_TOKENS, Matrix, Quantized, dequantize, rounded
+from headrace.ops.quantized import Matrix, dequantize
 
 
 @Op
@@ -25,23 +24,17 @@ def linear(
     """`residual + scale * activation(norm(x) @ weight.T + bias)` for x of [tokens, in].
 
     With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU.
-    Past a few tokens, a quantized weight has its input quantized too, in the same groups.
+    A back end with 8-bit arithmetic may quantize the input of a quantized weight. The reference never does.
     """
     if norm:
-        x = rms_norm.reference(x, norm)
-    if isinstance(weight, Quantized):
-        if len(x) > FEW_TOKENS:
-            x = rounded(x, weight.values.dtype, weight.group)
-        y = F.linear(x, dequantize(weight, x.dtype), bias)
-    else:
-        y = F.linear(x, dequantize(weight, x.dtype), bias)
+        x = rms_norm(x, norm)
+    y = F.linear(x, dequantize(weight, x.dtype), bias)
     if gated:
-        gate, up = y.chunk(2, -1)
-        y = F.silu(gate).mul_(up)
+        gate, up = y.chunk(2, dim=-1)
+        y = F.silu(gate) * up
+    y = scale * y
     if residual is not None:
-        y = torch.add(residual, y, alpha=scale)
-    elif scale != 1:
-        y.mul_(scale)
+        y = residual + y
     return y if out is None else out.copy_(y)
 
 
@@ -50,7 +43,5 @@ def take_rows(table: Tensor | PackedMatrix, indices: Tensor, scale: float = 1.0,
     """`scale * table[indices]`"""
     if isinstance(table, PackedMatrix):
         table = table.unpack()
-    rows = table.index_select(0, indices)
-    if scale != 1:
-        rows.mul_(scale)
+    rows = scale * table[indices]
     return rows if out is None else out.copy_(rows)

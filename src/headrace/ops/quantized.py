@@ -13,9 +13,12 @@ from headrace.ops.packed import PackedMatrix
 
 FP8 = torch.float8_e4m3fn
 WHOLE_ROW = 2**30  # as a group: one scale for the row
-WIDEST_GROUP, NARROWEST_GROUP = 128, 32  # A group is one step of a kernel's loop, and an 8-bit product needs 32.
-FEW_TOKENS = 32  # Up to here a product waits on its weights, so rounding the activations would gain nothing.
+WIDEST_GROUP = 128  # A group is one step of a kernel's loop,
+NARROWEST_GROUP = 32  # and an 8-bit product on tensor cores needs this many columns.
 LEAST_PEAK = 2.0**-64  # keeps the scale of a group of zeros above zero
+_FP8_MAX = 448
+_INT8_MAX = 127
+_FP32_EXPONENT_BITS = 0x7F800000
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ Matrix = Tensor | Quantized | PackedMatrix
 
 
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """Any kind of matrix as an ordinary tensor. `dtype` applies only to one that is quantized."""
     if isinstance(matrix, Tensor):
         return matrix
     if isinstance(matrix, PackedMatrix):
@@ -50,7 +54,7 @@ def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
-    """`change` may do anything that leaves each row whole."""
+    """Apply `change` to a matrix and to its scales. It may do anything that leaves each row whole."""
     if isinstance(matrix, Tensor):
         return change(matrix)
     assert isinstance(matrix, Quantized), "a matrix is packed only once its rows are final"
@@ -58,11 +62,15 @@ def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
 
 
 def join_rows(matrices: list[Matrix], dtype: torch.dtype) -> Matrix:
-    """One above another. Unless all are quantized, the result is in `dtype`."""
+    """Stack matrices one above another. Unless all are quantized, the result is in `dtype`."""
     parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     if len(parts) < len(matrices):
         return torch.cat([dequantize(matrix, dtype) for matrix in matrices])
-    return Quantized(torch.cat([p.values for p in parts]), torch.cat([p.scales for p in parts]), parts[0].group)
+    return Quantized(
+        values=torch.cat([part.values for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        group=parts[0].group,
+    )
 
 
 @Op
@@ -73,22 +81,24 @@ def quantize(x: Tensor, dtype: torch.dtype, group: int) -> Quantized:
     shares its group, short of underflow.
     """
     groups = _grouped(x.float(), group)
-    peaks = groups.abs().amax(-1, keepdim=True).clamp_(min=LEAST_PEAK)
+    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
     if dtype == FP8:
-        scales = ((peaks * (2 / 448)).view(torch.int32) & 0x7F800000).view(torch.float32)
+        scales = _power_of_two_below(peaks * (2 / _FP8_MAX))
         values = groups / scales
     else:
-        scales = peaks * (1 / 127)
+        scales = peaks * (1 / _INT8_MAX)
         values = (groups / scales).round_()
-    return Quantized(values.flatten(-2)[..., : x.shape[-1]].to(dtype), scales[..., 0], group)
+    values = values.flatten(-2)[..., : x.shape[-1]]
+    return Quantized(values.to(dtype), scales[..., 0], group)
 
 
-def rounded(x: Tensor, dtype: torch.dtype, group: int) -> Tensor:
-    """For definitions: the values that 8-bit tensor cores would see."""
-    return dequantize(quantize.reference(x, dtype, group), x.dtype)
+def _power_of_two_below(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) & _FP32_EXPONENT_BITS).view(torch.float32)
 
 
 def _grouped(x: Tensor, group: int) -> Tensor:
+    """[..., columns] -> [..., groups, group], with zeros to fill the last group."""
     group = min(group, x.shape[-1])
-    short = -x.shape[-1] % group
-    return (F.pad(x, (0, short)) if short else x).unflatten(-1, (-1, group))
+    if missing := -x.shape[-1] % group:
+        x = F.pad(x, (0, missing))
+    return x.unflatten(-1, (-1, group))

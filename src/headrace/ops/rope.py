@@ -3,15 +3,11 @@
 import torch
 from torch import Tensor
 
-from headrace.ops.step import Step
 
-
-def rotate(x: Tensor, table: Tensor, step: Step) -> Tensor:
-    """For x of [tokens, heads, width]."""
-    cos, sin = step.shared(_angles, table, x.dtype)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-
-
-def _angles(step: Step, table: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    cos, sin = table.index_select(0, step.positions).to(dtype)[:, None].chunk(2, -1)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+def rotate(x: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+    """Rotate [tokens, heads, width] in fp32. Dimensions past the table's width stay as they are."""
+    half = table.shape[1] // 2
+    cos, sin = table[positions, None].chunk(2, dim=2)
+    first, second, rest = x.float().tensor_split([half, 2 * half], dim=2)
+    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+    return torch.cat(rotated, dim=2).to(x.dtype)

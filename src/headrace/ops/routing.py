@@ -29,21 +29,39 @@ class Routes(NamedTuple):
 
 @Op
 def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: Step) -> Routes:
-    """From `norm(x) @ router.T` in fp32. Of equal scores the lowest expert wins."""
-    logits = F.linear((rms_norm.reference(x, norm) if norm else x).float(), router.float())
+    """Choose each token's experts from `norm(x) @ router.T` in fp32. Of equal scores the lowest expert wins."""
+    if norm:
+        x = rms_norm(x, norm)
+    logits = F.linear(x.float(), router.float())
     scores = logits.sigmoid() if gating.sigmoid else logits.softmax(1)
-    choice = scores if gating.bias is None else scores + gating.bias
+
+    biased = scores
+    if gating.bias is not None:
+        biased = scores + gating.bias
     if gating.top_groups < gating.groups:
-        grouped = choice.unflatten(1, (gating.groups, -1))
-        ranks = grouped.topk(2 if gating.sigmoid else 1).values.sum(2).argsort(dim=1, descending=True, stable=True)
-        dropped = torch.ones_like(ranks, dtype=torch.bool).scatter_(1, ranks[:, : gating.top_groups], False)
-        choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
-    experts = choice.argsort(dim=1, descending=True, stable=True)[:, : gating.top_k]
+        biased = _keep_best_groups(biased, gating)
+    experts = _best_first(biased)[:, : gating.top_k]
+
     weights = scores.gather(1, experts)
     if gating.renormalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
     weights *= gating.factor
-    if gating.shared:
-        shared = torch.arange(len(router), len(router) + gating.shared, device=x.device).expand(len(x), -1)
-        experts, weights = torch.cat([experts, shared], 1), F.pad(weights, (0, gating.shared), value=1.0)
-    return Routes(experts.int(), weights)
+
+    shared = len(router) + torch.arange(gating.shared, device=x.device)
+    return Routes(
+        experts=torch.cat([experts, shared.expand(len(x), -1)], dim=1).int(),
+        weights=F.pad(weights, (0, gating.shared), value=1.0),
+    )
+
+
+def _keep_best_groups(scores: Tensor, gating: Gating) -> Tensor:
+    """[tokens, experts], with -inf for the experts outside each token's `top_groups`."""
+    grouped = scores.unflatten(1, (gating.groups, -1))
+    group_scores = grouped.topk(2 if gating.sigmoid else 1).values.sum(2)
+    losers = _best_first(group_scores)[:, gating.top_groups :]
+    is_dropped = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, losers, True)
+    return grouped.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    return scores.argsort(dim=1, descending=True, stable=True)

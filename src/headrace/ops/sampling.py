@@ -4,9 +4,6 @@ A draw is the largest `score + noise` among the allowed tokens, where the Gumbel
 (seed, position, token). So it needs no generator state, and does not depend on the rest of the batch.
 """
 
-import math
-from functools import cache
-
 import torch
 from torch import Tensor
 
@@ -17,7 +14,9 @@ from headrace.ops.request_table import RequestTable
 from headrace.ops.step import unpack_batch
 
 # Odd multipliers of a 32-bit avalanche hash, as signed integers.
-MIX_A, MIX_B, MIX_C = -1640531535, 569420461, 1935289751
+MIX_A = -1640531535
+MIX_B = 569420461
+MIX_C = 1935289751
 BELOW_ONE = 1 - 2**-24
 
 
@@ -28,88 +27,88 @@ def sample(
     """[requests, vocabulary] -> `out`, which gets FAILED where a row has no finite best logit.
 
     The order is bias, min_tokens, penalties, the grammar's mask, temperature, min-p, top-k, top-p. Ties at a cut-off
-    stay, and the lowest of tied best tokens wins. A chunk that ends inside its prompt leaves its row as it was.
+    stay, and the lowest of tied best tokens wins. A chunk that ends inside its prompt leaves its row as it was,
+    and of its token only FAILED has a meaning.
 
     `drafts` is a drafting step's tokens as [sequences, width]. Penalties count those that come before an entry; here
     they do so unaided, as entries are sampled in turn.
     """
     row_ids, starts, counts, _ = unpack_batch(batch).tolist()
-    best = logits.amax(1).tolist()
-    tokens = []
-    for index, (row, start, count) in enumerate(zip(row_ids, starts, counts)):
-        ints, position = rows.settings[row].tolist(), start + count
-        emits = position >= ints[layout.JOIN_LENGTH]
-        token = 0 if math.isfinite(best[index]) else FAILED
-        if emits and token != FAILED:
-            scores = logits[index].to(torch.float32, copy=True)
-            token = _argmax(scores) if all_argmax else _draw(scores, rows, row, ints, position)
-        if emits:
+    for entry, row in enumerate(row_ids):
+        settings = rows.settings[row].tolist()
+        position = starts[entry] + counts[entry]
+        scores = logits[entry].float()
+        token = _best_token(scores)
+        if position >= settings[layout.JOIN_LENGTH]:
+            if token != FAILED and not all_argmax:
+                token = _draw(scores, rows, row, position)
+            # A step in flight may read this token as input, so even a failed row gets a valid one.
             rows.tokens[row, position] = max(token, 0)
-            if ints[layout.ADJUSTS]:
+            if settings[layout.ADJUSTS]:
                 rows.seen[row, max(token, 0)] += layout.PER_OUTPUT
-        tokens.append(token)
-    out[: len(tokens)] = torch.tensor(tokens)
+        out[entry] = token
 
 
-def _argmax(scores: Tensor) -> int:
-    # PyTorch's CPU argmax is not vectorised, and takes thirty times as long.
-    return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())
+def _best_token(scores: Tensor) -> int:
+    best, token = scores.max(0)
+    return int(token) if best.isfinite() else FAILED
 
 
-def _draw(scores: Tensor, rows: RequestTable, row: int, ints: list[int], position: int) -> int:
+def _draw(scores: Tensor, rows: RequestTable, row: int, position: int) -> int:
+    ints = rows.settings[row].tolist()
     floats = rows.float_settings[row].tolist()
+    ids = torch.arange(len(scores), dtype=torch.int32, device=scores.device)
     if ints[layout.ADJUSTS]:
-        _adjust(scores, rows, row, floats, may_stop=position >= ints[layout.MIN_LENGTH])
+        scores = _adjust(scores, rows, row, may_stop=position >= ints[layout.MIN_LENGTH])
     if ints[layout.MASKED]:
-        mask = _mask_of_each_byte(scores.device).index_select(0, rows.allowed[row].view(torch.uint8).int())
-        scores += mask.flatten()[: len(scores)]
-    best = _argmax(scores)
-    if not math.isfinite(scores[best]):
-        return FAILED
-    if floats[layout.TEMPERATURE] == 0:
+        allowed = (rows.allowed[row, ids // 32] >> (ids % 32)) & 1
+        scores = scores.masked_fill(allowed == 0, -torch.inf)
+
+    best = _best_token(scores)
+    if best == FAILED or floats[layout.TEMPERATURE] == 0:
         return best
-    scores.sub_(float(scores[best])).div_(floats[layout.TEMPERATURE])
-    floor, top_p = floats[layout.LOG_MIN_P], floats[layout.TOP_P]
-    if ints[layout.TOP_K]:
-        floor = max(floor, float(scores.topk(ints[layout.TOP_K], sorted=False).values.min()))
-    if floor > -math.inf:
-        ids = (scores >= floor).nonzero().flatten().int()
-        scores = scores[ids]
-    else:
-        ids = torch.arange(len(scores), dtype=torch.int32, device=scores.device)
-    noisy = gumbel_noise(ids, ints[layout.SEED_LOW], ints[layout.SEED_HIGH], position).add_(scores)
-    choice = _argmax(noisy)
-    if top_p < 1:
-        # A draw outside the nucleus rules out itself and all below it, so no sort is needed.
-        weights = scores.exp()
-        nucleus = top_p * float(weights.sum())
-        while True:
-            above = (scores - scores[choice]).sign_().relu_()
-            mass = float(weights @ above)
-            if mass < nucleus or mass == 0:
-                break
-            choice = _argmax(noisy + above.log_())
-    return int(ids[choice])
+    scores = (scores - scores[best]) / floats[layout.TEMPERATURE]
+
+    scores = _drop_below(scores, floats[layout.LOG_MIN_P])
+    if top_k := ints[layout.TOP_K]:
+        scores = _drop_below(scores, float(scores.topk(top_k).values[-1]))
+    if floats[layout.TOP_P] < 1:
+        scores = _drop_below(scores, _top_p_cutoff(scores, floats[layout.TOP_P]))
+    noise = gumbel_noise(ids, ints[layout.SEED_LOW], ints[layout.SEED_HIGH], position)
+    return _best_token(scores + noise)
 
 
-@cache
-def _mask_of_each_byte(device: torch.device) -> Tensor:
-    """[256, 8]: 0 for a bit that is set, and -inf for one that is not."""
-    return (torch.arange(256)[:, None] >> torch.arange(8) & 1).log().to(device)
+def _adjust(scores: Tensor, rows: RequestTable, row: int, may_stop: bool) -> Tensor:
+    """Apply the logit bias, min_tokens and the three penalties."""
+    floats = rows.float_settings[row].tolist()
+    seen = rows.seen[row, : len(scores)]
+    times_in_output = seen // layout.PER_OUTPUT
+    in_output = times_in_output > 0
+    in_prompt = (seen & layout.IN_PROMPT) != 0
+
+    scores = scores + rows.bias[row, : len(scores)]
+    if not may_stop:
+        scores = scores.masked_fill((seen & layout.IS_STOP) != 0, -torch.inf)
+    repetition = floats[layout.REPETITION]
+    penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
+    scores = torch.where(in_prompt | in_output, penalized, scores)
+    return scores - (floats[layout.FREQUENCY] * times_in_output + floats[layout.PRESENCE] * in_output)
 
 
-def _adjust(scores: Tensor, rows: RequestTable, row: int, floats: list[float], may_stop: bool) -> None:
-    scores += rows.bias[row, : len(scores)]
-    ids = rows.seen[row, : len(scores)].nonzero().flatten()
-    seen, values, repetition = rows.seen[row, ids], scores[ids], floats[layout.REPETITION]
-    count = seen // layout.PER_OUTPUT
-    repeated = torch.where(values > 0, values / repetition, values * repetition)
-    values = torch.where(seen & ~layout.IS_STOP != 0, repeated, values)
-    values -= floats[layout.FREQUENCY] * count + floats[layout.PRESENCE] * (count > 0)
-    scores[ids] = values if may_stop else values.masked_fill_(seen & layout.IS_STOP != 0, -torch.inf)
+def _drop_below(scores: Tensor, cutoff: float) -> Tensor:
+    return scores.masked_fill(scores < cutoff, -torch.inf)
+
+
+def _top_p_cutoff(scores: Tensor, top_p: float) -> float:
+    """The lowest score among the fewest best tokens whose probabilities add up to `top_p`."""
+    ranked = scores[scores > -torch.inf].sort(descending=True).values
+    mass = ranked.double().softmax(0).cumsum(0)
+    return float(ranked[(mass[:-1] < top_p).sum()])
 
 
 def gumbel_noise(ids: Tensor, seed_low: int, seed_high: int, position: int) -> Tensor:
+    """Standard Gumbel noise for the int32 token `ids`, from a hash that every back end computes alike."""
+
     def signed(value: int) -> int:
         return (value + 2**31) % 2**32 - 2**31
 

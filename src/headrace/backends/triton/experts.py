@@ -15,10 +15,18 @@ from headrace.backends.triton.matmul_parts import (
 )
 from headrace.backends.triton.norm import rms_norm
 from headrace.backends.triton.projection import vector_tiling
-from headrace.backends.triton.quantized import as_quantized, empty_quantized, magnitudes, narrow, quantize, row_scales
-from headrace.ops.experts import ExpertWeights, inner_group
+from headrace.backends.triton.quantized import (
+    FEW_TOKENS,
+    as_quantized,
+    empty_quantized,
+    magnitudes,
+    narrow,
+    quantize,
+    row_scales,
+)
+from headrace.ops.experts import ExpertWeights
 from headrace.ops.norm import Norm
-from headrace.ops.quantized import FEW_TOKENS, Matrix, Quantized
+from headrace.ops.quantized import WIDEST_GROUP, Matrix, Quantized
 from headrace.ops.routing import Routes
 
 
@@ -199,7 +207,7 @@ def run_experts(
         source = quantize(x, gate_up.values.dtype, gate_up.group)
     inner: Matrix
     if many and isinstance(down, Quantized):
-        inner = empty_quantized(x, len(order), width, down.values.dtype, inner_group(down))
+        inner = empty_quantized(x, len(order), width, down.values.dtype, min(down.group, WIDEST_GROUP))
     else:
         inner = x.new_empty(len(order), width)
     outputs = x.new_empty(len(order), hidden)

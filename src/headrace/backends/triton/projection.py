@@ -13,9 +13,9 @@ from headrace.backends.triton.matmul_parts import (
     weight_rows,
 )
 from headrace.backends.triton.norm import rms_norm
-from headrace.backends.triton.quantized import as_quantized, quantize
+from headrace.backends.triton.quantized import FEW_TOKENS, as_quantized, quantize
 from headrace.ops.norm import Norm
-from headrace.ops.quantized import FEW_TOKENS, Matrix, Quantized
+from headrace.ops.quantized import Matrix, Quantized
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

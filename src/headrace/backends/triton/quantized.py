@@ -6,6 +6,8 @@ from torch import Tensor
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.ops.quantized import LEAST_PEAK, WHOLE_ROW, Matrix, Quantized
 
+# Up to here a product waits on its weights, so quantizing the activations would gain nothing.
+FEW_TOKENS = 32
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
 
