@@ -25,9 +25,9 @@ from support import REAL_MODEL
 from support.handoff import PATH, hold
 from support.servers import ENVIRONMENT, Router, Server
 
-from headrace.engine.children import Child
 from headrace.transfer.jobs import Endpoint
 from headrace.transfer.transports import Nixl
+from headrace.workers import WorkerProcess
 
 RAW_BYTES, PIECE, PAGES, TOKENS = 2**27, 2**19, 64, 1024
 SMALL = f"--num-gpu-blocks-override={PAGES}"  # soon all used once, as a busy instance's pages are
@@ -47,7 +47,10 @@ def expose(connection):
 
 def raw_rate():
     """NIXL reading another process's memory in one call."""
-    child, memory, transport, rates = Child("handoff:expose"), np.ones(RAW_BYTES, np.uint8), Nixl("127.0.0.1"), []
+    child = WorkerProcess("handoff:expose")
+    memory = np.ones(RAW_BYTES, np.uint8)
+    transport = Nixl("127.0.0.1")
+    rates = []
     peer = msgspec.msgpack.decode(child.connection.makefile("rb").read(), type=Endpoint)
     transport.register(memory.ctypes.data, RAW_BYTES, None)
     for _ in range(7):

@@ -4,9 +4,9 @@ import socket
 import statistics
 import time
 
-from headrace.engine.rank_process import RunForward
 from headrace.messages import Plan
 from headrace.wire import pack
+from headrace.workers.rank import Execute
 
 if __name__ == "__main__":
     for batch in (1, 256):
@@ -15,7 +15,7 @@ if __name__ == "__main__":
             pairs, laps = [socket.socketpair() for _ in range(ranks)], []
             for step in range(2000):
                 started = time.perf_counter()
-                message = pack(RunForward(step, plan, [], False))
+                message = pack(Execute(step, plan, []))
                 for ours, _ in pairs:
                     ours.sendall(message)
                 laps.append(time.perf_counter() - started)

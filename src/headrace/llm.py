@@ -1,18 +1,20 @@
 """The offline interface: an engine in the caller's process."""
 
 import functools
+import inspect
 import logging
 import os
 import sys
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
-from headrace.engine.nodes import run_node
 from headrace.errors import UserError
 from headrace.frontend.chat import Message
 from headrace.frontend.choice import Choice
@@ -20,27 +22,35 @@ from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, by_token
 from headrace.progress import progress_bar
 from headrace.sampling_params import SamplingParams
+from headrace.workers.nodes import run_node
 
 logger = logging.getLogger(__name__)
 
 PromptInput = str | dict[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Run = Generator[tuple[Choice, str], None, None]  # each choice that has advanced, with its new text
 
 
 class LLM:
     """Generates text with one model. The options are the fields of `EngineConfig`."""
 
+    _process: ClassVar[int | None] = None  # the id of the process that made the first one
+
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model=os.fspath(model), **options)
         if config.kv_role:
             raise UserError("kv_role is an option of `headrace serve`: the handoff runs over HTTP")
-        if config.node_rank:  # Every machine can run the same script: only machine 0 gets past this line.
+        if config.node_rank:  # Every machine can run the same script: only machine 0 gets past this.
             run_node(config)
             sys.exit()
+        LLM._process = LLM._process or os.getpid()
+        self._check_not_forked()
         checkpoint = Checkpoint(config)
         self._engine: Engine | None = Engine(checkpoint)
         self._input_processor = InputProcessor(checkpoint, self._engine.max_model_len)
-        self._busy = threading.Lock()
+        self._last_run: weakref.ref[Run] | None = None
+        self._starting = threading.Lock()
+        self._needs_reset = False
         tokenizer = checkpoint.tokenizer
         spell = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
         self._by_token = functools.partial(by_token, spell=spell)
@@ -53,10 +63,10 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete each prompt. If any prompt is refused, none is run."""
-        prompts = [prompts] if isinstance(prompts, str | dict) else prompts
-        return self._complete(
-            [self._input_processor.read_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm
-        )
+        if isinstance(prompts, str | dict):
+            prompts = [prompts]
+        tokenized = [self._input_processor.read_prompt(prompt) for prompt in prompts]
+        return self._complete(tokenized, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -66,10 +76,9 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. `render_chat` lists the template options."""
-        conversations: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
-        prompts = [
-            self._input_processor.chat_prompt(conversation, **template_options) for conversation in conversations
-        ]
+        is_batch = bool(messages) and isinstance(messages[0], list)
+        conversations: list[Any] = messages if is_batch else [messages]
+        prompts = [self._input_processor.chat_prompt(each, **template_options) for each in conversations]
         return self._complete(prompts, sampling_params, use_tqdm)
 
     def stream_chat(
@@ -80,12 +89,16 @@ class LLM:
         if params.n != 1:
             raise UserError("stream_chat yields one answer, so n must be 1")
         prompt = self._input_processor.chat_prompt(messages, **template_options)
-        with closing(self._run(self._input_processor.open(prompt, params))) as run:
-            for choice, text in run:
+        (choice,) = self._input_processor.open(prompt, params)
+        with closing(self._start([choice])) as run:
+            for _, text in run:
                 if choice.finish_reason == "error":
                     raise RuntimeError(choice.error)
                 if text:
                     yield text
+                    self._check_not_forked()
+        if not choice.finish_reason:
+            raise RuntimeError("this LLM was closed before the answer ended")
 
     def get_tokenizer(self) -> Any:
         return self._input_processor.tokenizer
@@ -95,15 +108,20 @@ class LLM:
 
     @property
     def engine(self) -> Engine:
+        self._check_not_forked()
         if self._engine is None:
             raise RuntimeError("this LLM is closed")
         return self._engine
 
     def close(self) -> None:
-        """Free the weights and the cache."""
-        if self._engine is not None:
-            self._engine.close()
-            self._engine = None
+        """End any stream that is half read, and free the weights and the cache."""
+        if self._engine is None or self._is_forked():  # A fork's engine is its parent's to close.
+            return
+        if run := self._open_run():
+            run.close()
+        engine = self._engine
+        self._engine = None
+        engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +129,34 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @staticmethod
+    def _is_forked() -> bool:
+        return LLM._process != os.getpid()
+
+    def _check_not_forked(self) -> None:
+        """A fork has none of its parent's threads, and would wait for them for ever."""
+        if self._is_forked():
+            raise RuntimeError(
+                "an LLM cannot run in a process that was forked after an LLM had been made; "
+                'start the process with multiprocessing\'s "spawn" method, and make the LLM there'
+            )
+
     def _complete(self, prompts: list[Prompt], params: Params, show_progress: bool) -> list[RequestOutput]:
+        self._check_not_forked()
+        groups = self._open(prompts, params)
+        choices = [choice for group in groups for choice in group]
+        with (
+            progress_bar("Generating", len(choices), show_progress) as advance,
+            closing(self._start(choices)) as run,
+        ):
+            for choice, _ in run:
+                if choice.finish_reason:
+                    advance()
+        _log_errors(groups)
+        return [self._request_output(prompt, group) for prompt, group in zip(prompts, groups)]
+
+    def _open(self, prompts: list[Prompt], params: Params) -> list[list[Choice]]:
+        """Check each prompt with its settings, and return its `n` choices."""
         if params is None or isinstance(params, SamplingParams):
             params = [params or self._input_processor.default_params] * len(prompts)
         if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
@@ -122,25 +167,31 @@ class LLM:
         for index, (prompt, each) in enumerate(zip(prompts, params)):
             try:
                 groups.append(self._input_processor.open(prompt, each))
-            except ValueError as error:
+            except UserError as error:
                 raise UserError(f"prompt {index}: {error}") from None
-        choices = [choice for group in groups for choice in group]
-        with (
-            progress_bar("Generating", len(choices), show_progress) as advance,
-            closing(self._run(choices)) as run,
-        ):
-            for choice, _ in run:
-                if choice.finish_reason:
-                    advance()
-        for cause in {choice.error for choice in choices} - {None}:
-            failed = [index for index, group in enumerate(groups) if any(choice.error == cause for choice in group)]
-            logger.error('Prompts %s ended with finish_reason "error": %s', failed, cause)
-        return [self._output(prompt, group) for prompt, group in zip(prompts, groups)]
+        return groups
 
-    def _run(self, choices: list[Choice]) -> Generator[tuple[Choice, str], None, None]:
-        engine, live = self.engine, {choice.request.id: choice for choice in choices}
-        if not self._busy.acquire(blocking=False):
-            raise RuntimeError("this LLM is already generating; pass all the prompts to one call")
+    def _open_run(self) -> Run | None:
+        """The call that is in progress. Unlike a lock, this is right wherever Ctrl-C has landed."""
+        run = self._last_run() if self._last_run else None
+        if run and inspect.getgeneratorstate(run) != inspect.GEN_CLOSED:
+            return run
+        return None
+
+    def _start(self, choices: list[Choice]) -> Run:
+        engine = self.engine
+        with self._starting:
+            if self._open_run():
+                raise RuntimeError("this LLM is already generating; pass all the prompts to one call")
+            run = self._run(engine, choices)
+            self._last_run = weakref.ref(run)
+        return run
+
+    def _run(self, engine: Engine, choices: list[Choice]) -> Run:
+        if self._needs_reset:  # A second Ctrl-C has cut short the recovery from the first.
+            engine.reset()
+        self._needs_reset = True
+        live = {choice.request.id: choice for choice in choices}
         try:
             for choice in choices:
                 engine.add(choice.request)
@@ -153,36 +204,52 @@ class LLM:
                         del live[update.id]
                     yield choice, text
         except GeneratorExit:
-            for request_id in live:
-                engine.abort(request_id)
-            raise
+            if not self._is_forked() and not sys.is_finalizing():  # Otherwise no thread would answer.
+                for request_id in live:
+                    engine.abort(request_id)
         except BaseException:  # Ctrl-C can land anywhere within a step.
             engine.reset()
+            self._needs_reset = False
             raise
-        finally:
-            self._busy.release()
+        self._needs_reset = False
 
-    def _output(self, prompt: Prompt, choices: list[Choice]) -> RequestOutput:
-        first, outputs = choices[0], []
-        for index, choice in enumerate(choices):
-            scored = choice.params.logprobs is not None
-            output = CompletionOutput(
-                index=index,
-                text=choice.text,
-                token_ids=choice.token_ids,
-                cumulative_logprob=sum(entry.logprob for entry in choice.logprobs) if scored else None,
-                logprobs=[self._by_token(entry) for entry in choice.logprobs] if scored else None,
-                finish_reason=choice.finish_reason,
-                stop_reason=choice.stop_reason,
-            )
-            outputs.append(output)
-        prompt_scored = first.params.prompt_logprobs is not None
+    def _request_output(self, prompt: Prompt, choices: list[Choice]) -> RequestOutput:
+        first = choices[0]
+        prompt_logprobs = None
+        if first.params.prompt_logprobs is not None:
+            prompt_logprobs = [None, *map(self._by_token, first.prompt_logprobs)]
         return RequestOutput(
             request_id=str(first.request.id),
             prompt=prompt.text,
             prompt_token_ids=list(prompt.token_ids),
-            prompt_logprobs=[None, *map(self._by_token, first.prompt_logprobs)] if prompt_scored else None,
-            outputs=outputs,
+            prompt_logprobs=prompt_logprobs,
+            outputs=[self._completion_output(index, choice) for index, choice in enumerate(choices)],
             finished=True,
             num_cached_tokens=first.num_cached_tokens,
         )
+
+    def _completion_output(self, index: int, choice: Choice) -> CompletionOutput:
+        logprobs = cumulative_logprob = None
+        if choice.params.logprobs is not None:
+            logprobs = [self._by_token(entry) for entry in choice.logprobs]
+            cumulative_logprob = sum(entry.logprob for entry in choice.logprobs)
+        return CompletionOutput(
+            index=index,
+            text=choice.text,
+            token_ids=choice.token_ids,
+            cumulative_logprob=cumulative_logprob,
+            logprobs=logprobs,
+            finish_reason=choice.finish_reason,
+            stop_reason=choice.stop_reason,
+        )
+
+
+def _log_errors(groups: list[list[Choice]]) -> None:
+    """Name each cause once, with the prompts that it has ended."""
+    prompts_by_cause = defaultdict(set)
+    for index, group in enumerate(groups):
+        for choice in group:
+            if choice.error:
+                prompts_by_cause[choice.error].add(index)
+    for cause, prompts in prompts_by_cause.items():
+        logger.error('Prompts %s ended with finish_reason "error": %s', sorted(prompts), cause)

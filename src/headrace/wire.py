@@ -1,16 +1,23 @@
 """Typed msgpack messages on a byte stream, each after its length."""
 
-import logging
 import socket
+from collections import deque
 from typing import Any
 
 import msgspec
 
-logger = logging.getLogger(__name__)
-
 MAX_MESSAGE_BYTES = 2**28
+READ_BYTES = 2**16
 _HEADER_BYTES = 4
 _encode = msgspec.msgpack.Encoder().encode
+
+
+class ChannelClosed(ConnectionError):
+    """The other end has gone."""
+
+
+class ProtocolError(ConnectionError):
+    """The other end sent something that is no valid message. Nothing after it can be trusted."""
 
 
 def pack(message: msgspec.Struct) -> bytes:
@@ -19,54 +26,69 @@ def pack(message: msgspec.Struct) -> bytes:
 
 
 class Unpacker:
-    def __init__(self, kind: Any, limit: int = MAX_MESSAGE_BYTES) -> None:
+    """Turns a stream's bytes back into messages of the type `incoming`."""
+
+    def __init__(self, incoming: Any, limit: int = MAX_MESSAGE_BYTES) -> None:
         self._limit = limit
-        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._decode = msgspec.msgpack.Decoder(incoming).decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        """The messages that these bytes complete. One of the wrong type is dropped."""
-        buffer, messages = self._buffer, []
+        """Return the messages that these bytes complete, or raise ProtocolError."""
+        buffer = self._buffer
         buffer += data
+        messages = []
         while len(buffer) >= _HEADER_BYTES:
-            if (size := int.from_bytes(buffer[:_HEADER_BYTES], "little")) > self._limit:
-                raise ConnectionError(f"a message claims {size} bytes, and the limit is {self._limit}")
-            if len(buffer) < (end := _HEADER_BYTES + size):
+            size = int.from_bytes(buffer[:_HEADER_BYTES], "little")
+            if size > self._limit:
+                raise ProtocolError(f"a message claims {size} bytes, and the limit is {self._limit}")
+            end = _HEADER_BYTES + size
+            if len(buffer) < end:
                 break
             try:
                 messages.append(self._decode(buffer[_HEADER_BYTES:end]))
-            except msgspec.DecodeError as error:
-                logger.error("Dropped a malformed message: %s", error)
+            except (ValueError, RecursionError, msgspec.DecodeError) as error:
+                raise ProtocolError(f"a message is malformed: {error}") from error
             del buffer[:end]
         return messages
 
 
 class Channel:
-    """The blocking end of a connection."""
+    """The blocking end of a connection. Its methods raise ChannelClosed once the other end has gone."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        self._connection, self._unpacker = connection, Unpacker(incoming)
+        self.connection = connection
+        self._unpacker = Unpacker(incoming)
+        self._arrived: deque[Any] = deque()
 
     def send(self, message: msgspec.Struct) -> None:
-        self._connection.sendall(pack(message))
+        try:
+            self.connection.sendall(pack(message))
+        except OSError as error:
+            raise ChannelClosed(str(error)) from error
 
-    def receive_one(self) -> Any:
-        """For a connection that carries a single message."""
-        while data := self._connection.recv(2**16):
-            if messages := self._unpacker.feed(data):
-                return messages[0]
-        raise ConnectionError("the other end has closed")
+    def receive(self) -> Any:
+        """Wait for the next message."""
+        while not self._arrived:
+            self._read(flags=0)
+        return self._arrived.popleft()
 
-    def receive(self, wait: bool) -> list[Any]:
-        """Every message that has arrived, and with `wait` at least one. Raises ConnectionError at the end."""
-        messages: list[Any] = []
-        while True:
-            try:
-                data = self._connection.recv(2**16, 0 if wait and not messages else socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return messages
-            if not data:
-                if messages:  # Its last words come first; the next call finds the end again.
-                    return messages
-                raise ConnectionError("the other end has closed")
-            messages += self._unpacker.feed(data)
+    def poll(self) -> bool:
+        """Whether a whole message has arrived, so that `receive` would not wait."""
+        try:
+            while not self._arrived:
+                self._read(flags=socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _read(self, flags: int) -> None:
+        try:
+            data = self.connection.recv(READ_BYTES, flags)
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            raise ChannelClosed(str(error)) from error
+        if not data:
+            raise ChannelClosed("the other end has closed")
+        self._arrived.extend(self._unpacker.feed(data))

@@ -1,8 +1,6 @@
 """Starting, stopping and failing. Each test ends the server that it starts."""
 
 import json
-import pickle
-import random
 import shutil
 import signal
 import time
@@ -10,12 +8,7 @@ from contextlib import closing
 
 import pytest
 from support.scripted_engine import saying
-from support.servers import ONE_THREAD, Server, events, has_ended, wait_until
-
-from headrace import wire
-from headrace.config import EngineConfig
-from headrace.engine import process
-from headrace.engine.children import Child
+from support.servers import Server, events, has_ended, wait_until
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
@@ -139,28 +132,3 @@ def test_bad_flags_are_reported_before_anything_loads(chat_model, server):
     for flags, cause in (["--port", str(server.port)], "already in use"), (["--api-key", ""], "api_key"):
         with Server(chat_model[0], *flags) as failed:
             assert failed.process.wait(60) == 1 and cause in failed.log and "Loading" not in failed.log
-
-
-def test_the_engine_drops_pickle_and_noise_and_lives(chat_model, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ONE_THREAD["PYTHONPATH"])
-    child = Child("headrace.engine.process:run_engine")
-    try:
-        channel = wire.Channel(child.connection, process.Event)
-        channel.send(process.Start(EngineConfig(model=str(chat_model[0]))))
-        assert isinstance(channel.receive(wait=True)[0], process.Ready)
-        for noise in (pickle.dumps(process.Ping()), random.Random(0).randbytes(999), b"", b"\x91" * 10**5):
-            child.connection.sendall(len(noise).to_bytes(4, "little") + noise)
-        channel.send(process.Ping())
-        assert isinstance(channel.receive(wait=True)[0], process.Report)
-    finally:
-        child.kill()
-
-
-def test_messages_survive_any_cut_and_an_oversized_one_is_not_read():
-    messages = [process.Abort([1, 2]), process.Ping(), process.Abort([])]
-    data = b"".join(map(wire.pack, messages))
-    for cut in range(len(data)):
-        unpacker = wire.Unpacker(process.Command)
-        assert unpacker.feed(data[:cut]) + unpacker.feed(data[cut:]) == messages
-    with pytest.raises(ConnectionError, match="limit"):
-        unpacker.feed(b"\xff" * 4)

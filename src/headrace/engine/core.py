@@ -5,19 +5,19 @@ import socket
 import time
 from collections import deque
 from contextlib import ExitStack, closing
-from functools import partial
+from typing import NamedTuple
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine.grammars import Grammars
-from headrace.engine.rank_group import RankGroup
-from headrace.engine.ranks import LocalRank, Ranks, Wait
 from headrace.engine.wakeup import Wakeup
 from headrace.errors import UserError
-from headrace.messages import Plan, Request, SchedulerStats, Update
+from headrace.messages import Masks, Plan, Request, SchedulerStats, Source, Update
 from headrace.parallel_config import ParallelConfig
 from headrace.scheduler import Replicas, Scheduler
 from headrace.transfer.coordinator import Coordinator
 from headrace.transfer.fingerprint import Fingerprint
+from headrace.workers.rank_group import RankGroup
+from headrace.workers.ranks import LocalRank, Ranks, RankStep
 
 logger = logging.getLogger(__name__)
 
@@ -25,37 +25,48 @@ _WAIT_S = 0.01  # With nothing else to run, a step waits up to this long for a g
 _TIMED_TOKENS = 256  # A step this large shows what computing a prompt costs.
 
 
+class _InFlight(NamedTuple):
+    step: RankStep
+    num_tokens: int  # of its largest plan
+    launched_at: float
+
+
 class Engine:
+    """Runs requests, one call of `step` at a time. It joins the schedulers to the ranks."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, options = checkpoint, checkpoint.options
-        self.layout = ParallelConfig.of(options)
-        self.layout.check(checkpoint.config, options.nnodes)
-        if self.layout.world_size > 1 and options.load_format != "dummy":
-            checkpoint.weight_files()  # One download, before the ranks each look for the files.
-        fingerprint = Fingerprint(checkpoint) if options.kv_pool or options.kv_role else None
+        options = checkpoint.options
+        self.checkpoint = checkpoint
+        self.parallel_config = ParallelConfig.of(options)
+        self.parallel_config.check(checkpoint.config, options.nnodes)
+        fingerprint = None
+        if options.kv_pool or options.kv_role:
+            fingerprint = Fingerprint(checkpoint)
         with ExitStack() as resources:
             self._wakeup = resources.enter_context(closing(Wakeup()))
-            alone = self.layout.world_size == 1
-            self.ranks: Ranks = LocalRank(checkpoint) if alone else RankGroup(options, self._wakeup.set)
-            resources.callback(self.ranks.close)
+            self.ranks = resources.enter_context(closing(self._start_ranks()))
             capacity = self.ranks.capacity
-            self.num_pages = capacity.num_pages * self.layout.context_size  # in each replica
+            self.num_pages = capacity.num_pages * self.parallel_config.context_size  # of a replica
             self.max_model_len = self._context_limit()
-            self.transfers = None
+            self.transfers: Coordinator | None = None
             if fingerprint:
-                identity = fingerprint.finish(capacity.page_format)
-                self.transfers = Coordinator(options, identity, self.ranks.run_job, self._wakeup.set)
+                self.transfers = Coordinator(
+                    options=options,
+                    fingerprint=fingerprint.finish(capacity.page_format),
+                    run_job=self.ranks.run_job,
+                    wake=self._wakeup.set,
+                )
                 resources.callback(self.transfers.close)
             self._resources = resources.pop_all()
-        # A CPU has finished a step when its launch returns, so running ahead would only delay the result.
         self.max_in_flight = capacity.steps_in_flight
-        self._in_flight: deque[tuple[Wait, int, float]] = deque()  # with its tokens, and when it was launched
-        self._completed_at = 0.0
         self.replicas = self._new_replicas()
         self._grammars = Grammars(checkpoint)
+        self._in_flight: deque[_InFlight] = deque()
+        self._completed_at = 0.0
 
     @property
     def handoff_address(self) -> tuple[str, int] | None:
+        """Where a prefill instance's leases are claimed."""
         return self.transfers.address if self.transfers else None
 
     @property
@@ -64,17 +75,20 @@ class Engine:
 
     @property
     def stats(self) -> SchedulerStats:
-        load = self.replicas.stats
-        load.waiting += len(self._grammars.compiling)
+        stats = self.replicas.stats
+        stats.waiting += len(self._grammars.compiling)
         if self.transfers:
-            load.transfers = dict(self.transfers.counters)
-        return load
+            stats.transfers = dict(self.transfers.counters)
+        return stats
 
     def describe(self) -> str:
-        ranks = f" ({self.layout})" if self.layout.world_size > 1 else ""
-        tokens = self.num_pages * self.checkpoint.options.block_size * self.layout.dp
-        sizes = f"a cache of {tokens:,} tokens, a context of {self.max_model_len:,}"
-        options, parts = self.checkpoint.options, [self.ranks.capacity.description + ranks, sizes]
+        """One line for the start-up log."""
+        options = self.checkpoint.options
+        device = self.ranks.capacity.description
+        if self.parallel_config.world_size > 1:
+            device += f" ({self.parallel_config})"
+        tokens = self.num_pages * options.block_size * self.parallel_config.dp
+        parts = [device, f"a cache of {tokens:,} tokens", f"a context of {self.max_model_len:,}"]
         if options.kv_pool:
             parts.append(f"a KV pool at {options.kv_pool}")
         if options.kv_role:
@@ -95,27 +109,25 @@ class Engine:
         self._grammars.forget(request_id)
         if self.transfers:
             self.transfers.forget(request_id)
-            self._exchange_orders()
+            self._poll_transfers()
+
+    def decline(self, source: Source) -> None:
+        """Free a prefill instance's pages, for a request that will never be added."""
+        if self.transfers:
+            self.transfers.decline(source)
 
     def step(self) -> list[Update]:
+        """Launch steps until enough are in flight, and return what the oldest has made."""
         self.ranks.check()
-        if self._grammars.compiling:
-            for request in self._grammars.take_compiled(0 if self.replicas.has_work else _WAIT_S):
-                self.replicas.add(request)
+        self._admit_compiled()
         updates: list[Update] = []
         while not updates and len(self._in_flight) < self.max_in_flight and (plans := self._plan()):
-            launched_at, launch_sampling = time.monotonic(), self.ranks.launch_forward(plans)
-            masked = {replica: plan.masked for replica, plan in plans.items() if plan.masked}
-            # A mask depends on the token before it, so the host reads that while the forward pass runs.
-            while masked and self._in_flight:
-                updates += self._complete()
-            masks = {replica: bits for replica, rows in masked.items() if (bits := self._grammars.masks(rows))}
-            self._in_flight.append(
-                (launch_sampling(masks), max(plan.num_tokens for plan in plans.values()), launched_at)
-            )
-        if not self._in_flight and self.replicas.has_work:
+            updates = self._launch(plans)
+        if self._in_flight:
+            return updates or self._complete()
+        if self.replicas.has_work:
             self._wakeup.wait(_WAIT_S)
-        return self._complete() if self._in_flight and not updates else updates
+        return updates
 
     def idle(self, connection: socket.socket) -> None:
         """Sleep until there is something to read, or until another thread has news for `step`."""
@@ -123,19 +135,30 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every sequence and cached prefix: the way back from a step that was cut short."""
+        self.ranks.reset()
         self._in_flight.clear()
         if self.transfers:  # The new schedulers would hand out pages that a copy is still using.
-            self.transfers.wait_for_jobs()
-        self.replicas, self._grammars = self._new_replicas(), Grammars(self.checkpoint)
+            self.transfers.reset()
+        self.replicas = self._new_replicas()
+        self._grammars = Grammars(self.checkpoint)
 
     def close(self) -> None:
         """Finish the saves to the pool, and free the device."""
         with self._resources:
-            self._exchange_orders()
+            self._poll_transfers()
+
+    def _start_ranks(self) -> Ranks:
+        if self.parallel_config.world_size == 1:
+            return LocalRank(self.checkpoint)
+        if self.checkpoint.options.load_format != "dummy":
+            self.checkpoint.weight_files()  # One download, before each rank looks for the files.
+        return RankGroup(self.checkpoint.options, on_end=self._wakeup.set)
 
     def _context_limit(self) -> int:
-        options, wanted = self.checkpoint.options, self.ranks.capacity.max_len
-        if (tokens := self.num_pages * options.block_size) < wanted:
+        options = self.checkpoint.options
+        wanted = self.ranks.capacity.max_len
+        tokens = self.num_pages * options.block_size
+        if tokens < wanted:
             problem = (
                 f"the cache holds {tokens} tokens, fewer than the context of {wanted}; "
                 "gpu_memory_utilization and num_gpu_blocks_override set its size"
@@ -146,37 +169,68 @@ class Engine:
         return min(tokens, wanted)
 
     def _new_replicas(self) -> Replicas:
-        options, capacity = self.checkpoint.options, self.ranks.capacity
-        new_scheduler = partial(
-            Scheduler,
-            num_pages=capacity.num_pages,
-            page_size=options.block_size,
-            max_seqs=capacity.max_seqs,
-            max_tokens=capacity.max_tokens,
-            prefix_caching=options.enable_prefix_caching,
-            context_ranks=self.layout.context_size,
-            pooled=bool(options.kv_pool),
-            speculation=options.speculative_config,
-        )
-        return Replicas([new_scheduler() for _ in range(self.layout.dp)])
+        options = self.checkpoint.options
+        capacity = self.ranks.capacity
+        schedulers = [
+            Scheduler(
+                num_pages=capacity.num_pages,
+                page_size=options.block_size,
+                max_seqs=capacity.max_seqs,
+                max_tokens=capacity.max_tokens,
+                prefix_caching=options.enable_prefix_caching,
+                context_ranks=self.parallel_config.context_size,
+                pooled=bool(options.kv_pool),
+                speculation=options.speculative_config,
+            )
+            for _ in range(self.parallel_config.dp)
+        ]
+        return Replicas(schedulers)
+
+    def _admit_compiled(self) -> None:
+        if self._grammars.compiling:
+            timeout = 0 if self.replicas.has_work else _WAIT_S
+            for request in self._grammars.take_compiled(timeout):
+                self.replicas.add(request)
 
     def _plan(self) -> dict[int, Plan]:
-        self._exchange_orders()
+        self._poll_transfers()
         plans = self.replicas.plan()
-        self._exchange_orders()  # Copies start now, and run beside this step.
+        self._poll_transfers()  # Copies start now, and run beside this step.
         return plans
 
-    def _complete(self) -> list[Update]:
-        wait, tokens, launched_at = self._in_flight.popleft()
-        updates = self.replicas.complete(wait())
-        self._grammars.follow(updates)
-        if self.transfers:
-            began_at, self._completed_at = max(launched_at, self._completed_at), time.monotonic()
-            if tokens >= _TIMED_TOKENS:
-                self.transfers.seconds_per_token = (self._completed_at - began_at) / tokens
-            self._exchange_orders()  # A lease must exist before the response that names it.
+    def _launch(self, plans: dict[int, Plan]) -> list[Update]:
+        """Launch a step. Returns the updates of any earlier steps that it had to wait for."""
+        launched_at = time.monotonic()
+        step = self.ranks.execute(plans)
+        updates = []
+        if any(plan.masked for plan in plans.values()):
+            # A mask depends on the token before it, so the host reads that during the forward pass.
+            while self._in_flight:
+                updates += self._complete()
+        step.sample(self._masks(plans))
+        num_tokens = max(plan.num_tokens for plan in plans.values())
+        self._in_flight.append(_InFlight(step, num_tokens, launched_at))
         return updates
 
-    def _exchange_orders(self) -> None:
+    def _masks(self, plans: dict[int, Plan]) -> dict[int, Masks]:
+        masks = {}
+        for replica, plan in plans.items():
+            if plan.masked and (bitmasks := self._grammars.masks(plan.masked)):
+                masks[replica] = bitmasks
+        return masks
+
+    def _complete(self) -> list[Update]:
+        step, num_tokens, launched_at = self._in_flight.popleft()
+        updates = self.replicas.complete(step.result())
+        self._grammars.follow(updates)
+        if self.transfers:
+            began_at = max(launched_at, self._completed_at)
+            self._completed_at = time.monotonic()
+            if num_tokens >= _TIMED_TOKENS:
+                self.transfers.seconds_per_token = (self._completed_at - began_at) / num_tokens
+            self._poll_transfers()  # A lease must exist before the response that names it.
+        return updates
+
+    def _poll_transfers(self) -> None:
         if self.transfers:
             self.transfers.poll(self.replicas.schedulers)

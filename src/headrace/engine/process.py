@@ -1,26 +1,22 @@
 """An engine in a process of its own, and the messages that it exchanges with the server."""
 
 import gc
-import logging
 import socket
-import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
 
 from headrace.checkpoint import Checkpoint
-from headrace.config import EngineConfig
 from headrace.engine.core import Engine
 from headrace.engine.grammars import vocabulary_of
+from headrace.errors import UserError
 from headrace.messages import Request, SchedulerStats, Source, Update
-from headrace.wire import Channel
+from headrace.wire import ChannelClosed
+from headrace.workers import Worker
 
-logger = logging.getLogger(__name__)
-
-
-class Start(Struct, tag=True):
-    options: EngineConfig
+_COMMANDS_S = 0.02  # Running requests wait this long, at most, while new ones are taken in.
 
 
 class Add(Struct, tag=True):
@@ -52,49 +48,58 @@ class Report(Struct, tag=True):
     """Follows `Ready`, every step, and every batch of commands."""
 
     updates: list[Update]
-    load: SchedulerStats
-
-
-class Failure(Struct, tag=True):
-    cause: str
+    stats: SchedulerStats
 
 
 Command = Add | Abort | Decline | Ping
-Event = Ready | Report | Failure
+Reply = Ready | Report
 
 
 def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], Engine] = Engine) -> None:
     """Wait for `Start`, load the model, and serve until the connection closes."""
-    channel = Channel(connection, Start | Command)
-    try:
-        (start,) = channel.receive(wait=True)
-        checkpoint = Checkpoint(start.options)
+    worker = Worker(connection, Command)
+    with worker.reporting_failure():
+        checkpoint = Checkpoint(worker.receive().options)
         engine = make_engine(checkpoint)
-        with suppress(ValueError):  # A request that needs it is refused with the same error.
+        with suppress(UserError):  # A request that needs it is refused with the same error.
             vocabulary_of(checkpoint)  # It holds the GIL, so it would stall other requests later.
         gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
-        with suppress(ConnectionError):
-            channel.send(Ready(engine.max_model_len, engine.num_pages, engine.describe(), engine.handoff_address))
-            _serve(engine, channel, connection)
+        with suppress(ChannelClosed):
+            _serve(engine, worker)
         engine.close()
-    except Exception as error:
-        is_users = isinstance(error, ValueError)
-        if not is_users:
-            logger.exception("The engine failed")
-        channel.send(Failure(str(error) if is_users else f"{type(error).__name__}: {error}"))
-        sys.exit(1)
 
 
-def _serve(engine: Engine, channel: Channel, connection: socket.socket) -> None:
+def _serve(engine: Engine, worker: Worker) -> None:
+    ready = Ready(
+        max_model_len=engine.max_model_len,
+        num_pages=engine.num_pages,
+        description=engine.describe(),
+        handoff_address=engine.handoff_address,
+    )
+    worker.send(ready)
     while True:
-        channel.send(Report(engine.step(), engine.stats))
-        if not engine.has_work:
-            engine.idle(connection)
-        for command in channel.receive(wait=False):
-            if isinstance(command, Add):
-                engine.add(command.request)
-            elif isinstance(command, Decline) and engine.transfers:
-                engine.transfers.decline(command.source)
-            elif isinstance(command, Abort):
-                for request_id in command.ids:
-                    engine.abort(request_id)
+        updates = engine.step()
+        worker.send(Report(updates, engine.stats))
+        if not engine.has_work and not worker.poll():
+            with worker.asleep():
+                engine.idle(worker.connection)
+        deadline = time.monotonic() + _COMMANDS_S
+        while worker.poll():
+            _obey(engine, worker.receive())
+            if time.monotonic() > deadline:
+                break
+
+
+def _obey(engine: Engine, command: Command) -> None:
+    match command:
+        case Add(request):
+            engine.add(request)
+        case Abort(ids):
+            for request_id in ids:
+                engine.abort(request_id)
+        case Decline(source):
+            engine.decline(source)
+        case Ping():
+            pass
+        case _:
+            raise TypeError(f"a running engine was sent {type(command).__name__}")

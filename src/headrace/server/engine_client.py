@@ -1,37 +1,47 @@
-"""The front process's end of the engine: sends it work, hands out its updates, and notices its failure."""
+"""The front process's end of the engine: sends it work, hands out its updates, and passes on its failure."""
 
 import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from headrace.engine.children import Child
-from headrace.engine.process import Abort, Decline, Event, Failure, Ping, Ready, Report
-from headrace.messages import Source
+from headrace.engine.process import Abort, Decline, Ping, Ready, Reply, Report
+from headrace.messages import Source, Update
 from headrace.server.errors import ApiError
 from headrace.server.generation import Generation, Sequence
 from headrace.server.metrics import Metrics
-from headrace.wire import Unpacker, pack
+from headrace.wire import pack
+from headrace.workers import Supervisor, WorkerProcess
+from headrace.workers.protocol import HEARTBEAT_S
 
 SHUTTING_DOWN = "the server is shutting down"
-_PROBE_S = 0.5
+_PROBE_S = 0.2
+_UNRESPONSIVE_S = 3 * HEARTBEAT_S
 
 
-class EngineClient(asyncio.Protocol):
-    def __init__(self, child: Child, metrics: Metrics, timeout: float) -> None:
-        self._child, self._metrics, self._timeout = child, metrics, timeout
-        self._loop = asyncio.get_running_loop()
-        self.ready: asyncio.Future[Ready] = self._loop.create_future()
-        self.failure: asyncio.Future[str] = self._loop.create_future()  # the first cause
+class EngineClient:
+    def __init__(self, process: WorkerProcess, metrics: Metrics, timeout: float) -> None:
+        loop = asyncio.get_running_loop()
+        self.ready: asyncio.Future[Ready] = loop.create_future()
+        self.failure: asyncio.Future[str] = loop.create_future()  # the first cause
         self.live: dict[int, Sequence] = {}
-        self._unpacker, self._heard = Unpacker(Event), asyncio.Event()
-        self._owed_since: float | None = None  # when the engine last spoke, if it owes a report
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._process = process
+        self._metrics = metrics
+        self._reported = asyncio.Event()
+        self._supervisor = Supervisor(
+            replies=Reply,
+            on_reply=self._take_reply,
+            on_failure=lambda failure: self._fail(failure.cause, status=500),
+            reply_timeout=timeout,
+            stuck_cause=f"the engine is stuck: it has not finished a step in {timeout:g} s (--engine-timeout)",
+        )
+
+    async def connect(self) -> None:
+        await self._supervisor.add("the engine's process", self._process.connection, self._process)
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
-        """Whatever is unfinished on leaving is aborted."""
+        """Run a generation's sequences. Those that are unfinished on leaving are aborted."""
         self.check_alive()
         for index, (choice, prompt_length) in enumerate(generation.choices):
             self.live[choice.request.id] = Sequence(generation, index, choice, prompt_length)
@@ -40,21 +50,22 @@ class EngineClient(asyncio.Protocol):
         try:
             yield
         finally:
-            if left := [choice.request.id for choice, _ in generation.choices if choice.request.id in self.live]:
-                for request_id in left:
-                    self._metrics.finished(self.live.pop(request_id), "abort", time.monotonic())
-                self._send(pack(Abort(left)))
+            self._abort([choice.request.id for choice, _ in generation.choices])
 
     def decline(self, source: Source) -> None:
+        """Free the prefill instance's pages of a request that is refused."""
         self._send(pack(Decline(source)))
 
     async def probe(self) -> None:
-        """Make an idle engine show that it is alive. One that does not is found stuck when the timeout has passed."""
-        if self._owed_since is None:
-            self._heard.clear()
+        """Raise a 503 while the engine's process is frozen. One in a long step still has a heartbeat."""
+        if not self._supervisor.expects_reply:  # It is asleep, and must be woken to show that it lives.
+            self._reported.clear()
             self._send(pack(Ping()))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._heard.wait(), _PROBE_S)
+                await asyncio.wait_for(self._reported.wait(), _PROBE_S)
+        self.check_alive()
+        if (silence := self._supervisor.silent_for) > _UNRESPONSIVE_S:
+            raise ApiError(503, f"the engine is not responding: it has been silent for {silence:g} s")
 
     def check_alive(self) -> None:
         if self.failure.done():
@@ -62,64 +73,53 @@ class EngineClient(asyncio.Protocol):
 
     def close(self) -> None:
         """End the requests that are left. The engine takes the closed connection as its cue to exit."""
-        self._fail(SHUTTING_DOWN, 503)
-        self._transport.abort()
+        self._fail(SHUTTING_DOWN, status=503)
+        self._supervisor.close()
 
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
+    def _take_reply(self, _: int, reply: Reply) -> None:
+        if isinstance(reply, Ready):
+            self.ready.set_result(reply)
+        else:
+            self._take_report(reply)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        if not self.failure.done():
-            self._fail(f"the engine's process {self._child.cause_of_exit()}")
-
-    def data_received(self, data: bytes) -> None:
-        self._heard.set()
-        for event in self._unpacker.feed(data):
-            if isinstance(event, Report):
-                self._take(event)
-            elif isinstance(event, Failure):
-                self._fail(event.cause)
-            else:
-                self.ready.set_result(event)
-
-    def _take(self, report: Report) -> None:
-        now, metrics, stopped = time.monotonic(), self._metrics, []
+    def _take_report(self, report: Report) -> None:
+        now = time.monotonic()
+        stopped = []  # by a stop string, which the engine knows nothing of
         for update in report.updates:
-            if (sequence := self.live.get(update.id)) is None:
-                continue
-            choice = sequence.choice
-            before, text = len(choice.token_ids), choice.absorb(update)
-            if update.tokens or choice.finish_reason:
-                metrics.advanced(sequence, update, len(choice.token_ids) - before, now)
-                sequence.generation.advance(sequence.index, choice, text)
-            if choice.finish_reason:
-                metrics.finished(self.live.pop(update.id), choice.finish_reason, now)
-                if not update.finish_reason:
+            if sequence := self.live.get(update.id):
+                self._advance(sequence, update, now)
+                if sequence.choice.finish_reason and not update.finish_reason:
                     stopped.append(update.id)
-        metrics.stepped(report.load)
-        self._owed_since = now if self.live else None
+        self._metrics.stepped(report.stats)
+        self._supervisor.expects_reply = bool(self.live)
+        self._reported.set()
         if stopped:
             self._send(pack(Abort(stopped)))
 
-    def _send(self, data: bytes | bytearray) -> None:
-        if self.failure.done():
-            return
-        self._transport.write(data)
-        if self._owed_since is None:
-            self._owed_since = time.monotonic()
-        if self._watchdog is None:
-            self._watchdog = self._loop.call_later(self._timeout, self._check)
+    def _advance(self, sequence: Sequence, update: Update, now: float) -> None:
+        choice = sequence.choice
+        tokens_before = len(choice.token_ids)
+        text = choice.absorb(update)
+        if update.tokens or choice.finish_reason:
+            self._metrics.advanced(sequence, update, len(choice.token_ids) - tokens_before, now)
+            sequence.generation.advance(sequence.index, choice, text)
+        if choice.finish_reason:
+            del self.live[update.id]
+            self._metrics.finished(sequence, choice.finish_reason, now)
 
-    def _check(self) -> None:
-        """One timer, set again only while a report is owed, so that an idle server never wakes."""
-        self._watchdog = None
-        if self._owed_since is not None:
-            if (left := self._owed_since + self._timeout - time.monotonic()) > 0:
-                self._watchdog = self._loop.call_later(left, self._check)
-            else:
-                self._fail(f"the engine is stuck: it has been silent for {self._timeout:g} s (--engine-timeout)")
+    def _abort(self, request_ids: list[int]) -> None:
+        unfinished = [request_id for request_id in request_ids if request_id in self.live]
+        for request_id in unfinished:
+            self._metrics.finished(self.live.pop(request_id), "abort", time.monotonic())
+        if unfinished:
+            self._send(pack(Abort(unfinished)))
 
-    def _fail(self, cause: str, status: int = 500) -> None:
+    def _send(self, commands: bytes | bytearray) -> None:
+        if not self.failure.done():
+            self._supervisor.send(0, commands)
+            self._supervisor.expects_reply = True
+
+    def _fail(self, cause: str, status: int) -> None:
         if not self.failure.done():
             self.failure.set_result(cause)
             for sequence in self.live.values():

@@ -15,10 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
-from headrace.engine.children import Child
 from headrace.engine.grammars import vocabulary_of
-from headrace.engine.nodes import run_node
-from headrace.engine.process import Start
 from headrace.server.config import ServerConfig
 from headrace.server.engine_client import EngineClient
 from headrace.server.listening import allow_many_connections, bind, naming_the_address, url_of
@@ -26,6 +23,9 @@ from headrace.server.metrics import Metrics
 from headrace.server.model import ServedModel
 from headrace.server.routes import Routes
 from headrace.wire import pack
+from headrace.workers import WorkerProcess
+from headrace.workers.nodes import run_node
+from headrace.workers.protocol import Start
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
     allow_many_connections()
     with closing(bind(config.host, config.port)) as listener:
         logger.info("Loading %s", options.model)
-        child = Child(ENGINE_MAIN)
+        child = WorkerProcess(ENGINE_MAIN)
         try:
             child.connection.sendall(pack(Start(options)))
             model = ServedModel(Checkpoint(options), config)  # while the child loads the weights
@@ -64,10 +64,12 @@ def _lend_ranks(options: EngineConfig) -> None:
         raise ChildProcessError(error) from None
 
 
-async def _run(child: Child, model: ServedModel, listener: socket.socket, config: ServerConfig, since: float) -> None:
+async def _run(
+    child: WorkerProcess, model: ServedModel, listener: socket.socket, config: ServerConfig, since: float
+) -> None:
     loop, metrics, options = asyncio.get_running_loop(), Metrics(model.names[0]), model.checkpoint.options
     engine = EngineClient(child, metrics, config.engine_timeout)
-    await loop.connect_accepted_socket(lambda: engine, child.connection)
+    await engine.connect()
     await _first_of(engine.ready, engine.failure)
     if engine.failure.done():
         raise ChildProcessError(engine.failure.result())

@@ -87,6 +87,10 @@ class Coordinator:
                 else:
                     self._hold(replica, scheduler, order)
 
+    def reset(self) -> None:
+        self.wait_for_jobs()
+        self._finished.clear()
+
     def wait_for_jobs(self) -> None:
         """Every job has a deadline, so this returns."""
         _wait_for(self._running)

@@ -66,7 +66,7 @@ def test_an_idle_server_exits_with_the_cause_when_a_rank_dies(tiny):
 
 
 def test_two_machines(tmp_path):
-    in_namespace("parallel.test_processes:two_machines", tmp_path)
+    in_namespace("workers.test_rank_group:two_machines", tmp_path)
 
 
 def two_machines(folder):

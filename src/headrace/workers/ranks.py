@@ -1,0 +1,84 @@
+"""What the engine drives, which vLLM calls its executor: one runner in the engine's process, or a group of ranks.
+
+Plans, masks and results are keyed by replica. An idle replica has none.
+"""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from headrace.checkpoint import Checkpoint
+from headrace.messages import Capacity, Masks, Plan, StepResult
+from headrace.transfer.jobs import Job, JobResult
+
+if TYPE_CHECKING:
+    from headrace.runner.runner import PendingStep
+
+
+class RankStep(Protocol):
+    """A step whose forward pass has been launched."""
+
+    def sample(self, masks: dict[int, Masks]) -> None:
+        """Launch its sampling. This must come before the next step."""
+
+    def result(self) -> dict[int, StepResult]:
+        """Wait for its tokens. Steps are read in order."""
+
+
+class Ranks(Protocol):
+    capacity: Capacity
+
+    def execute(self, plans: dict[int, Plan]) -> RankStep:
+        """Launch a step's forward pass, without waiting for it."""
+
+    def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
+        """Start a copy on each of the replica's ranks. Any thread may call this."""
+
+    def check(self) -> None:
+        """Raise the first cause if a rank has failed."""
+
+    def reset(self) -> None:
+        """Give up on the steps in flight, wherever an interrupt has left them."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class _LocalStep:
+    step: "PendingStep"
+
+    def sample(self, masks: dict[int, Masks]) -> None:
+        self.step.sample(masks.get(0))
+
+    def result(self) -> dict[int, StepResult]:
+        return {0: self.step.result()}
+
+
+class LocalRank:
+    """The only rank, in the engine's own process."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # Importing PyTorch takes a second, and `--help` should not wait for it.
+        from headrace.runner import Runner
+        from headrace.transfer.connector_worker import ConnectorWorker
+
+        self.runner = Runner(checkpoint)
+        self.capacity = self.runner.start()
+        self._connector = ConnectorWorker(checkpoint, self.runner, checkpoint.options.kv_host)
+
+    def execute(self, plans: dict[int, Plan]) -> RankStep:
+        return _LocalStep(self.runner.execute(plans[0]))
+
+    def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
+        return [self._connector.submit(job)]
+
+    def check(self) -> None:
+        """Its failures are raised where they happen."""
+
+    def reset(self) -> None:
+        """No other rank waits for this one, so a step can simply be dropped."""
+
+    def close(self) -> None:
+        self._connector.close()
+        del self._connector
+        self.runner.close()
