@@ -1,6 +1,7 @@
 """Times an engine through the `LLM` interface that Headrace and vLLM share.
 
-Prompts are random token ids, and decoding is greedy and ignores EOS.
+Prompts are random token ids, and decoding is greedy and ignores EOS. This file imports nothing of Headrace,
+so that it also runs in vLLM's environment.
 """
 
 import random
@@ -10,12 +11,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from headrace.errors import UserError
+
+class IncompleteWorkload(ValueError):
+    """Some output was shorter than the workload asks."""
 
 
 class Bench:
     def __init__(self, llm: Any, params_class: Callable[..., Any], vocab_size: int) -> None:
-        self._llm, self._params_class, self._vocab_size = llm, params_class, vocab_size
+        self._llm = llm
+        self._params_class = params_class
+        self._vocab_size = vocab_size
         self._random = random.Random(0)
 
     def prompt(self, length: int) -> list[int]:
@@ -28,14 +33,15 @@ class Bench:
         outputs = self._llm.generate(inputs, params, use_tqdm=False)
         elapsed = time.perf_counter() - started
         if [len(output.outputs[0].token_ids) for output in outputs] != lengths:
-            raise UserError("the workload does not fit the context limit, or the model failed on it")
+            raise IncompleteWorkload("the workload does not fit the context limit, or the model failed on it")
         return elapsed
 
     def decode_ms(self, batch: int, context: int, steps: int = 256) -> float:
         """Milliseconds a step: a long run less a one-token run, both on cached prompts."""
         run = partial(self.seconds, [self.prompt(context) for _ in range(batch)])
         run([8] * batch)
-        return 1000 / steps * statistics.median(run([steps + 1] * batch) - run([1] * batch) for _ in range(3))
+        runs = [run([steps + 1] * batch) - run([1] * batch) for _ in range(3)]
+        return 1000 * statistics.median(runs) / steps
 
     def first_token_ms(self, cached: int, new: int) -> float:
         prefix = self.prompt(cached)
@@ -44,7 +50,8 @@ class Bench:
 
     def tokens_per_second(self, requests: int = 256) -> float:
         sizes = random.Random(0)
-        prompt_lengths, lengths = ([sizes.randint(100, 1024) for _ in range(requests)] for _ in range(2))
+        prompt_lengths = [sizes.randint(100, 1024) for _ in range(requests)]
+        lengths = [sizes.randint(100, 1024) for _ in range(requests)]
         self.seconds([self.prompt(length) for length in prompt_lengths], [4] * requests)
         return sum(lengths) / self.seconds([self.prompt(length) for length in prompt_lengths], lengths)
 

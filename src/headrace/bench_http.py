@@ -6,26 +6,24 @@ Prompts are random token ids, so that they share no prefix, and decoding is gree
 import asyncio
 import random
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+import aiohttp
 import msgspec
 import numpy as np
+import uvloop
 from msgspec import Meta
 
 from headrace.errors import UserError
-
-if TYPE_CHECKING:
-    from aiohttp import ClientSession
 
 _TOKEN_IDS = range(10, 200)  # within any vocabulary
 
 
 class HttpWorkload(msgspec.Struct, frozen=True, kw_only=True):
-    url: Annotated[str | None, Meta(description="time the server at this address, such as http://127.0.0.1:8000")] = (
-        None
-    )
+    url: Annotated[str | None, Meta(description="the server to time, such as http://127.0.0.1:8000")] = None
     api_key: Annotated[str | None, Meta(description="the server's key")] = None
     num_prompts: Annotated[int, Meta(ge=1, description="requests to send")] = 64
     max_concurrency: Annotated[int, Meta(ge=1, description="requests open at once")] = 16
@@ -39,6 +37,9 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
 @dataclass
 class _Timing:
     sent_at: float
@@ -47,8 +48,7 @@ class _Timing:
 
 
 def time_server(workload: HttpWorkload, model: str | None = None) -> dict[str, Any]:
-    import aiohttp  # Here, so that the other commands do not wait for it.
-    import uvloop
+    """Run the workload, and return its throughput and latencies."""
 
     async def run() -> dict[str, Any]:
         async with aiohttp.ClientSession(
@@ -64,13 +64,19 @@ def time_server(workload: HttpWorkload, model: str | None = None) -> dict[str, A
         raise UserError(f"cannot time {workload.url}: {type(error).__name__}: {error}") from None
 
 
-async def _measure(session: "ClientSession", workload: HttpWorkload, model: str | None) -> dict[str, Any]:
+async def _measure(session: aiohttp.ClientSession, workload: HttpWorkload, model: str | None) -> dict[str, Any]:
     base = str(workload.url).rstrip("/").removesuffix("/v1") + "/v1"
     if model is None:
         async with session.get(f"{base}/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
-    settings = {"model": model, "temperature": 0, "ignore_eos": True, "max_tokens": workload.output_len}
-    settings |= {"stream": True, "stream_options": {"include_usage": True}}
+    settings = {
+        "model": model,
+        "temperature": 0,
+        "ignore_eos": True,
+        "max_tokens": workload.output_len,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
     slots = asyncio.Semaphore(workload.max_concurrency)
 
     async def send(**changes: Any) -> _Timing:
@@ -82,7 +88,9 @@ async def _measure(session: "ClientSession", workload: HttpWorkload, model: str 
     await send(max_tokens=1)  # warms up
     started_at = time.perf_counter()
     timings = await asyncio.gather(*(send() for _ in range(workload.num_prompts)))
-    seconds, tokens = time.perf_counter() - started_at, sum(timing.tokens for timing in timings)
+    seconds = time.perf_counter() - started_at
+    tokens = sum(timing.tokens for timing in timings)
+    gaps = [after - before for timing in timings for before, after in pairwise(timing.chunks_at)]
     return {
         "model": model,
         "requests": len(timings),
@@ -91,34 +99,44 @@ async def _measure(session: "ClientSession", workload: HttpWorkload, model: str 
         "requests_per_s": round(len(timings) / seconds, 2),
         "output_tokens_per_s": round(tokens / seconds, 1),
         "first_token_ms": _spread([timing.chunks_at[0] - timing.sent_at for timing in timings]),
-        "inter_token_ms": _spread([after - before for t in timings for before, after in pairwise(t.chunks_at)]),
+        "inter_token_ms": _spread(gaps),
         "request_ms": _spread([timing.chunks_at[-1] - timing.sent_at for timing in timings]),
     }
 
 
-async def _time_request(session: "ClientSession", url: str, body: dict[str, Any]) -> _Timing:
-    timing, rest, decode = _Timing(time.perf_counter(), []), b"", msgspec.json.Decoder(_Chunk).decode
+async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> _Timing:
+    timing = _Timing(sent_at=time.perf_counter(), chunks_at=[])
     async with session.post(url, json=body) as response:
         if response.status != 200:
             raise UserError(f"{url} answered {response.status}: {(await response.text())[:500]}")
-        async for data in response.content.iter_any():
-            now, (*lines, rest) = time.perf_counter(), (rest + data).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
-                    chunk = decode(line[5:])
-                    if chunk.error:
-                        raise UserError(f"{url} failed in mid-stream: {chunk.error}")
-                    if chunk.choices:
-                        timing.chunks_at.append(now)
-                    if chunk.usage:
-                        timing.tokens = chunk.usage["completion_tokens"]
+        async for arrived_at, chunk in _chunks(response):
+            if chunk.error:
+                raise UserError(f"{url} failed in mid-stream: {chunk.error}")
+            if chunk.choices:
+                timing.chunks_at.append(arrived_at)
+            if chunk.usage:
+                timing.tokens = chunk.usage["completion_tokens"]
     if not (timing.chunks_at and timing.tokens):
         raise UserError(f"{url} streamed no tokens, or no usage to count them by")
     return timing
 
 
+async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, _Chunk]]:
+    """Each event of a stream, with the time at which it arrived."""
+    unfinished = b""
+    async for data in response.content.iter_any():
+        arrived_at = time.perf_counter()
+        *lines, unfinished = (unfinished + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                yield arrived_at, _decode_chunk(line.removeprefix(b"data:"))
+
+
 def _spread(seconds: list[float]) -> dict[str, float] | None:
+    """The mean and three percentiles, in milliseconds."""
     if not seconds:
         return None
-    values = [np.mean(seconds), *np.percentile(seconds, [50, 90, 99])]
-    return {name: round(1000 * float(value), 3) for name, value in zip(("mean", "p50", "p90", "p99"), values)}
+    values = {"mean": np.mean(seconds)}
+    for percent in (50, 90, 99):
+        values[f"p{percent}"] = np.percentile(seconds, percent)
+    return {name: round(1000 * float(value), 3) for name, value in values.items()}

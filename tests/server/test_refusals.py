@@ -11,7 +11,7 @@ import pytest
 from support.chat_models import CONTEXT, POISON, TURN, VOCAB
 from support.servers import KEY, events, wait_until
 
-from headrace.server.protocol import MAX_BODY_BYTES
+from headrace.server.bodies import MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

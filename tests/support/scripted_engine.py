@@ -68,8 +68,8 @@ class ScriptedEngine:
 
     def _updates(self, request):
         tokens, per_step, then = itertools.cycle(self._counting), 1, None
-        if request.cache_salt:
-            text, per_step, then = json.loads(request.cache_salt)
+        if script := request.cache_salt.partition(":")[2]:  # The server puts a digest of the API key first.
+            text, per_step, then = json.loads(script)
             tokens = self._encode(text if then else text + self._tokenizer.eos_token)
         tokens, made = itertools.islice(tokens, request.max_tokens), 0
         while step := list(itertools.islice(tokens, per_step)):

@@ -45,10 +45,11 @@ def events(text):
 class Server:
     _ANNOUNCEMENT = "Serving at"
 
-    def __init__(self, model, *flags, scripted=False, steps_in_flight=1, environment=ONE_THREAD):
+    def __init__(self, model, *flags, scripted=False, steps_in_flight=1, keys=(KEY,), environment=ONE_THREAD):
         program = {1: "headrace", 2: "support.overlapped_engine"}[steps_in_flight]
         command = [sys.executable, "-m", "support.scripted_engine" if scripted else program, "serve", model]
-        self._start([*command, "--port", "0", "--api-key", KEY, *flags], environment)
+        key_flags = [f"--api-key={key}" for key in keys]
+        self._start([*command, "--port", "0", *key_flags, *flags], environment)
 
     def _start(self, command, environment):
         self._folder = tempfile.TemporaryDirectory()

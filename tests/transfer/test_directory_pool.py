@@ -56,7 +56,7 @@ def test_every_layout_hits_every_other(tmp_path, family, overrides, layouts):
 
 def test_a_draining_server_saves_and_another_process_hits(tiny, tmp_path):
     (folder, model), flags = tiny("deepseek-v3"), ("--skip-tokenizer-init", "--block-size=3", "--kv-pool", tmp_path)
-    with Server(folder, *flags, environment=ONE_THREAD | {"PYTHONHASHSEED": "1"}) as server:
+    with Server(folder, *flags, keys=(), environment=ONE_THREAD | {"PYTHONHASHSEED": "1"}) as server:
         server.ready().json("/v1/completions", {"prompt": PROMPT["prompt_token_ids"], "max_tokens": 1})
         assert server.metric("headrace:pool_hit_tokens_total") == 0
         server.process.terminate()

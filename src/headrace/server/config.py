@@ -1,5 +1,7 @@
 """The server's own options, from which its flags are derived."""
 
+import os
+import re
 from typing import Annotated, Literal
 
 import msgspec
@@ -10,16 +12,63 @@ from headrace.frontend.tool_formats import FORMATS
 
 Word = Annotated[str, Meta(min_length=1)]
 
+ANY_ORIGIN = "*"
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+")  # "null" is what a page from a file sends
 
-class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
+
+class HttpConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The options that a server and a router share."""
+
     host: Annotated[str, Meta(min_length=1, description="address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free one")] = 8000
-    api_key: Annotated[list[Word] | None, Meta(description="every route but /health needs one of these")] = None
+    api_key: Annotated[
+        list[Word] | None, Meta(description="every route but /health needs one of these (default: $VLLM_API_KEY)")
+    ] = None
+    allowed_origins: Annotated[
+        str | None, Meta(description='web pages that may call, as a JSON list such as ["https://a.example"] or ["*"]')
+    ] = None
+    send_timeout: Annotated[
+        float, Meta(gt=0, description="seconds after which a client that has stopped reading is cut off")
+    ] = 60.0
+
+    def __post_init__(self) -> None:
+        for origin in self.origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise UserError(f'allowed_origins has {origin!r}; an origin is "*" or SCHEME://HOST[:PORT], no path')
+
+    @property
+    def api_keys(self) -> list[str]:
+        """The flag's keys, or else the environment's, as in vLLM."""
+        if self.api_key:
+            return self.api_key
+        if key := os.environ.get("VLLM_API_KEY"):
+            return [key]
+        return []
+
+    @property
+    def origins(self) -> set[str]:
+        """The allowed origins, in lower case as browsers send them. A single one needs no list around it."""
+        if self.allowed_origins is None:
+            return set()
+        given = self.allowed_origins.strip().lower()
+        if not given.startswith("["):
+            return {given}
+        try:
+            return msgspec.json.decode(given, type=set[str])
+        except msgspec.DecodeError as error:
+            raise UserError(f"allowed_origins must be a JSON list of strings: {error}") from None
+
+
+class ServerConfig(HttpConfig, frozen=True, kw_only=True):
     served_model_name: Annotated[list[Word] | None, Meta(description="the model's names in the API")] = None
     chat_template: Annotated[str | None, Meta(description="a Jinja file to use in place of the model's")] = None
     literal_markers: Annotated[
-        bool, Meta(description="read turn markers in users' and tools' messages as plain text")
-    ] = False
+        bool | None,
+        Meta(
+            description="keep every added token in users' and tools' messages as text, or none, as vLLM does "
+            "(default: special tokens and turn markers)"
+        ),
+    ] = None
     max_queued_seqs: Annotated[int, Meta(ge=0, description="most sequences that wait; more get a 429")] = 2048
     engine_timeout: Annotated[
         float, Meta(gt=0, description="seconds of silence after which a busy engine counts as stuck")
@@ -36,21 +85,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.tool_call_parser not in (None, *FORMATS):
             raise UserError(f"tool_call_parser must be one of {', '.join(FORMATS)}")
         if self.enable_auto_tool_choice is False:
             raise UserError('enable_auto_tool_choice is always on; a request can send tool_choice "none"')
-
-
-class RouterConfig(msgspec.Struct, frozen=True, kw_only=True):
-    prefill: Annotated[list[Word] | None, Meta(description="URLs of kv_producer instances")] = None
-    decode: Annotated[list[Word] | None, Meta(description="URLs of kv_consumer instances")] = None
-    host: Annotated[str, Meta(min_length=1, description="address to listen on")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free one")] = 8000
-    health_timeout: Annotated[
-        float, Meta(gt=0, description="seconds without an answer after which an instance's requests are failed")
-    ] = 10.0
-
-    def __post_init__(self) -> None:
-        if not self.prefill or not self.decode:
-            raise UserError("a router needs at least one --prefill URL and one --decode URL")

@@ -7,14 +7,13 @@ from contextlib import contextmanager, suppress
 
 from headrace.engine.process import Abort, Decline, Ping, Ready, Reply, Report
 from headrace.messages import Source, Update
-from headrace.server.errors import ApiError
+from headrace.server.errors import SHUTTING_DOWN, ApiError
 from headrace.server.generation import Generation, Sequence
 from headrace.server.metrics import Metrics
 from headrace.wire import pack
 from headrace.workers import Supervisor, WorkerProcess
 from headrace.workers.protocol import HEARTBEAT_S
 
-SHUTTING_DOWN = "the server is shutting down"
 _PROBE_S = 0.2
 _UNRESPONSIVE_S = 3 * HEARTBEAT_S
 

@@ -4,6 +4,8 @@ import asyncio
 import time
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from headrace.engine.process import Add
 from headrace.errors import UserError
 from headrace.frontend.choice import Choice
@@ -12,12 +14,20 @@ from headrace.wire import pack
 
 MAX_COMMAND_BYTES = 2**27  # Each choice carries its own copy of the prompt, the biases and the grammar.
 
-# A choice's index, its new text, how many tokens it has so far, and why it finished if it has.
-Progress = tuple[int, str, int, str | None]
+
+class Progress(Struct):
+    """What one choice has added since it was last shown."""
+
+    index: int
+    text: str
+    num_tokens: int  # in all, so far
+    finish_reason: str | None
 
 
 @dataclass(slots=True)
 class Sequence:
+    """A choice that the engine holds."""
+
     generation: "Generation"
     index: int
     choice: Choice
@@ -29,33 +39,41 @@ class Sequence:
 
 
 class Generation:
-    def __init__(self, streamed: bool) -> None:
+    """The `n` choices of each of a request's prompts, in order."""
+
+    def __init__(self, n: int, streamed: bool) -> None:
         self.arrived_at = time.monotonic()
         self.choices: list[tuple[Choice, int]] = []  # each with its prompt's length
         self.commands = bytearray()
-        self.unfinished = 0
+        self._n = n
         self._streamed = streamed
+        self._num_unfinished = 0
         self._progress: list[Progress] = []
+        # Only a prompt's first choice scores it. Under its index, the others' progress waits for the scores.
+        self._awaiting_scores: dict[int, list[Progress]] = {}
         self._error: ApiError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def add(self, choices: list[Choice], prompt_length: int) -> None:
+        """Add one prompt's choices."""
+        if choices[0].request.prompt_logprobs is not None:
+            self._awaiting_scores[len(self.choices)] = []
         for choice in choices:
             self.choices.append((choice, prompt_length))
-            self.unfinished += 1
+            self._num_unfinished += 1
             self.commands += pack(Add(choice.request))
             if len(self.commands) > MAX_COMMAND_BYTES:
                 raise UserError(f"the prompts and settings of all choices pass {MAX_COMMAND_BYTES >> 20} MiB; lower n")
 
     def advance(self, index: int, choice: Choice, text: str) -> None:
+        """Note that a choice has new tokens, or has finished."""
         if choice.finish_reason:
-            self.unfinished -= 1
+            self._num_unfinished -= 1
         if choice.error:
             self.fail(ApiError(500, choice.error))
         elif self._streamed:
-            self._progress.append((index, text, len(choice.token_ids), choice.finish_reason))
-            self._wake()
-        elif not self.unfinished:
+            self._queue(Progress(index, text, len(choice.token_ids), choice.finish_reason))
+        elif not self._num_unfinished:
             self._wake()
 
     def fail(self, error: ApiError) -> None:
@@ -64,13 +82,23 @@ class Generation:
 
     async def progress(self) -> list[Progress]:
         """What has been streamed since the last call. It is empty only once every choice has finished."""
-        while not self._progress and not self._error and self.unfinished:
+        while not self._progress and not self._error and self._num_unfinished:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._error:
             raise ApiError(self._error.status, str(self._error))
-        progress, self._progress = self._progress, []
+        progress = self._progress
+        self._progress = []
         return progress
+
+    def _queue(self, progress: Progress) -> None:
+        first_choice = progress.index - progress.index % self._n
+        if progress.index != first_choice and first_choice in self._awaiting_scores:
+            self._awaiting_scores[first_choice].append(progress)
+            return
+        self._progress.append(progress)
+        self._progress += self._awaiting_scores.pop(first_choice, ())
+        self._wake()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

@@ -7,18 +7,20 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Awaitable
 from contextlib import closing, suppress
 
 import uvloop
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine.grammars import vocabulary_of
+from headrace.engine.process import Ready
+from headrace.errors import UserError
 from headrace.server.config import ServerConfig
 from headrace.server.engine_client import EngineClient
-from headrace.server.listening import allow_many_connections, bind, naming_the_address, url_of
+from headrace.server.listening import BACKLOG, allow_many_connections, bind, naming_the_address, url_of
 from headrace.server.metrics import Metrics
 from headrace.server.model import ServedModel
 from headrace.server.routes import Routes
@@ -47,9 +49,9 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
         try:
             child.connection.sendall(pack(Start(options)))
             model = ServedModel(Checkpoint(options), config)  # while the child loads the weights
-            with suppress(ValueError):  # A request that needs it is refused with the same error.
+            with suppress(UserError):  # A request that needs it is refused with the same error.
                 vocabulary_of(model.checkpoint)
-            uvloop.run(_run(child, model, listener, config, started_at))
+            uvloop.run(_run(child, model, listener, config=config, started_at=started_at))
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(_EXIT_S + (_SAVES_S if options.kv_pool else 0))
         finally:
@@ -65,53 +67,66 @@ def _lend_ranks(options: EngineConfig) -> None:
 
 
 async def _run(
-    child: WorkerProcess, model: ServedModel, listener: socket.socket, config: ServerConfig, since: float
+    child: WorkerProcess, model: ServedModel, listener: socket.socket, *, config: ServerConfig, started_at: float
 ) -> None:
-    loop, metrics, options = asyncio.get_running_loop(), Metrics(model.names[0]), model.checkpoint.options
+    metrics = Metrics(model.names[0])
     engine = EngineClient(child, metrics, config.engine_timeout)
     await engine.connect()
     await _first_of(engine.ready, engine.failure)
     if engine.failure.done():
         raise ChildProcessError(engine.failure.result())
     ready = engine.ready.result()
-    model.input_processor.max_model_len, model.handoff.address = ready.max_model_len, ready.handoff_address
+    _adopt_limits(ready, model, metrics)
+
+    routes = Routes(model, engine, metrics, config)
+    runner = web.AppRunner(routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    signals = _stop_signals()
+    gc.freeze()  # Otherwise each full collection walks every imported module, while every stream waits.
+    with naming_the_address(config.host, config.port):  # Another server may have bound it too, and been ready first.
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+    metrics.startup_seconds = time.monotonic() - started_at
+    logger.info("Ready in %.1f s: %s", metrics.startup_seconds, ready.description)
+    logger.info("Chat: %s", model.describe_chat())
+    logger.info("Serving at %s, with %s API key", url_of(listener), "an" if config.api_keys else "no")
+
+    await _first_of(signals.get(), engine.failure)
+    if not engine.failure.done():
+        logger.info("Stopping: open requests have %g s to finish", config.shutdown_timeout)
+        await _first_of(routes.admission.drain(), signals.get(), engine.failure, timeout=config.shutdown_timeout)
+    await _stop(engine, runner)
+
+
+def _adopt_limits(ready: Ready, model: ServedModel, metrics: Metrics) -> None:
+    """Take in what only a loaded engine knows."""
+    options = model.checkpoint.options
+    model.input_processor.max_model_len = ready.max_model_len
+    model.handoff.address = ready.handoff_address
     metrics.cache_config = {
         "block_size": options.block_size,
         "num_gpu_blocks": ready.num_pages,
         "enable_prefix_caching": options.enable_prefix_caching,
     }
-    routes = Routes(model, engine, metrics, config)
-    runner = web.AppRunner(routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1)
-    logging.getLogger("aiohttp.server").addFilter(_is_not_malformed_http)
-    await runner.setup()
+
+
+def _stop_signals() -> asyncio.Queue[None]:
+    """A queue that gets an item for each SIGTERM or SIGINT."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signals.put_nowait, None)
-    gc.freeze()  # Otherwise each full collection walks all of transformers, while every stream waits.
-    with naming_the_address(config.host, config.port):  # Another server may have bound it too, and been ready first.
-        await web.SockSite(runner, listener, backlog=4096).start()
-    metrics.startup_seconds = time.monotonic() - since
-    logger.info("Ready in %.1f s: %s", metrics.startup_seconds, ready.description)
-    logger.info("Chat: %s", model.describe_chat())
-    logger.info("Serving at %s, %s API key", url_of(listener), "with an" if config.api_key else "with no")
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    return signals
 
-    await _first_of(asyncio.ensure_future(signals.get()), engine.failure)
-    if not engine.failure.done():
-        logger.info("Stopping: open requests have %g s to finish", config.shutdown_timeout)
-        ends = map(asyncio.ensure_future, (routes.drain(), signals.get()))
-        await _first_of(*ends, engine.failure, timeout=config.shutdown_timeout)
-    cause = engine.failure.result() if engine.failure.done() else None
+
+async def _stop(engine: EngineClient, runner: web.AppRunner) -> None:
+    has_failed = engine.failure.done()
     engine.close()
-    await asyncio.sleep(_FAILED_FOR_S if cause else 0)
+    if has_failed:
+        await asyncio.sleep(_FAILED_FOR_S)
     await runner.cleanup()
-    if cause:
-        raise ChildProcessError(cause)
+    if has_failed:
+        raise ChildProcessError(engine.failure.result())
 
 
-async def _first_of(*futures: asyncio.Future, timeout: float | None = None) -> None:
+async def _first_of(*awaitables: Awaitable[object], timeout: float | None = None) -> None:
+    futures = [asyncio.ensure_future(each) for each in awaitables]
     await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-
-
-def _is_not_malformed_http(record: logging.LogRecord) -> bool:
-    """The client gets its 400. A log entry would quote the bad line, which may be the one with the key."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -7,9 +7,11 @@ from contextlib import contextmanager, suppress
 
 from headrace.errors import UserError
 
+BACKLOG = 4096  # connections that may wait to be accepted
+
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once. It listens only when ready."""
+    """Take the port without listening yet, so that one in use is reported before the model loads."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     with naming_the_address(host, port):
@@ -27,11 +29,13 @@ def naming_the_address(host: str, port: int) -> Iterator[None]:
 
 def url_of(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}"
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is below the queue's."""
+    """Raise the limit on open files, since the usual 1,024 is below the queue's size."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

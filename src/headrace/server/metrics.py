@@ -5,8 +5,9 @@ They are plain numbers until a scrape: the library's own histograms would cost a
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
@@ -32,13 +33,28 @@ _HISTOGRAMS = {
 }
 
 
+class _Sample(NamedTuple):
+    value: float
+    suffix: str = ""
+    labels: Mapping[str, object] = {}
+
+
 class _Histogram:
     def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value
+
+    def samples(self) -> Iterator[_Sample]:
+        bounds = [*map(float, self.bounds), "+Inf"]
+        for bound, total in zip(bounds, accumulate(self.counts)):
+            yield _Sample(total, suffix="_bucket", labels={"le": bound})
+        yield _Sample(sum(self.counts), suffix="_count")
+        yield _Sample(self.sum, suffix="_sum")
 
 
 class Metrics:
@@ -50,8 +66,11 @@ class Metrics:
         self._histograms = {name: _Histogram(_SECONDS if "seconds" in name else _COUNTS) for name in _HISTOGRAMS}
         self._inter_token = self._histograms["inter_token_latency_seconds"]
         self._finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
-        self._load = SchedulerStats()
-        self._prompt_tokens = self._cached_tokens = self._output_tokens = self._tokens_before_step = 0
+        self._stats = SchedulerStats()
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._output_tokens = 0
+        self._tokens_before_step = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -61,7 +80,8 @@ class Metrics:
         if sequence.first_token_at:
             self._inter_token.observe(now - sequence.last_token_at)
         elif update.started_at is not None:
-            sequence.started_at, sequence.first_token_at = update.started_at, now
+            sequence.started_at = update.started_at
+            sequence.first_token_at = now
             self._prompt_tokens += sequence.prompt_length
             self._cached_tokens += update.num_cached_tokens
             self._histograms["time_to_first_token_seconds"].observe(now - sequence.generation.arrived_at)
@@ -71,7 +91,9 @@ class Metrics:
         self._finished[reason] += 1
         if reason in ("abort", "error"):
             return
-        choice, arrived_at, decoding = sequence.choice, sequence.generation.arrived_at, now - sequence.first_token_at
+        choice = sequence.choice
+        arrived_at = sequence.generation.arrived_at
+        decoding = now - sequence.first_token_at
         values = {
             "e2e_request_latency_seconds": now - arrived_at,
             "request_queue_time_seconds": sequence.started_at - arrived_at,
@@ -89,8 +111,9 @@ class Metrics:
         for name, value in values.items():
             self._histograms[name].observe(value)
 
-    def stepped(self, load: SchedulerStats) -> None:
-        self._load, computed = load, self._prompt_tokens - self._cached_tokens + self._output_tokens
+    def stepped(self, stats: SchedulerStats) -> None:
+        self._stats = stats
+        computed = self._prompt_tokens - self._cached_tokens + self._output_tokens
         if computed > self._tokens_before_step:
             self._histograms["iteration_tokens_total"].observe(computed - self._tokens_before_step)
             self._tokens_before_step = computed
@@ -99,42 +122,61 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        load = self._load
-        for name, kind, text, value in [
-            ("vllm:num_requests_running", "gauge", "Sequences in the batch.", load.running),
-            ("vllm:num_requests_waiting", "gauge", "Sequences in the queue.", load.waiting),
-            ("vllm:kv_cache_usage_perc", "gauge", "Share of the cache that sequences hold, 0 to 1.", load.cache_usage),
-            ("vllm:num_preemptions", "counter", "Sequences sent back to the queue.", load.preemptions),
-            ("vllm:prompt_tokens", "counter", "Prompt tokens, cached ones included.", self._prompt_tokens),
-            ("vllm:generation_tokens", "counter", "Tokens generated.", self._output_tokens),
-            ("vllm:prefix_cache_queries", "counter", "Prompt tokens looked up.", self._prompt_tokens),
-            ("vllm:prefix_cache_hits", "counter", "Prompt tokens found in the cache.", self._cached_tokens),
-            ("vllm:spec_decode_num_drafts", "counter", "Drafts verified.", load.drafts),
-            ("vllm:spec_decode_num_draft_tokens", "counter", "Tokens in those drafts.", load.draft_tokens),
-            ("vllm:spec_decode_num_accepted_tokens", "counter", "Draft tokens accepted.", load.accepted_tokens),
-            ("headrace:startup_seconds", "gauge", "Time taken to load the model.", self.startup_seconds),
-            *(
-                (f"headrace:{name}", "counter", f"KV {name.replace('_', ' ')}.", value)
-                for name, value in load.transfers.items()
-            ),
-        ]:
-            yield self._family(name, kind, text, [("_total" if kind == "counter" else "", {}, value)])
-        samples: list = [("_total", {"finished_reason": reason}, count) for reason, count in self._finished.items()]
-        yield self._family("vllm:request_success", "counter", "Sequences ended, by reason.", samples)
-        yield self._family("vllm:cache_config_info", "gauge", "The cache's settings.", [("", self.cache_config, 1)])
-        samples = [
-            ("_total", {"handler": route, "method": method, "status": f"{status // 100}xx", "code": status}, count)
-            for (route, method, status), count in self.responses.items()
-        ]
-        yield self._family("http_requests", "counter", "HTTP responses.", samples)
+        """Called by the registry, on each scrape."""
+        yield from self._gauges()
+        yield from self._counters()
+        yield self._sequences_by_reason()
+        yield self._responses_by_status()
+        cache_config = _Sample(1, labels=self.cache_config)
+        yield self._family("vllm:cache_config_info", "gauge", "The cache's settings.", samples=[cache_config])
         for name, histogram in self._histograms.items():
-            bounds, totals = [*map(float, histogram.bounds), "+Inf"], list(accumulate(histogram.counts))
-            samples = [("_bucket", {"le": bound}, total) for bound, total in zip(bounds, totals)]
-            samples += [("_count", {}, totals[-1]), ("_sum", {}, histogram.sum)]
-            yield self._family(f"vllm:{name}", "histogram", _HISTOGRAMS[name], samples)
+            yield self._family(f"vllm:{name}", "histogram", _HISTOGRAMS[name], samples=histogram.samples())
 
-    def _family(self, name: str, kind: str, text: str, samples: list[tuple[str, dict, float]]) -> Metric:
+    def _gauges(self) -> Iterator[Metric]:
+        stats = self._stats
+        gauges = [
+            ("vllm:num_requests_running", "Sequences in the batch.", stats.running),
+            ("vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            ("vllm:kv_cache_usage_perc", "Share of the cache that sequences hold, 0 to 1.", stats.cache_usage),
+            ("headrace:startup_seconds", "Time taken to load the model.", self.startup_seconds),
+        ]
+        for name, text, value in gauges:
+            yield self._family(name, "gauge", text, samples=[_Sample(value)])
+
+    def _counters(self) -> Iterator[Metric]:
+        stats = self._stats
+        counters: list[tuple[str, str, float]] = [
+            ("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
+            ("vllm:prompt_tokens", "Prompt tokens, cached ones included.", self._prompt_tokens),
+            ("vllm:generation_tokens", "Tokens generated.", self._output_tokens),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up.", self._prompt_tokens),
+            ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", self._cached_tokens),
+            ("vllm:spec_decode_num_drafts", "Drafts verified.", stats.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Tokens in those drafts.", stats.draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", stats.accepted_tokens),
+        ]
+        for name, value in stats.transfers.items():
+            counters.append((f"headrace:{name}", f"KV {name.replace('_', ' ')}.", value))
+        for name, text, value in counters:
+            yield self._family(name, "counter", text, samples=[_Sample(value, suffix="_total")])
+
+    def _sequences_by_reason(self) -> Metric:
+        samples = [
+            _Sample(count, suffix="_total", labels={"finished_reason": reason})
+            for reason, count in self._finished.items()
+        ]
+        return self._family("vllm:request_success", "counter", "Sequences ended, by reason.", samples=samples)
+
+    def _responses_by_status(self) -> Metric:
+        samples = []
+        for (route, method, status), count in self.responses.items():
+            labels = {"handler": route, "method": method, "status": f"{status // 100}xx", "code": status}
+            samples.append(_Sample(count, suffix="_total", labels=labels))
+        return self._family("http_requests", "counter", "HTTP responses.", samples=samples)
+
+    def _family(self, name: str, kind: str, text: str, *, samples: Iterable[_Sample]) -> Metric:
         family = Metric(name, text, kind)
-        for suffix, labels, value in samples:
-            family.add_sample(name + suffix, self._labels | {key: str(each) for key, each in labels.items()}, value)
+        for sample in samples:
+            labels = {key: str(value) for key, value in sample.labels.items()}
+            family.add_sample(name + sample.suffix, self._labels | labels, sample.value)
         return family

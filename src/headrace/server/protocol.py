@@ -1,6 +1,5 @@
 """The bodies that requests may have. Any other field is refused by name."""
 
-import json
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -10,8 +9,6 @@ from headrace.errors import UserError
 from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from headrace.server.handoff import TransferParams
 
-MAX_BODY_BYTES = 2**24
-MAX_NESTING = 64
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times n
 
@@ -40,7 +37,7 @@ TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 
 class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """Refuses fields that it does not declare."""
 
 
 class StreamOptions(Strict):
@@ -63,6 +60,12 @@ class ResponseFormat(Strict):
     def __post_init__(self) -> None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise UserError('json_schema and the type "json_schema" go together')
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        if self.json_schema is None:
+            return {"type": "object"}
+        return self.json_schema.schema
 
 
 class FunctionName(Strict):
@@ -107,13 +110,16 @@ class GenerationBody(Body, kw_only=True):
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
 
+    @property
+    def num_sequences(self) -> int:
+        return self.n
+
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         fields = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-        if (wanted := self.response_format) and wanted.type != "text":
+        if self.response_format and self.response_format.type != "text":
             if self.structured_outputs:
                 raise UserError("give response_format or structured_outputs, not both")
-            schema = wanted.json_schema.schema if wanted.json_schema else {"type": "object"}
-            fields["structured_outputs"] = StructuredOutputsParams(json=schema)
+            fields["structured_outputs"] = StructuredOutputsParams(json=self.response_format.schema)
         if self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
             fields["min_tokens"] = 0  # Routers set it, which a grammar would refuse, for a token that they drop.
         return SamplingParams(**fields | overrides)
@@ -127,6 +133,30 @@ class CompletionBody(GenerationBody, kw_only=True):
     echo: bool = False
     logprobs: TopCount | None = None
     add_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.num_sequences > MAX_SEQUENCES:
+            raise UserError(f"{self.num_prompts} prompts with n of {self.n} pass the limit of {MAX_SEQUENCES} choices")
+
+    @property
+    def num_prompts(self) -> int:
+        return len(self.prompt) if self._is_batch else 1
+
+    @property
+    def num_sequences(self) -> int:
+        return self.num_prompts * self.n
+
+    def prompts(self) -> list[Any]:
+        """Each prompt, as text or token ids."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if any(isinstance(item, int) == self._is_batch for item in self.prompt):
+            raise UserError("prompt must be text, token ids, or a list of either")
+        return self.prompt if self._is_batch else [self.prompt]
+
+    @property
+    def _is_batch(self) -> bool:
+        return isinstance(self.prompt, list) and bool(self.prompt) and not isinstance(self.prompt[0], int)
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -142,6 +172,13 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def output_limit(self) -> int | None:
+        """OpenAI's newer field, or else its older one."""
+        if self.max_completion_tokens is None:
+            return self.max_tokens
+        return self.max_completion_tokens
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -159,37 +196,35 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
+class _WithTransferParams(Struct):
+    kv_transfer_params: TransferParams | None = None
+
+
 AnyBody = TypeVar("AnyBody", bound=Body)
+AnyStruct = TypeVar("AnyStruct", bound=Struct)
 
 
-def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
-    """A null stands for the default."""
-    fields = {name: value for name, value in load_object(data).items() if value is not None}
-    for name in fields.keys() - set(kind.__struct_fields__):
-        if fields.pop(name) not in _HARMLESS.get(name, ()) and name not in _LABELS:
+def parse_body(fields: dict[str, Any], kind: type[AnyBody]) -> AnyBody:
+    """Check a body's fields against their types. A null stands for the default."""
+    known = {}
+    for name, value in fields.items():
+        if value is None or name in _LABELS:
+            continue
+        if name in kind.__struct_fields__:
+            known[name] = value
+        elif value not in _HARMLESS.get(name, ()):
             raise UserError(f"Headrace does not support the field {name}")
+    return _convert(known, kind)
+
+
+def transfer_params_of(fields: dict[str, Any]) -> TransferParams | None:
+    """Read this one field, whatever is wrong with the others."""
+    wanted = {"kv_transfer_params": fields.get("kv_transfer_params")}
+    return _convert(wanted, _WithTransferParams).kv_transfer_params
+
+
+def _convert(fields: dict[str, Any], kind: type[AnyStruct]) -> AnyStruct:
     try:
         return msgspec.convert(fields, kind, strict=False)  # vLLM takes 4.0 and "4" for 4.
     except msgspec.ValidationError as error:
         raise UserError(str(error).replace("`$.", "`")) from None
-
-
-def load_object(data: bytes) -> dict[str, Any]:
-    too_deep = ValueError(f"the body is nested more than {MAX_NESTING} levels deep")
-    try:
-        fields = json.loads(data)
-        msgspec.json.encode(fields)
-    except UnicodeEncodeError as error:
-        raise UserError(f"the body holds the lone surrogate {error.object[error.start]!a}") from None
-    except ValueError as error:
-        raise UserError(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(fields, dict):
-        raise UserError("the body must be a JSON object")
-    level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
-        values = (value for each in level for value in (each.values() if type(each) is dict else each))
-        if not (level := [value for value in values if type(value) in (dict, list)]):
-            return fields
-    raise too_deep

@@ -1,0 +1,1 @@
+"""`headrace route`: one OpenAI address in front of prefill and decode instances."""

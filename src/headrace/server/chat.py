@@ -1,0 +1,114 @@
+"""Turns a body for /v1/chat/completions into checked work for the engine."""
+
+from concurrent.futures import CancelledError
+from threading import Event
+
+from headrace.errors import UserError
+from headrace.frontend.input_processor import Prompt
+from headrace.frontend.reply import END_THINK, THINK, ReplyParser
+from headrace.frontend.structured import schema_of
+from headrace.frontend.tools import Tools
+from headrace.messages import Grammar
+from headrace.sampling_params import SamplingParams
+from headrace.server.formatters import ChatFormatter, ServedPrompt
+from headrace.server.generation import Generation
+from headrace.server.model import ServedModel
+from headrace.server.protocol import ChatBody, NamedTool
+from headrace.server.responses import Responder
+
+
+def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> Responder:
+    """Stops early if `cancelled` is set."""
+    params = _sampling_params(model, body)
+    tools = _callable_tools(model, body)
+    prompt = _read_prompt(model, body, tools)
+    is_structured = params.structured_outputs is not None
+    grammar = None
+    if tools:
+        grammar = _tool_grammar(model, body, tools=tools, prompt=prompt, params=params)
+        params.structured_outputs = None  # The tools' grammar includes it.
+    if cancelled.is_set():
+        raise CancelledError
+    choices = model.input_processor.open(prompt, params, grammar)
+    kv_transfer_params = model.handoff.attach(body.kv_transfer_params, choices[0])
+    generation = Generation(body.n, body.stream)
+    generation.add(choices, len(prompt.token_ids))
+
+    source = ServedPrompt(prompt, choices[0], model.token_bytes)
+    formatters = [ChatFormatter(choice, source, body) for choice in choices]
+    if tools or prompt.reasoning:
+        for formatter in formatters:
+            formatter.parser = ReplyParser(prompt.reasoning, tools, is_structured)
+    return Responder(generation, formatters, body, model_name=model.names[0], kv_transfer_params=kv_transfer_params)
+
+
+def _sampling_params(model: ServedModel, body: ChatBody) -> SamplingParams:
+    if body.top_logprobs and not body.logprobs:
+        raise UserError("top_logprobs needs logprobs to be true")
+    max_tokens = body.output_limit
+    if max_tokens is None:
+        max_tokens = model.checkpoint.generation.get("max_new_tokens")
+    params = body.sampling_params(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+    model.check_logprobs(params)
+    return params
+
+
+def _callable_tools(model: ServedModel, body: ChatBody) -> Tools | None:
+    """The request's tools, unless it has none or the model may call none."""
+    tools = Tools(body.tools or [], model.tool_format)
+    if tools.schemas and body.tool_choice != "none":
+        return tools
+    if body.tool_choice not in ("none", "auto"):
+        raise UserError("tool_choice asks for a call, and there are no tools")
+    return None
+
+
+def _read_prompt(model: ServedModel, body: ChatBody, tools: Tools | None) -> Prompt:
+    if body.reasoning_effort is not None:
+        if "reasoning_effort" not in model.chat_template:
+            raise UserError("this model's chat template has no reasoning_effort; see chat_template_kwargs")
+        body.chat_template_kwargs["reasoning_effort"] = body.reasoning_effort
+    prompt = model.chat_prompt(body)
+    model.check_context(prompt, body.output_limit)
+    prompt.cache_salt = body.cache_salt
+    prompt.markup = THINK + END_THINK
+    if tools:
+        prompt.markup += tools.format.markup
+    return prompt
+
+
+def _tool_grammar(
+    model: ServedModel, body: ChatBody, *, tools: Tools, prompt: Prompt, params: SamplingParams
+) -> Grammar | None:
+    """What holds calls to their schemas, if a call is forced, a tool is strict, or the answer must be JSON."""
+    only = None
+    if isinstance(body.tool_choice, NamedTool):
+        only = body.tool_choice.function.name
+        if only not in tools.schemas:
+            raise UserError(f"tool_choice names {only!r}, which is not among the tools")
+    required = body.tool_choice != "auto"
+    answer = None
+    if not required:
+        _check_tools_are_shown(tools, prompt)
+        if params.structured_outputs:
+            answer = schema_of(params.structured_outputs)
+            if answer is None:
+                raise UserError("beside tools, structured_outputs must be JSON")
+        elif not tools.any_strict:
+            return None
+    return tools.grammar(
+        model.input_processor.added_tokens,
+        only=only,
+        required=required,
+        parallel=body.parallel_tool_calls,
+        answer=answer,
+    )
+
+
+def _check_tools_are_shown(tools: Tools, prompt: Prompt) -> None:
+    first_name = next(iter(tools.schemas))
+    if first_name not in str(prompt.text):
+        raise UserError(
+            "this model's chat template leaves tools out of the prompt, so the model cannot choose one; "
+            'name one in tool_choice, use "required", or start the server with --chat-template'
+        )
