@@ -10,7 +10,7 @@ from collections import deque
 import pytest
 
 from headrace.config import Speculation
-from headrace.messages import DROPPED, FAILED, Fetch, Request, Save, Source, StepResult
+from headrace.messages import DROPPED, FAILED, Fetch, Request, Sampling, Save, Source, StepResult
 from headrace.scheduler import Replicas, Scheduler
 
 VOCAB = 3  # Small, so that prompts share prefixes by chance.
@@ -31,19 +31,23 @@ def expected_output(prompt, max_tokens, stops=()):
 
 
 class FakeDevice:
-    def __init__(self, page_size, ranks):
-        self.page_size, self.ranks, self.slots, self.rows = page_size, ranks, {}, {}
-        self.rejected, self.rng = {}, random.Random(0)
+    def __init__(self, page_size):
+        self.page_size = page_size
+        self.slots = {}
+        self.rows = {}
+        self.rejected = {}
+        self.counted = {}  # For each row with penalties, the length up to which they have counted its tokens.
+        self.rng = random.Random(0)
 
-    def run(self, plan):
+    def run(self, plan, without_mask=()):
+        """The rows in `without_mask` sample a token that no right output has."""
         kinds = [0 if count == 1 else 1 if start else 2 for start, count in zip(plan.starts, plan.counts)]
         assert kinds == sorted(kinds) and plan.num_decodes == kinds.count(0) and plan.num_tokens == sum(plan.counts)
         assert plan.drafting or len(set(plan.rows)) == len(plan.rows)
         for join in plan.new_requests:
-            self.rows[join.row], self.rejected[join.row] = (
-                (list(array("i", join.tokens)), dict(enumerate(join.pages))),
-                0,
-            )
+            self.rows[join.row] = list(array("i", join.tokens)), dict(enumerate(join.pages))
+            self.rejected[join.row] = 0
+            self.counted[join.row] = len(join.tokens) // 4 if join.sampling.adjusts_logits else None
         for row, column, page in plan.grown:
             self.rows[row][1][column] = page
         entries, tokens = list(zip(plan.rows, plan.starts, plan.counts, plan.last_pages)), []
@@ -58,13 +62,15 @@ class FakeDevice:
                 tokens.append(DROPPED)
             else:
                 tokens.append(self._entry(row, start, count, last_page))
+                if row in without_mask:
+                    self.rows[row][0].pop()  # The next step writes that position again.
+                    tokens[-1] = VOCAB
         return StepResult(tokens)
 
     def _entry(self, row, start, count, last_page):
         tokens, pages = self.rows[row]
         if last_page is not None:
             pages[(start + count - 1) // self.page_size] = last_page
-        assert all(page % self.ranks == column % self.ranks for column, page in pages.items())
         state = 0
         for position in range(start + count):
             slot = pages[position // self.page_size], position % self.page_size
@@ -72,6 +78,9 @@ class FakeDevice:
                 self.slots[slot] = state, tokens[position]
             state = hash((state, tokens[position])) if self.slots[slot] == (state, tokens[position]) else -1
         if start + count == len(tokens):
+            if self.counted[row] is not None:
+                assert self.counted[row] == len(tokens), "the penalties count a token that was discarded"
+                self.counted[row] += 1
             tokens.append(next_token(state))
         return next_token(state) if state != -1 else VOCAB
 
@@ -79,26 +88,39 @@ class FakeDevice:
 class Harness:
     def __init__(self, pages=64, page_size=2, in_flight=2, max_seqs=8, max_tokens=16, **options):
         self.scheduler = Scheduler(
-            num_pages=pages, page_size=page_size, max_seqs=max_seqs, max_tokens=max_tokens, **options
+            num_pages=pages, page_size=page_size, max_num_seqs=max_seqs, max_num_batched_tokens=max_tokens, **options
         )
-        self.device, self.depth, self.results = (
-            FakeDevice(page_size, options.get("context_ranks", 1)),
-            in_flight,
-            deque(),
-        )
+        self.device = FakeDevice(page_size)
+        self.depth = in_flight
+        self.results = deque()
+        self.plans = []
+        self.deferred = []
+        self.late_masks = 0.0  # the chance that a mask is late
         self.outputs, self.cached, self.finished, self.computed = [], {}, {}, 0
         self.orders, self.pool, self.rng = [], {}, random.Random(0)
 
     def add(self, prompt, max_tokens=4, **settings):
-        self.scheduler.add(Request(len(self.outputs), array("i", prompt).tobytes(), max_tokens, **settings))
+        self.scheduler.add_request(Request(len(self.outputs), array("i", prompt).tobytes(), max_tokens, **settings))
         self.outputs.append([])
         return len(self.outputs) - 1
 
     def launch(self):
-        while len(self.results) < self.depth and (plan := self.scheduler.plan()):
-            assert plan.drafting or plan.num_tokens <= self.scheduler.max_tokens
+        while len(self.results) < self.depth and (plan := self.scheduler.schedule()):
+            assert plan.drafting or plan.num_tokens <= self.scheduler.max_num_batched_tokens
             self.computed += plan.num_tokens
-            self.results.append(self.device.run(plan))
+            self.plans.append(plan)
+            assert not set(plan.masked.values()) & set(self.deferred)
+            while plan.masked and self.results:  # As in the engine, a mask needs the token before it.
+                self.complete()
+            self.results.append(self.device.run(plan, without_mask=self.defer_some(plan)))
+
+    def defer_some(self, plan):
+        late = [row for row, request in plan.masked.items() if self.outputs[request]]
+        late = [row for row in late if self.rng.random() < self.late_masks]
+        for row in late:
+            self.scheduler.defer(plan.masked[row])
+            self.deferred.append(plan.masked[row])
+        return late
 
     def run_some_orders(self, rng):
         """Copies end late, in any order, and a fetch may stop anywhere."""
@@ -127,9 +149,13 @@ class Harness:
     def step(self):
         self.launch()
         self.run_some_orders(self.rng)
-        if not self.results:
-            return
-        for update in self.scheduler.complete(self.results.popleft()):
+        if self.deferred and self.rng.random() < 0.4:
+            self.scheduler.resume(self.deferred.pop(0))
+        if self.results:
+            self.complete()
+
+    def complete(self):
+        for update in self.scheduler.update_from_output(self.results.popleft()):
             assert update.id not in self.finished
             self.outputs[update.id] += update.tokens
             self.cached[update.id] = update.num_cached_tokens
@@ -142,6 +168,14 @@ class Harness:
                 return
             self.step()
         pytest.fail("a sequence is stuck, or a page has leaked")
+
+    def steps_until_finished(self, request, each_step=lambda: None):
+        for steps in range(1, 1000):
+            each_step()
+            self.step()
+            if request in self.finished:
+                return steps
+        pytest.fail("the request is starved")
 
     def cached_tokens(self, prompt, **settings):
         request = self.add(prompt, **settings)
@@ -165,17 +199,19 @@ def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
         prefix_caching=(caching := rng.random() < 0.8),
         pooled=caching and rng.random() < 0.6,
     )
+    harness.late_masks = 0.3
     expected, stem = [], rng.choices(range(VOCAB), k=8)
     for _ in range(60):
         if rng.random() < 0.4:
             prompt = stem[: rng.randint(0, 8)] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
             max_tokens, stops = rng.randint(1, 10), frozenset(rng.choice([(), (), (0,)]))
             handoff = rng.choice([{}, {}, {"lease": "held"}, {"source": Source("", 0, "")}])
-            harness.add(prompt, max_tokens, stop_token_ids=stops, **handoff)
+            sampling = Sampling(masked=rng.random() < 0.2, presence_penalty=rng.choice([0.0, 1.0]))
+            harness.add(prompt, max_tokens, stop_token_ids=stops, sampling=sampling, **handoff)
             expected.append(expected_output(prompt, max_tokens, stops))
         if expected and rng.random() < 0.15:
             victim = rng.randrange(len(expected))
-            harness.scheduler.abort(victim)
+            harness.scheduler.abort_request(victim)
             harness.finished.setdefault(victim, "abort")
         if harness.scheduler.has_work:
             harness.step()
@@ -218,7 +254,7 @@ def test_an_aborted_prefill_leaves_only_its_confirmed_pages():
     harness = Harness(max_tokens=4)
     request = harness.add([1] * 20)
     harness.step()
-    harness.scheduler.abort(request)
+    harness.scheduler.abort_request(request)
     assert harness.scheduler.pages.in_use == 10  # A step in flight can still write them.
     harness.drain()
     assert harness.cached_tokens([1] * 20) == 4
@@ -254,5 +290,115 @@ def test_requests_go_to_the_replica_with_their_prefix_until_it_is_far_busier():
     harnesses[1].cached_tokens([1] * 200)
     replicas = Replicas([harness.scheduler for harness in harnesses])
     for request in range(10, 16):
-        replicas.add(Request(request, array("i", [1] * 200).tobytes(), 1))
+        replicas.add_request(Request(request, array("i", [1] * 200).tobytes(), 1))
     assert [list(harness.scheduler.waiting) for harness in harnesses] == [[13, 15], [10, 11, 12, 14]]
+
+
+def unique_prompt(harness, length):
+    """A prompt that shares no page with the harness's others."""
+    return [1000 + len(harness.outputs)] * length
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("num_long", [1, 3])
+@pytest.mark.parametrize("length, steps", [(2, 1), (8, 1), (30, 4)])
+def test_a_short_request_passes_long_prompts_at_half_of_each_step(in_flight, num_long, length, steps):
+    harness = Harness(pages=999, in_flight=in_flight)
+    for _ in range(num_long):
+        harness.add(unique_prompt(harness, 400), 1)
+    harness.step()
+    short = harness.add(unique_prompt(harness, length), 1)
+    assert harness.steps_until_finished(short) == steps + in_flight - 1
+    assert list(harness.finished) == [short]
+
+
+def test_a_long_prompt_that_is_mostly_cached_counts_as_short():
+    harness = Harness(pages=999, in_flight=1)
+    history = [0] * 300
+    harness.cached_tokens(history)
+    harness.add([1] * 200, 1)
+    harness.step()
+    assert harness.steps_until_finished(harness.add([*history, 2, 2], 1)) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_stream_of_short_requests_holds_a_long_prompt_below_half_speed(seed):
+    rng = random.Random(seed)
+    harness = Harness(pages=999, in_flight=1, max_seqs=rng.randint(2, 8))
+
+    def add_short_requests():
+        for _ in range(rng.randint(1, 4)):
+            harness.add(unique_prompt(harness, rng.randint(3, 12)), 1)
+
+    harness.add(unique_prompt(harness, 160), 1)
+    second = harness.add(unique_prompt(harness, 240), 1)
+    # A short request's last token counts as a decode, which comes before the budget is halved.
+    assert harness.steps_until_finished(second, add_short_requests) <= (160 + 240) / 8 + 2
+
+
+def test_short_requests_do_not_keep_a_prompt_that_needs_the_whole_cache_waiting():
+    harness = Harness(pages=50, in_flight=1)
+    harness.add(unique_prompt(harness, 60), 1)
+    whole = harness.add(unique_prompt(harness, 99), 1)
+    assert harness.steps_until_finished(whole, lambda: harness.add(unique_prompt(harness, 4), 5)) <= 25
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sharing_a_step_among_prompts_wastes_none_of_it(seed):
+    rng = random.Random(seed)
+    harness = Harness(pages=999, max_seqs=16, in_flight=1)
+    for _ in range(12):
+        harness.add(unique_prompt(harness, rng.choice([2, 5, 17, 90])), 1)
+    harness.drain()
+    assert {plan.num_tokens for plan in harness.plans[:-1]} == {16}
+
+
+def test_prompts_of_one_length_are_served_in_turn():
+    harness = Harness(pages=999, in_flight=1)
+    requests = [harness.add(unique_prompt(harness, 48), 1) for _ in range(4)]
+    assert [harness.steps_until_finished(request) for request in requests] == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("shared_pages", [0, 3])
+def test_short_requests_fill_the_cache_of_every_context_rank(shared_pages):
+    harness = Harness(pages=4, context_ranks=8, page_size=8, max_seqs=64, max_tokens=999, in_flight=1)
+    system_prompt = [0] * (8 * shared_pages)
+    harness.cached_tokens([*system_prompt, 1])
+    for _ in range(40):
+        harness.add(system_prompt + unique_prompt(harness, 2))
+    harness.step()
+    assert len(harness.scheduler.running) == 32 - shared_pages
+    assert harness.scheduler.stats.cache_usage == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_context_rank_gets_an_even_share_of_each_sequence_and_of_them_all(seed):
+    rng = random.Random(seed)
+    ranks = rng.choice([2, 3, 8])
+    harness = Harness(pages=999, context_ranks=ranks, max_tokens=999, in_flight=1)
+    for _ in range(8):
+        harness.add(unique_prompt(harness, rng.randint(1, 40)), 20)
+    for _ in range(rng.randint(1, 15)):
+        harness.step()
+    tables = [sequence.pages for sequence in harness.scheduler.running.values()]
+    for pages in tables:
+        shares = [sum(page % ranks == rank for page in pages) for rank in range(ranks)]
+        assert max(shares) - min(shares) <= 1
+    totals = [sum(page % ranks == rank for pages in tables for page in pages) for rank in range(ranks)]
+    assert max(totals) - min(totals) <= 3
+
+
+def test_a_sequence_whose_mask_is_late_sits_out_while_the_others_run():
+    harness = Harness(in_flight=1)
+    harness.late_masks = 1.0
+    late = harness.add([1, 2], 3, sampling=Sampling(masked=True))
+    other = harness.add([2, 1], 9)
+    for _ in range(9):
+        harness.launch()
+        harness.complete()
+    assert harness.outputs == [expected_output([1, 2], 1), expected_output([2, 1], 9)]
+    assert harness.finished == {other: "length"}
+    assert harness.scheduler.has_work and harness.scheduler.schedule() is None
+    harness.late_masks = 0.0
+    harness.drain()
+    assert harness.outputs[late] == expected_output([1, 2], 3)

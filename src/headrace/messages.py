@@ -8,6 +8,8 @@ FinishReason = Literal["stop", "length", "error"]
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
 DROPPED = -2  # Sampled for an entry that follows a wrong draft.
 NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
+# With more attention to cached keys, launches no longer matter, and MLA does better expanded than in a graph.
+_MAX_PAIRS_IN_GRAPH = 2**24
 
 
 class Sampling(Struct, frozen=True):
@@ -27,8 +29,8 @@ class Sampling(Struct, frozen=True):
 
     @property
     def adjusts_logits(self) -> bool:
-        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalised or self.logit_bias or self.min_tokens)
+        penalized = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalized or self.logit_bias or self.min_tokens)
 
     @property
     def is_argmax(self) -> bool:
@@ -96,6 +98,7 @@ class Update(Struct, array_like=True):
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None  # why it finished with "error"
     started_at: float | None = None  # When it left the queue, by `time.monotonic`; sent as its prompt ends.
+    is_user_error: bool = False  # The request caused `error`, as a grammar can.
 
 
 class SchedulerStats(Struct, array_like=True):
@@ -112,7 +115,7 @@ class SchedulerStats(Struct, array_like=True):
 
 
 class Fetch(Struct):
-    """A scheduler's order: fill these pages from column `first`, up to `tokens` tokens, then call `fetched`."""
+    """A scheduler's order: fill `pages[first:]`, up to `tokens` tokens of the sequence, then call `fetched`."""
 
     request: int
     hashes: list[bytes]  # of the whole pages among those tokens
@@ -198,19 +201,18 @@ class Plan(Struct):
     # The rest is for speculation. While drafts are in flight, `starts` assumes that they are all accepted.
     drafting: bool = False  # Each sequence has an entry for its newest token, then one for each draft.
     rejected: list[int] = []  # each entry's rejected drafts so far, as the host knows; empty if `starts` are exact
-    grown: list[tuple[int, int, int]] = []  # row, column and page of new pages, which `last_pages` may miss
+    grown: list[tuple[int, int, int]] = []  # row, logical page and id of new pages, which `last_pages` may miss
 
     @property
     def batch_size(self) -> BatchSize:
-        prompts = zip(self.starts[self.num_decodes :], self.counts[self.num_decodes :])
-        # With this much attention, launches no longer matter, and MLA does better expanded than in a graph.
-        heavy = sum(start * count for start, count in prompts) > 2**24
+        prefills = zip(self.starts[self.num_decodes :], self.counts[self.num_decodes :])
+        query_key_pairs = sum(start * count for start, count in prefills)
         return BatchSize(
-            self.num_tokens,
-            self.num_decodes,
-            len(self.rows) - self.num_decodes,
-            heavy or bool(self.scorings),
-            self.drafting,
+            tokens=self.num_tokens,
+            decodes=self.num_decodes,
+            prefills=len(self.rows) - self.num_decodes,
+            eager=query_key_pairs > _MAX_PAIRS_IN_GRAPH or bool(self.scorings),
+            drafting=self.drafting,
         )
 
 

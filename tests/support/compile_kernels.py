@@ -65,13 +65,13 @@ def resources(kernel):
 
 def serve_odd_sizes(runner):
     """Steps of sizes that start-up never saw, run eagerly."""
-    limits = {"max_seqs": runner.max_seqs, "max_tokens": runner.max_tokens, "context_ranks": runner.mesh.context.size}
-    scheduler = Scheduler(num_pages=4096, page_size=64, **limits)
+    limits = {"max_num_seqs": runner.max_seqs, "max_num_batched_tokens": runner.max_tokens}
+    scheduler = Scheduler(num_pages=4096, page_size=64, context_ranks=runner.mesh.context.size, **limits)
     for index, lengths in enumerate([[1], [37], [700], [3000], [3, 1, 1100], [20_001], [5] * 37, [1] * 7]):
         for offset, length in enumerate(lengths):
-            scheduler.add(Request(100 * index + offset, bytes([index, offset, 0, 0]) * length, max_tokens=2))
+            scheduler.add_request(Request(100 * index + offset, bytes([index, offset, 0, 0]) * length, max_tokens=2))
         with compile_only():
-            while plan := scheduler.plan():
+            while plan := scheduler.schedule():
                 runner.execute(plan).sample()
 
 

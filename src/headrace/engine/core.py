@@ -101,11 +101,11 @@ class Engine:
         if request.grammar:
             self._grammars.compile(request, request.grammar)  # It joins the queue once that is done.
         else:
-            self.replicas.add(request)
+            self.replicas.add_request(request)
 
     def abort(self, request_id: int) -> None:
         """Stop a sequence. It yields no further update; an unknown or finished id is ignored."""
-        self.replicas.abort(request_id)
+        self.replicas.abort_request(request_id)
         self._grammars.forget(request_id)
         if self.transfers:
             self.transfers.forget(request_id)
@@ -175,8 +175,8 @@ class Engine:
             Scheduler(
                 num_pages=capacity.num_pages,
                 page_size=options.block_size,
-                max_seqs=capacity.max_seqs,
-                max_tokens=capacity.max_tokens,
+                max_num_seqs=capacity.max_seqs,
+                max_num_batched_tokens=capacity.max_tokens,
                 prefix_caching=options.enable_prefix_caching,
                 context_ranks=self.parallel_config.context_size,
                 pooled=bool(options.kv_pool),
@@ -190,11 +190,11 @@ class Engine:
         if self._grammars.compiling:
             timeout = 0 if self.replicas.has_work else _WAIT_S
             for request in self._grammars.take_compiled(timeout):
-                self.replicas.add(request)
+                self.replicas.add_request(request)
 
     def _plan(self) -> dict[int, Plan]:
         self._poll_transfers()
-        plans = self.replicas.plan()
+        plans = self.replicas.schedule()
         self._poll_transfers()  # Copies start now, and run beside this step.
         return plans
 
@@ -221,7 +221,7 @@ class Engine:
 
     def _complete(self) -> list[Update]:
         step, num_tokens, launched_at = self._in_flight.popleft()
-        updates = self.replicas.complete(step.result())
+        updates = self.replicas.update_from_output(step.result())
         self._grammars.follow(updates)
         if self.transfers:
             began_at = max(launched_at, self._completed_at)

@@ -1,70 +1,98 @@
-"""Decides which steps get draft tokens, and adds their entries to the plan."""
+"""Speculative decoding: decides which steps get draft tokens, and adds their entries to the plan."""
 
 from headrace.config import Speculation
 from headrace.messages import DROPPED, Plan
-from headrace.scheduler.pages import PagePool
+from headrace.scheduler.kv_cache_manager import KVCacheManager
 from headrace.scheduler.sequence import Sequence
 
 _LONGEST_PAUSE = 64  # tokens
+_POOR_ACCEPTANCE = 0.25  # A round of drafts is poor if less than this share of them is accepted.
 
 
 class DraftPolicy:
-    def __init__(self, speculation: Speculation) -> None:
-        self._speculation, self.count = speculation, speculation.num_speculative_tokens
-        self.verified = self.rejected = 0  # drafts of sequences, and tokens in them
+    def __init__(self, speculation: Speculation, kv_cache: KVCacheManager) -> None:
+        self._speculation = speculation
+        self._kv_cache = kv_cache
+        self._drafts_per_round = speculation.num_speculative_tokens
+        self._width = self._drafts_per_round + 1  # a sequence's entries in a drafting step
+        self.num_rounds = 0  # A round verifies the drafts of one sequence.
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
 
-    def extend(
-        self, plan: Plan, batch: list[Sequence], pages: PagePool, page_size: int, lagging: bool
-    ) -> list[Sequence]:
-        """For a plan made without drafts. Returns each entry's sequence. `lagging` says that drafts are in flight."""
-        width = self.count + 1
-        plan.drafting = self._is_worthwhile(plan, batch) and all(self._reserve(s, pages, page_size) for s in batch)
+    def extend(self, plan: Plan, batch: list[Sequence], *, drafts_in_flight: bool) -> list[Sequence]:
+        """Add drafts to a plan if they are likely to pay. Returns the sequence of each of its entries."""
+        plan.drafting = self._is_worthwhile(plan, batch) and self._reserve_slots(batch)
         for sequence in batch:
-            new = range(sequence.pages_sent, len(sequence.pages))
-            plan.grown += [(sequence.row, column, sequence.pages[column]) for column in new]
-            sequence.pages_sent = len(sequence.pages)
+            for index in range(sequence.num_sent_pages, len(sequence.pages)):
+                plan.grown.append((sequence.row, index, sequence.pages[index]))
+            sequence.num_sent_pages = len(sequence.pages)
         if plan.drafting:
-            for sequence in batch:
-                sequence.known, sequence.computed = sequence.known + self.count, sequence.computed + self.count
-            batch = [sequence for sequence in batch for _ in range(width)]
-            plan.rows, plan.counts = [sequence.row for sequence in batch], [1] * len(batch)
-            plan.starts = [start + offset for start in plan.starts for offset in range(width)]
-            plan.last_pages = [s.pages[start // page_size] for s, start in zip(batch, plan.starts)]
-            plan.logprobs = {width * i + offset: top for i, top in plan.logprobs.items() for offset in range(width)}
-            plan.num_decodes = plan.num_tokens = len(batch)
-        if plan.drafting or lagging:
-            plan.rejected = [sequence.rejected for sequence in batch]
+            batch = self._add_entries(plan, batch)
+        if plan.drafting or drafts_in_flight:
+            plan.rejected = [sequence.num_rejected_drafts for sequence in batch]
         return batch
 
     def record(self, batch: list[Sequence], tokens: list[int]) -> None:
-        for first in range(0, len(batch), self.count + 1):
-            sequence, rejected = batch[first], tokens[first : first + self.count + 1].count(DROPPED)
-            self.verified, self.rejected = self.verified + 1, self.rejected + rejected
+        """Count the outcome of a drafting step, and pause the sequences whose drafts were poor."""
+        for entry in range(0, len(batch), self._width):
+            sequence = batch[entry]
+            num_accepted = self._drafts_per_round - tokens[entry : entry + self._width].count(DROPPED)
+            self.num_rounds += 1
+            self.num_draft_tokens += self._drafts_per_round
+            self.num_accepted_tokens += num_accepted
             # Each poor round in a row doubles the pause, and a good one ends it.
-            is_poor = 4 * (self.count - rejected) < self.count
-            sequence.draft_pause = min(2 * sequence.draft_pause + 1, _LONGEST_PAUSE) if is_poor else 0
-            sequence.drafts_resume = len(sequence.tokens) + sequence.draft_pause
+            if num_accepted < _POOR_ACCEPTANCE * self._drafts_per_round:
+                sequence.draft_pause = min(2 * sequence.draft_pause + 1, _LONGEST_PAUSE)
+            else:
+                sequence.draft_pause = 0
+            sequence.drafts_resume_at = len(sequence.tokens) + sequence.draft_pause
+
+    def _add_entries(self, plan: Plan, batch: list[Sequence]) -> list[Sequence]:
+        """Follow each sequence's entry with one for each of its drafts."""
+        for sequence in batch:
+            sequence.num_tokens += self._drafts_per_round
+            sequence.num_computed_tokens += self._drafts_per_round
+        offsets = range(self._width)
+        entries = [sequence for sequence in batch for _ in offsets]
+        plan.rows = [sequence.row for sequence in entries]
+        plan.starts = [start + offset for start in plan.starts for offset in offsets]
+        plan.counts = [1] * len(entries)
+        plan.last_pages = [sequence.pages[start // sequence.page_size] for sequence, start in zip(entries, plan.starts)]
+        plan.num_decodes = len(entries)
+        plan.num_tokens = len(entries)
+        plan.logprobs = {
+            entry * self._width + offset: top for entry, top in plan.logprobs.items() for offset in offsets
+        }
+        return entries
+
+    def _reserve_slots(self, batch: list[Sequence]) -> bool:
+        return all(
+            self._kv_cache.reserve(sequence, sequence.num_computed_tokens + self._drafts_per_round)
+            for sequence in batch
+        )
 
     def _is_worthwhile(self, plan: Plan, batch: list[Sequence]) -> bool:
-        """Drafts pay only while a step's time is that of reading the weights."""
-        # A grammar's mask comes from the host, one confirmed token at a time.
-        if len(batch) > self._speculation.disable_by_batch_size or plan.masked or plan.num_decodes < len(batch):
+        # Drafts pay only while a step's time is that of reading the weights.
+        if len(batch) > self._speculation.disable_by_batch_size or plan.num_decodes < len(batch):
             return False
-        decoding = all(s.prompt_length < s.computed == s.known - 1 < s.final_length - self.count for s in batch)
-        return decoding and 2 * sum(map(self._is_promising, batch)) >= len(batch)
+        # A grammar's mask comes from the host, one confirmed token at a time.
+        if plan.masked:
+            return False
+        if not all(map(self._can_draft, batch)):
+            return False
+        return 2 * sum(map(self._is_promising, batch)) >= len(batch)
 
-    def _reserve(self, sequence: Sequence, pages: PagePool, page_size: int) -> bool:
-        while sequence.room < sequence.computed + self.count:
-            if not pages.grow(sequence.pages):
-                return False
-            sequence.room += page_size
-        return True
+    def _can_draft(self, sequence: Sequence) -> bool:
+        """Whether the step computes a sequence's newest output token, and its drafts fit within max_tokens."""
+        end = sequence.num_computed_tokens
+        is_decoding = end > sequence.num_prompt_tokens and sequence.num_uncomputed_tokens == 1
+        return is_decoding and end + self._drafts_per_round < sequence.final_length
 
     def _is_promising(self, sequence: Sequence) -> bool:
-        if len(sequence.tokens) < sequence.drafts_resume:
+        if len(sequence.tokens) < sequence.drafts_resume_at:
             return False
         if self._speculation.method != "ngram":
             return True
         # A hint from tokens that are a step old. The device does the real search.
-        known, size = sequence.tokens.tobytes(), sequence.tokens.itemsize
-        return known.rfind(known[-size * self._speculation.prompt_lookup_min :], 0, -size) >= 0
+        ending = sequence.tokens[-self._speculation.prompt_lookup_min :]
+        return sequence.tokens.tobytes().rfind(ending.tobytes(), 0, -ending.itemsize) >= 0

@@ -1,24 +1,24 @@
 """Which cache pages are in use, and which idle ones still hold a prefix worth finding."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 
 class PagePool:
-    """Page p is on context rank p mod `ranks`, and so is a sequence's p-th page. Each rank has its own free lists."""
+    """Page p is on context rank p mod `ranks`. Any page can take any place in a sequence."""
 
     def __init__(self, size: int, ranks: int = 1) -> None:
-        self.size, self._ranks = size, ranks
-        self._users = [0] * size
+        self.size = size
+        self.in_use = 0
+        self._ranks = ranks
+        self._ref_counts = [0] * size
+        # Each rank's free pages: those that hold nothing, and those that can still be found, oldest first.
         self._blank = [list(reversed(range(rank, size, ranks))) for rank in range(ranks)]
-        self._idle: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(ranks)]  # findable; oldest first
+        self._idle: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(ranks)]
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
-    @property
-    def in_use(self) -> int:
-        return self.size - sum(map(len, self._blank)) - sum(map(len, self._idle))
-
-    def find(self, hashes: list[bytes]) -> list[int]:
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached run at the start of `hashes`."""
         pages = []
         for page_hash in hashes:
@@ -29,14 +29,13 @@ class PagePool:
 
     def acquire(self, found: list[int], total: int) -> list[int] | None:
         """Share the `found` pages and add new ones up to `total`, or do nothing if there are too few."""
-        ranks = self._ranks
-        for rank, (blank, idle) in enumerate(zip(self._blank, self._idle)):
-            held = sum(page not in idle for page in found[rank::ranks])
-            if len(range(rank, total, ranks)) - held > len(blank) + len(idle):
-                return None
-        for page in found:
-            self._idle[page % ranks].pop(page, None)
-            self._users[page] += 1
+        idle = [page for page in found if not self._ref_counts[page]]
+        if self.in_use + len(idle) + total - len(found) > self.size:
+            return None
+        for page in idle:
+            del self._idle[page % self._ranks][page]
+        self.in_use += len(idle)
+        self.pin(found)
         pages = found[:]
         while len(pages) < total:
             self.grow(pages)
@@ -44,29 +43,31 @@ class PagePool:
 
     def grow(self, pages: list[int]) -> bool:
         """Add a sequence's next page, if there is one."""
-        rank = len(pages) % self._ranks
+        if self.in_use == self.size:
+            return False
+        rank = self._next_rank(pages)
         if self._blank[rank]:
             page = self._blank[rank].pop()
-        elif self._idle[rank]:
+        else:
             page, _ = self._idle[rank].popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
-        else:
-            return False
-        self._users[page] = 1
+        self._ref_counts[page] = 1
+        self.in_use += 1
         pages.append(page)
         return True
 
     def pin(self, pages: list[int]) -> None:
-        """Add a user to pages that have one."""
+        """Add a reference to pages that are in use."""
         for page in pages:
-            self._users[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if self._users[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
+            self.in_use -= 1
             if page in self._hash_of:
                 self._idle[page % self._ranks][page] = None
             else:
@@ -77,3 +78,16 @@ class PagePool:
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
+
+    def _next_rank(self, pages: list[int]) -> int:
+        """The rank for a sequence's next page.
+
+        Each run of `ranks` pages takes one from every rank, so that they share the attention over a long context.
+        Within a run the emptiest rank goes first, so that they share many short ones too. A full rank is passed over.
+        """
+        if self._ranks == 1:
+            return 0
+        run_start = len(pages) - len(pages) % self._ranks
+        taken = {page % self._ranks for page in pages[run_start:]}
+        with_room = [rank for rank in range(self._ranks) if self._blank[rank] or self._idle[rank]]
+        return max(with_room, key=lambda rank: (rank not in taken, len(self._blank[rank]), len(self._idle[rank])))

@@ -1,12 +1,9 @@
 """A scheduler for each data-parallel replica, and the choice between them."""
 
-from typing import Any
-
 from headrace.messages import Plan, Request, SchedulerStats, StepResult, Update
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import Sequence
 
-_SUMMED = [name for name in SchedulerStats.__struct_fields__ if name != "transfers"]
 _TOKENS_PER_SEQUENCE = 64  # One more live sequence weighs as much as computing this many more prompt tokens.
 
 
@@ -20,30 +17,54 @@ class Replicas:
 
     @property
     def stats(self) -> SchedulerStats:
-        loads = [scheduler.stats for scheduler in self.schedulers]
-        sums: dict[str, Any] = {name: sum(getattr(load, name) for load in loads) for name in _SUMMED}
-        total = SchedulerStats(**sums)
-        total.cache_usage /= len(loads)
+        total = SchedulerStats()
+        for scheduler in self.schedulers:
+            stats = scheduler.stats
+            total.running += stats.running
+            total.waiting += stats.waiting
+            total.cache_usage += stats.cache_usage / len(self.schedulers)
+            total.preemptions += stats.preemptions
+            total.drafts += stats.drafts
+            total.draft_tokens += stats.draft_tokens
+            total.accepted_tokens += stats.accepted_tokens
         return total
 
-    def add(self, request: Request) -> None:
-        """To the replica with the best mix of cached prefix and light load."""
+    def add_request(self, request: Request) -> None:
+        """Queue a request on the replica with the best mix of cached prefix and light load."""
         if len(self.schedulers) == 1:
-            return self.schedulers[0].add(request)
-        sequence = Sequence(request)
+            self.schedulers[0].add_request(request)
+            return
+        # One sequence is shown to every replica, so that its prompt is hashed once.
+        sequence = Sequence(request, self.schedulers[0].page_size)
 
         def cost(scheduler: Scheduler) -> int:
-            live = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.fetching)
-            return live * _TOKENS_PER_SEQUENCE - len(scheduler.find_prefix(sequence)[1]) * scheduler.page_size
+            num_live = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.fetching)
+            return num_live * _TOKENS_PER_SEQUENCE + scheduler.kv_cache.num_uncached_tokens(sequence)
 
-        min(self.schedulers, key=cost).enqueue(sequence)  # It keeps the hashes that the choice needed.
+        min(self.schedulers, key=cost).add_sequence(sequence)
 
-    def abort(self, request_id: int) -> None:
+    def abort_request(self, request_id: int) -> None:
         for scheduler in self.schedulers:
-            scheduler.abort(request_id)
+            scheduler.abort_request(request_id)
 
-    def plan(self) -> dict[int, Plan]:
-        return {replica: plan for replica, scheduler in enumerate(self.schedulers) if (plan := scheduler.plan())}
+    def defer(self, request_id: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.defer(request_id)
 
-    def complete(self, results: dict[int, StepResult]) -> list[Update]:
-        return [update for replica, result in results.items() for update in self.schedulers[replica].complete(result)]
+    def resume(self, request_id: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.resume(request_id)
+
+    def schedule(self) -> dict[int, Plan]:
+        """The next step of each replica that has one."""
+        plans = {}
+        for replica, scheduler in enumerate(self.schedulers):
+            if plan := scheduler.schedule():
+                plans[replica] = plan
+        return plans
+
+    def update_from_output(self, results: dict[int, StepResult]) -> list[Update]:
+        updates = []
+        for replica, result in results.items():
+            updates += self.schedulers[replica].update_from_output(result)
+        return updates

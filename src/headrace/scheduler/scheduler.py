@@ -1,34 +1,31 @@
-"""Continuous batching: each step narrows the gap between tokens known and tokens computed.
+"""Continuous batching: each step narrows the gap between a sequence's tokens and its computed tokens.
 
-`plan` may run ahead of `complete`, because it needs to know how many tokens a step yields, not which.
+`schedule` may run ahead of `update_from_output`, because it needs to know how many tokens a step yields, not which.
 """
 
+import itertools
 import time
 from collections import OrderedDict, deque
-from itertools import islice
+from functools import partial
+from typing import NamedTuple
 
 from headrace.config import Speculation
 from headrace.errors import UserError
-from headrace.messages import (
-    DROPPED,
-    FAILED,
-    NOT_FINITE,
-    Fetch,
-    Hold,
-    NewRequest,
-    Plan,
-    PromptScoring,
-    Request,
-    Save,
-    SchedulerStats,
-    StepResult,
-    Update,
-)
+from headrace.messages import DROPPED, FAILED, NOT_FINITE, Hold, Plan, Request, Save, SchedulerStats, StepResult, Update
+from headrace.scheduler.connector import ConnectorScheduler, Order
 from headrace.scheduler.drafts import DraftPolicy
+from headrace.scheduler.kv_cache_manager import KVCacheManager
 from headrace.scheduler.pages import PagePool
+from headrace.scheduler.plan_builder import PlanBuilder
+from headrace.scheduler.prefills import Admission, share_budget
 from headrace.scheduler.sequence import Sequence
 
-Chunk = tuple[Sequence, int]
+
+class _StepInFlight(NamedTuple):
+    number: int
+    plan: Plan
+    sequences: list[Sequence]  # one for each entry of the plan
+    deferred: set[Sequence]  # those that are sampled without their mask, to no effect
 
 
 class Scheduler:
@@ -37,30 +34,31 @@ class Scheduler:
         *,
         num_pages: int,
         page_size: int,
-        max_seqs: int,
-        max_tokens: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
         prefix_caching: bool = True,
         context_ranks: int = 1,
         pooled: bool = False,
         speculation: Speculation | None = None,
     ) -> None:
+        """`num_pages` is what each of the `context_ranks` holds."""
+        self.page_size = page_size
+        self.max_num_batched_tokens = max_num_batched_tokens
         self.pages = PagePool(num_pages * context_ranks, context_ranks)
-        self.page_size, self.max_tokens, self.prefix_caching = page_size, max_tokens, prefix_caching
+        self.kv_cache = KVCacheManager(self.pages, page_size, prefix_caching)
+        self._connector = ConnectorScheduler(self.kv_cache, pooled)
+        self._plans = PlanBuilder(page_size)
+        self._drafts = DraftPolicy(speculation, self.kv_cache) if speculation else None
+
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: dict[int, Sequence] = {}  # oldest first
         self.fetching: dict[int, Sequence] = {}  # These have a row and pages, which a copy is filling.
+        self.running: dict[int, Sequence] = {}  # in the order in which they started
         self.preemptions = 0
-        self.drafts = DraftPolicy(speculation) if speculation else None
-        self._pooled, self._pages_being_saved = pooled, 0
-        self._orders: list[Fetch | Save | Hold] = []
-        self._new_requests: list[NewRequest] = []
-        self._free_rows = list(reversed(range(min(max_seqs, max_tokens))))
-        self._in_flight: deque[tuple[int, list[Sequence], Plan]] = deque()
-        self._step = 0
-        # Most batches need none of these, and then planning looks at no request's settings.
-        self._not_argmax: set[Sequence] = set()
-        self._want_logprobs: set[Sequence] = set()
-        self._masked: set[Sequence] = set()
+        # With no more rows than tokens in a step, every decode fits in every step.
+        self._free_rows = list(reversed(range(min(max_num_seqs, max_num_batched_tokens))))
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._step_numbers = itertools.count()
+        self._arrivals = itertools.count()
 
     @property
     def has_work(self) -> bool:
@@ -68,270 +66,242 @@ class Scheduler:
 
     @property
     def stats(self) -> SchedulerStats:
-        waiting = len(self.waiting) + len(self.fetching)
-        load = SchedulerStats(len(self.running), waiting, self.pages.in_use / self.pages.size, self.preemptions)
-        if drafts := self.drafts:
-            load.drafts, load.draft_tokens = drafts.verified, drafts.verified * drafts.count
-            load.accepted_tokens = load.draft_tokens - drafts.rejected
-        return load
+        stats = SchedulerStats(
+            running=len(self.running),
+            waiting=len(self.waiting) + len(self.fetching),
+            cache_usage=self.pages.in_use / self.pages.size,
+            preemptions=self.preemptions,
+        )
+        if self._drafts:
+            stats.drafts = self._drafts.num_rounds
+            stats.draft_tokens = self._drafts.num_draft_tokens
+            stats.accepted_tokens = self._drafts.num_accepted_tokens
+        return stats
 
-    def add(self, request: Request) -> None:
-        self.enqueue(Sequence(request))
+    def add_request(self, request: Request) -> None:
+        self.add_sequence(Sequence(request, self.page_size))
 
-    def enqueue(self, sequence: Sequence) -> None:
-        request, capacity = sequence.request, self.pages.size * self.page_size
-        if (needed := sequence.prompt_length + request.max_tokens) > capacity:
+    def add_sequence(self, sequence: Sequence) -> None:
+        needed = sequence.num_prompt_tokens + sequence.request.max_tokens
+        capacity = self.pages.size * self.page_size
+        if needed > capacity:
             raise UserError(f"the request needs {needed} tokens and the cache holds {capacity}")
-        self.waiting[request.id] = sequence
+        sequence.arrival = next(self._arrivals)
+        self.waiting[sequence.request.id] = sequence
 
-    def abort(self, request_id: int) -> None:
+    def abort_request(self, request_id: int) -> None:
+        """Stop a sequence. An unknown or finished id is ignored, here and in `defer` and `resume`."""
         if request_id in self.running:
             self._finish(self.running[request_id])
         elif request_id in self.fetching:
-            self.fetching[request_id].finished = True  # `fetched` releases its pages.
+            self.fetching[request_id].is_finished = True  # `fetched` frees its pages.
         else:
             self.waiting.pop(request_id, None)
 
-    def take_orders(self) -> list[Fetch | Save | Hold]:
-        orders, self._orders = self._orders, []
-        return orders
+    def defer(self, request_id: int) -> None:
+        """Discard the token that the one step in flight samples for a sequence, and leave it out until `resume`.
+
+        This is for a sequence whose grammar mask is late, so that the others need not wait for it.
+        """
+        sequence = self.running.get(request_id)
+        if sequence is None:
+            return
+        (step,) = self._in_flight
+        assert step.plan.masked[sequence.row] == request_id
+        assert len(sequence.tokens) > sequence.num_prompt_tokens, "the step that ends a prompt cannot be repeated"
+        step.deferred.add(sequence)
+        sequence.is_deferred = True
+        sequence.take_back_token()
+        if sequence.request.sampling.adjusts_logits:
+            self._plans.add(sequence)  # Its row will have counted the discarded token towards its penalties.
+
+    def resume(self, request_id: int) -> None:
+        if sequence := self.running.get(request_id) or self.waiting.get(request_id):
+            sequence.is_deferred = False
+
+    def take_orders(self) -> list[Order]:
+        """The copies to start. Answer each `Fetch` with `fetched`, and each other order with `unpin`."""
+        return self._connector.take_orders()
 
     def fetched(self, request_id: int, tokens: int, from_pool: bool) -> None:
         """The copy has stopped, and the sequence's first `tokens` are in its pages. The rest will be computed."""
         sequence = self.fetching.pop(request_id)
-        if sequence.finished:
-            return self._release(sequence)
-        local = sequence.computed
-        sequence.computed = max(tokens, local)
-        if self.prefix_caching:
-            self._publish(sequence, sequence.computed // self.page_size)
-        self._start(sequence, sequence.computed if from_pool else local)
+        if sequence.is_finished:
+            self._free(sequence)
+            return
+        local_hit = sequence.num_computed_tokens
+        sequence.num_computed_tokens = max(tokens, local_hit)
+        self.kv_cache.publish(sequence, sequence.num_computed_tokens)
+        # What a prefill instance has just computed is not reported as a cache hit.
+        self._start(sequence, num_cached_tokens=sequence.num_computed_tokens if from_pool else local_hit)
 
     def unpin(self, order: Save | Hold) -> None:
-        self.pages.release(order.pages)
-        if isinstance(order, Save):
-            self._pages_being_saved -= len(order.pages)
+        self._connector.unpin(order)
 
-    def find_prefix(self, sequence: Sequence) -> tuple[list[bytes], list[int]]:
-        """The hashes of the pages that a cache may supply, and the leading pages that this one has."""
-        reusable = sequence.reusable_tokens // self.page_size if self.prefix_caching else 0
-        hashes = sequence.page_hashes(reusable, self.page_size)[:reusable]
-        return hashes, self.pages.find(hashes)
+    def schedule(self) -> Plan | None:
+        """The next step, or None if nothing can run until a step, a copy or a mask is done."""
+        preemptions_before = self.preemptions
+        if not self._make_room_for_decodes():
+            return None
+        batch = [
+            sequence
+            for sequence in self.running.values()
+            if sequence.num_computed_tokens + 1 == sequence.num_tokens < sequence.final_length
+            and not sequence.is_deferred
+        ]
+        counts = [1] * len(batch)
 
-    def plan(self) -> Plan | None:
-        """The next step, or None if nothing can run until a step in flight completes."""
-        preemptions = self.preemptions
-        if not self._grow():
+        if self.waiting or len(batch) < len(self.running):
+            budget = self.max_num_batched_tokens - len(batch)
+            may_admit = self.preemptions == preemptions_before
+            for sequence, count in self._schedule_prefills(budget, may_admit):
+                batch.append(sequence)
+                counts.append(count)
+        if not batch:
             return None
-        self._step += 1
-        batch = [s for s in self.running.values() if s.known - s.computed == 1 and s.known < s.final_length]
-        budget = self.max_tokens - len(batch)
-        chunks: list[Chunk] = []
-        if len(batch) < len(self.running):
-            for sequence in self.running.values():
-                if budget and (gap := sequence.known - sequence.computed) > 1:
-                    chunks.append((sequence, min(gap, budget)))
-                    budget -= chunks[-1][1]
-        if self.waiting and self.preemptions == preemptions:
-            chunks += self._admit(budget)
-        if not batch and not chunks:
-            return None
-        chunks.sort(key=lambda chunk: (chunk[1] > 1, chunk[0].computed == 0))
-        plan, self._new_requests = (
-            Plan(counts=[1] * len(batch) + [count for _, count in chunks], new_requests=self._new_requests),
-            [],
-        )
-        batch += [sequence for sequence, _ in chunks]
-        self._describe(batch, plan)
-        if self.drafts:
-            batch = self.drafts.extend(
-                plan, batch, self.pages, self.page_size, any(p.drafting for *_, p in self._in_flight)
-            )
-        self._in_flight.append((self._step, batch, plan))
+
+        number = next(self._step_numbers)
+        plan = self._plans.build(number, batch, counts)
+        if self._drafts:
+            drafts_in_flight = any(step.plan.drafting for step in self._in_flight)
+            batch = self._drafts.extend(plan, batch, drafts_in_flight=drafts_in_flight)
+        self._in_flight.append(_StepInFlight(number, plan, batch, deferred=set()))
         return plan
 
-    def complete(self, result: StepResult) -> list[Update]:
-        """Take in the result of the oldest step in flight."""
-        step, batch, plan = self._in_flight.popleft()
-        updates: list[Update] = []
-        page_size = self.page_size
-        for index, (sequence, token) in enumerate(zip(batch, result.tokens)):
-            if sequence.finished:  # It ended with this step already launched: the token is surplus.
-                if sequence.last_step == step and sequence.pages:
-                    self._release(sequence)
-                continue
-            request, end = sequence.request, plan.starts[index] + plan.counts[index]
-            if plan.rejected:
-                if token == DROPPED:
-                    sequence.roll_back()
-                    continue
-                end -= sequence.rejected - plan.rejected[index]
-            follows_a_draft = plan.drafting and updates and updates[-1].id == request.id
-            update = updates.pop() if follows_a_draft else Update(request.id, [], sequence.num_cached_tokens)
-            if token == FAILED:
-                update.finish_reason, update.error = "error", NOT_FINITE
-            else:
-                if end // page_size > sequence.published and self.prefix_caching:
-                    self._publish(sequence, end // page_size)
-                if result.prompt_logprobs:
-                    update.prompt_logprobs = result.prompt_logprobs.get(index)
-                if end == sequence.prompt_length:
-                    update.started_at = sequence.started_at
-                    self._offer_prompt(sequence)
-                if end == len(sequence.tokens) and not request.max_tokens:
-                    update.finish_reason = "length"
-                elif end == len(sequence.tokens):
-                    sequence.tokens.append(token)
-                    update.tokens.append(token)
-                    if request.logprobs is not None:
-                        update.logprobs = [*(update.logprobs or ()), result.logprobs[index]]
-                    if token in request.stop_token_ids:
-                        update.finish_reason = "stop"
-                    elif end + 1 == sequence.final_length:
-                        update.finish_reason = "length"
-                elif not update.prompt_logprobs:
-                    continue
-            if update.finish_reason:
-                self._finish(sequence)
-            updates.append(update)
-        if self.drafts and plan.drafting:
-            self.drafts.record(batch, result.tokens)
-        return updates
+    def update_from_output(self, result: StepResult) -> list[Update]:
+        """Take in the result of the oldest step in flight. Returns an update for each sequence that has news."""
+        number, plan, sequences, deferred = self._in_flight.popleft()
+        updates: dict[Sequence, Update] = {}
+        for entry, sequence in enumerate(sequences):
+            if sequence.is_finished:  # It ended with this step already launched, so the token is surplus.
+                if sequence.last_step == number and sequence.pages:
+                    self._free(sequence)
+            elif result.tokens[entry] == DROPPED:
+                sequence.take_back_token()
+                sequence.num_rejected_drafts += 1
+            elif sequence not in deferred:
+                if sequence not in updates:  # With drafts it has several entries.
+                    updates[sequence] = Update(sequence.request.id, [], sequence.num_cached_tokens)
+                self._update_from_entry(sequence, updates[sequence], plan=plan, result=result, entry=entry)
+        if self._drafts and plan.drafting:
+            self._drafts.record(sequences, result.tokens)
+        return [each for each in updates.values() if each.tokens or each.prompt_logprobs or each.finish_reason]
 
-    def _grow(self) -> bool:
+    def _update_from_entry(
+        self, sequence: Sequence, update: Update, *, plan: Plan, result: StepResult, entry: int
+    ) -> None:
+        token = result.tokens[entry]
+        if token == FAILED:
+            update.finish_reason = "error"
+            update.error = NOT_FINITE
+            self._finish(sequence)
+            return
+
+        end = plan.starts[entry] + plan.counts[entry]
+        if plan.rejected:  # Drafts that were rejected after this step was planned have moved it back.
+            end -= sequence.num_rejected_drafts - plan.rejected[entry]
+        self.kv_cache.publish(sequence, end)
+        if entry in result.prompt_logprobs:
+            update.prompt_logprobs = result.prompt_logprobs[entry]
+        if end == sequence.num_prompt_tokens:
+            update.started_at = sequence.started_at
+            self._connector.offer_prompt(sequence)
+        if end < len(sequence.tokens):
+            return  # A chunk that stops short of the last token samples nothing.
+
+        request = sequence.request
+        if request.max_tokens:
+            sequence.tokens.append(token)
+            update.tokens.append(token)
+            if request.logprobs is not None:
+                update.logprobs = [*(update.logprobs or []), result.logprobs[entry]]
+            if token in request.stop_token_ids:
+                update.finish_reason = "stop"
+        if end + 1 == sequence.final_length and not update.finish_reason:
+            update.finish_reason = "length"
+        if update.finish_reason:
+            self._finish(sequence)
+
+    def _make_room_for_decodes(self) -> bool:
         """Give a page to each sequence that has filled its last one, preempting the youngest if need be."""
-        for sequence in [s for s in self.running.values() if s.computed == s.room and s.known < s.final_length]:
-            while sequence.pages and not self.pages.grow(sequence.pages):
+        full = [
+            sequence
+            for sequence in self.running.values()
+            if sequence.num_computed_tokens == sequence.num_slots and sequence.num_tokens < sequence.final_length
+        ]
+        for sequence in full:
+            # It may itself be preempted, for its own sake or for that of one before it.
+            while sequence.request.id in self.running and not self.kv_cache.reserve(sequence, sequence.num_tokens):
                 if self._in_flight:  # Its result may free pages, and a victim must have no token on the way.
                     return False
                 self._preempt(next(reversed(self.running.values())))
-            sequence.room = len(sequence.pages) * self.page_size
         return True
 
-    def _admit(self, budget: int) -> list[Chunk]:
-        """Start waiting sequences in order, each with pages for all its known tokens."""
-        chunks: list[Chunk] = []
-        if not budget or not self._free_rows:
-            return chunks
-        coming = {page_hash for s in (self.running | self.fetching).values() for page_hash in self._unwritten_hashes(s)}
-        for sequence in list(islice(self.waiting.values(), len(self._free_rows))):
-            hashes, found = self.find_prefix(sequence)
-            if len(found) < len(hashes) and hashes[len(found)] in coming:
-                continue  # Another sequence is computing this prefix, so it will soon be a hit.
-            pages = self.pages.acquire(found, -(-sequence.known // self.page_size))
-            if pages is None:
-                break
-            self._place(sequence, pages, len(found))
-            coming.update(self._unwritten_hashes(sequence))
-            is_handed_off = sequence.request.source and sequence.num_cached_tokens < 0
-            if is_handed_off or (self._pooled and len(found) < len(hashes)):
-                self.fetching[sequence.request.id] = sequence
-                self._orders.append(Fetch(sequence.request.id, hashes, pages[:], len(found), sequence.reusable_tokens))
-                continue
-            self._start(sequence, sequence.computed)
-            chunks.append((sequence, min(sequence.known - sequence.computed, budget)))
-            if not (budget := budget - chunks[-1][1]):
-                break
-        return chunks
+    def _schedule_prefills(self, budget: int, may_admit: bool) -> list[tuple[Sequence, int]]:
+        """The sequences that compute a chunk in this step, with its size, in the order that a plan needs."""
+        running = [sequence for sequence in self.running.values() if sequence.num_uncomputed_tokens > 1]
+        waiting = []
+        if may_admit:
+            # A sequence may pass those ahead of it only if that leaves a row for each of them.
+            waiting = list(itertools.islice(self.waiting.values(), len(self._free_rows)))
+        pending_hashes = set()
+        if waiting:
+            for sequence in [*self.running.values(), *self.fetching.values()]:
+                pending_hashes.update(self.kv_cache.unpublished_hashes(sequence))
 
-    def _unwritten_hashes(self, sequence: Sequence) -> list[bytes]:
-        full = sequence.prompt_length // self.page_size
-        if sequence.published >= full or not self.prefix_caching:
-            return []
-        return sequence.page_hashes(full, self.page_size)[sequence.published : full]
+        admit = partial(self._admit, pending_hashes=pending_hashes)
+        counts = share_budget(budget, running=running, waiting=waiting, admit=admit, kv_cache=self.kv_cache)
+        # Single tokens, then extends, then chunks from position 0.
+        order = sorted(counts, key=lambda sequence: (counts[sequence] > 1, sequence.num_computed_tokens == 0))
+        return [(sequence, counts[sequence]) for sequence in order]
 
-    def _place(self, sequence: Sequence, pages: list[int], hits: int) -> None:
+    def _admit(self, sequence: Sequence, pending_hashes: set[bytes]) -> Admission:
+        """Give a waiting sequence a row, and pages for all its tokens.
+
+        `pending_hashes` are those of the pages that other sequences are about to fill, and it adds its own.
+        """
+        if sequence.is_deferred:
+            return Admission.NOT_READY
+        prefix = self.kv_cache.find_prefix(sequence)
+        if len(prefix) < self.kv_cache.num_reusable_pages(sequence):
+            (first_missing,) = sequence.page_hashes(len(prefix), len(prefix) + 1)
+            if first_missing in pending_hashes:
+                return Admission.NOT_READY  # It will soon be a hit.
+        if not self.kv_cache.allocate(sequence, prefix):
+            return Admission.NO_ROOM
+
         del self.waiting[sequence.request.id]
         sequence.row = self._free_rows.pop()
-        sequence.pages, sequence.room = pages, len(pages) * self.page_size
-        sequence.published, sequence.computed = hits, hits * self.page_size
-        sequence.rejected, sequence.pages_sent = 0, len(pages)
+        pending_hashes.update(self.kv_cache.unpublished_hashes(sequence))
+        if self._connector.fetch(sequence):
+            self.fetching[sequence.request.id] = sequence
+            return Admission.NOT_READY
+        self._start(sequence, num_cached_tokens=sequence.num_computed_tokens)
+        return Admission.STARTED
 
-    def _start(self, sequence: Sequence, cached_tokens: int) -> None:
-        request = sequence.request
-        self.running[request.id] = sequence
-        if sequence.num_cached_tokens < 0:
-            sequence.num_cached_tokens, sequence.started_at = cached_tokens, time.monotonic()
-        if not request.sampling.is_argmax:
-            self._not_argmax.add(sequence)
-        if request.logprobs is not None or request.prompt_logprobs is not None:
-            self._want_logprobs.add(sequence)
-        if request.sampling.masked:
-            self._masked.add(sequence)
-        tokens, pages = sequence.tokens.tobytes(), sequence.pages[:]
-        self._new_requests.append(
-            NewRequest(sequence.row, tokens, sequence.prompt_length, pages, request.sampling, request.stop_token_ids)
-        )
-
-    def _describe(self, batch: list[Sequence], plan: Plan) -> None:
-        """Fill in the plan, and advance each sequence as if the step had run."""
-        plan.rows = [sequence.row for sequence in batch]
-        plan.starts = [sequence.computed for sequence in batch]
-        plan.num_decodes, plan.num_tokens = plan.counts.count(1), sum(plan.counts)
-        plan.all_argmax = not self._not_argmax
-        last_pages, page_size, step = plan.last_pages, self.page_size, self._step
-        for sequence, count in zip(batch, plan.counts):
-            sequence.computed = end = sequence.computed + count
-            sequence.last_step = step
-            last_pages.append(sequence.pages[(end - 1) // page_size])
-            if end == sequence.known:
-                sequence.known += 1
-        if self._masked:
-            sampled = (s for s in self._masked if s.last_step == step and s.known - s.computed == 1)
-            plan.masked = {sequence.row: sequence.request.id for sequence in sampled}
-        if self._want_logprobs:
-            for index, sequence in enumerate(batch):
-                request, end = sequence.request, min(sequence.computed + 1, sequence.prompt_length)
-                if request.logprobs is not None:
-                    plan.logprobs[index] = request.logprobs
-                if sequence.unscored < end:
-                    plan.scorings.append(PromptScoring(index, sequence.unscored, end, request.prompt_logprobs or 0))
-                    sequence.unscored = end
-
-    def _publish(self, sequence: Sequence, count: int) -> None:
-        hashes = sequence.page_hashes(count, self.page_size)
-        for index in range(sequence.published, count):
-            self.pages.publish(sequence.pages[index], hashes[index])
-        sequence.published = count
-
-    def _offer_prompt(self, sequence: Sequence) -> None:
-        if sequence.request.lease and len(sequence.tokens) == sequence.prompt_length:
-            self._orders.append(
-                Hold(sequence.request, self._pin(sequence, -(-sequence.prompt_length // self.page_size)))
-            )
-        self._save(sequence)
-
-    def _save(self, sequence: Sequence) -> None:
-        # A slow pool may not take more than half the cache from the sequences.
-        has_room = self._pages_being_saved <= self.pages.size // 2
-        if self._pooled and has_room and (count := sequence.published) > sequence.saved:
-            self._orders.append(Save(sequence.page_hashes(count, self.page_size)[:count], self._pin(sequence, count)))
-            sequence.saved = count
-            self._pages_being_saved += count
-
-    def _pin(self, sequence: Sequence, count: int) -> list[int]:
-        self.pages.pin(pages := sequence.pages[:count])
-        return pages
+    def _start(self, sequence: Sequence, num_cached_tokens: int) -> None:
+        self.running[sequence.request.id] = sequence
+        self._plans.add(sequence)
+        if sequence.started_at is None:
+            sequence.started_at = time.monotonic()
+            sequence.num_cached_tokens = num_cached_tokens
 
     def _preempt(self, sequence: Sequence) -> None:
         request_id = sequence.request.id
         self.waiting[request_id] = self.running.pop(request_id)
         self.waiting.move_to_end(request_id, last=False)
-        self._release(sequence)
+        self._free(sequence)
         self.preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
-        sequence.finished = True
+        sequence.is_finished = True
         del self.running[sequence.request.id]
-        self._save(sequence)
-        # A step in flight can still write its pages; `complete` releases them after that step.
-        if not self._in_flight or sequence.last_step < self._in_flight[0][0]:
-            self._release(sequence)
+        self._connector.save(sequence)
+        # If a step in flight can still write its pages, `update_from_output` frees them after that step.
+        if not self._in_flight or sequence.last_step < self._in_flight[0].number:
+            self._free(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pages.release(sequence.pages)
-        sequence.pages = []
+    def _free(self, sequence: Sequence) -> None:
+        self.kv_cache.free(sequence)
         self._free_rows.append(sequence.row)
-        self._not_argmax.discard(sequence)
-        self._want_logprobs.discard(sequence)
-        self._masked.discard(sequence)
+        self._plans.remove(sequence)

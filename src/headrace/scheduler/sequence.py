@@ -1,52 +1,78 @@
-"""A request's progress: how many tokens are known, and how many of those are computed."""
+"""A request's progress: how many tokens it has, and how many of those are computed."""
 
 from array import array
+from collections.abc import Iterator
 from hashlib import sha256
 
 from headrace.messages import Request
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, page_size: int) -> None:
         self.request = request
-        self.tokens = array("i", request.prompt)  # Confirmed: the host has seen them.
-        self.prompt_length = len(self.tokens)
+        self.page_size = page_size
+        self.tokens = array("i", request.prompt)  # the prompt, and the output that the host has seen
+        self.num_prompt_tokens = len(self.tokens)
         # A prompt that is only scored still ends in a sampled token, which is dropped.
-        self.final_length = self.prompt_length + max(request.max_tokens, 1)
+        self.final_length = self.num_prompt_tokens + max(request.max_tokens, 1)
         # Both counts include the steps in flight, and assume that their drafts are accepted.
-        self.known = self.prompt_length
-        self.computed = 0
+        self.num_tokens = self.num_prompt_tokens
+        self.num_computed_tokens = 0
         # The first prompt position that still needs a logprob.
-        self.unscored = self.prompt_length if request.prompt_logprobs is None else 1
-        self.row = -1
-        self.pages: list[int] = []
-        self.room = 0  # tokens that `pages` hold
-        self.published = 0  # leading pages that the prefix cache has been offered
-        self.saved = 0  # leading pages that the pool has been offered
-        self.num_cached_tokens = -1  # Set on first admission, as is the next.
-        self.started_at = 0.0
+        self.first_unscored = self.num_prompt_tokens if request.prompt_logprobs is None else 1
+
+        self.arrival = 0  # its place in the order in which requests came
+        self.started_at: float | None = None  # when it first left the queue
+        self.num_cached_tokens = 0  # what a cache supplied then
         self.last_step = -1
-        self.rejected = 0  # draft tokens, since it took its row
-        self.pages_sent = 0  # how many of its pages that row has been told of
-        self.draft_pause = self.drafts_resume = 0  # in tokens
-        self.finished = False
+        self.is_deferred = False  # It waits for its grammar's mask.
+        self.is_finished = False
+
+        self.row = -1  # in the device's request table
+        self.pages: list[int] = []
+        self.num_slots = 0  # tokens that `pages` can hold
+        self.num_published_pages = 0  # leading pages that the prefix cache has been offered
+        self.num_saved_pages = 0  # leading pages that the pool has been offered
+        self.num_sent_pages = 0  # leading pages that its row has been told of
+
+        self.num_rejected_drafts = 0  # since its row was last written
+        self.draft_pause = 0  # tokens for which a poor round of drafts stops the next
+        self.drafts_resume_at = 0  # the length at which that pause ends
+
         self._hashes: list[bytes] = []
 
-    def page_hashes(self, count: int, page_size: int) -> list[bytes]:
-        """At least `count` hashes, each covering the salt and every token up to its page's end."""
-        hashes = self._hashes
-        # The tag bytes keep a salt from posing as a page; every other field has a fixed length.
-        previous = hashes[-1] if hashes else sha256(b"s" + self.request.cache_salt.encode()).digest()
-        for start in range(len(hashes) * page_size, count * page_size, page_size):
-            previous = sha256(b"p" + previous + self.tokens[start : start + page_size].tobytes()).digest()
-            hashes.append(previous)
-        return hashes
-
-    def roll_back(self) -> None:
-        """One draft token was wrong."""
-        self.known, self.computed, self.rejected = self.known - 1, self.computed - 1, self.rejected + 1
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return self.num_tokens - self.num_computed_tokens
 
     @property
-    def reusable_tokens(self) -> int:
+    def num_reusable_tokens(self) -> int:
         """The most that a cache may supply: any position whose logits are needed must be computed."""
-        return (self.unscored if self.unscored < self.prompt_length else self.known) - 1
+        if self.first_unscored < self.num_prompt_tokens:
+            return self.first_unscored - 1
+        return self.num_tokens - 1
+
+    def take_back_token(self) -> None:
+        """Undo the planning of one token that the sequence will not get."""
+        self.num_tokens -= 1
+        self.num_computed_tokens -= 1
+
+    def page_hashes(self, start: int, stop: int) -> list[bytes]:
+        """The hashes of a range of full pages. Each covers the salt and every token up to its page's end."""
+        while len(self._hashes) < stop:
+            self._hash_next_page()
+        return self._hashes[start:stop]
+
+    def iter_page_hashes(self, stop: int) -> Iterator[bytes]:
+        """The same from the first page, hashing no further than the caller reads."""
+        yield from self._hashes[:stop]
+        while len(self._hashes) < stop:
+            yield self._hash_next_page()
+
+    def _hash_next_page(self) -> bytes:
+        # The tag bytes keep a salt from posing as a page; every other field has a fixed length.
+        parent = self._hashes[-1] if self._hashes else sha256(b"s" + self.request.cache_salt.encode()).digest()
+        start = len(self._hashes) * self.page_size
+        tokens = self.tokens[start : start + self.page_size]
+        self._hashes.append(sha256(b"p" + parent + tokens.tobytes()).digest())
+        return self._hashes[-1]
