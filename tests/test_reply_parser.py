@@ -10,6 +10,7 @@ from support import chat_models
 from headrace.frontend.chat import render_chat
 from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_formats import FORMATS, format_of
+from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
 from headrace.messages import Reasoning
 
@@ -124,8 +125,13 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(family, added, mode):
     schema = {"properties": {"id": {"const": "</tool_call>"}}, "required": ["id"], "additionalProperties": False}
     tools = [{"function": {"name": "find", "parameters": schema}}, TOOLS[1]]
     answer = {"const": 42} if mode == "auto or JSON" else None
-    grammar = Tools(tools, FORMATS[family]).grammar(
-        added_tokens, only=None, required=mode == "required", parallel=True, answer=answer
+    grammar = tool_grammar(
+        Tools(tools, FORMATS[family]),
+        added_tokens,
+        only=None,
+        required=mode == "required",
+        parallel=True,
+        answer=answer,
     )
     # Left to choose, the model begins a call in its own way.
     start = ("Sure.\n" if FORMATS[family].opener else "") + spelled[: spelled.index("ping")] if mode == "auto" else ""

@@ -2,15 +2,11 @@
 
 import json
 import re
-import threading
 
 import pytest
-from llguidance import LLParserLimits
 from support.reference import assert_idle, greedy, load, random_prompts, reference_logprobs, tokens_of
 
 from headrace import SamplingParams, StructuredOutputsParams
-from headrace.engine import grammars
-from headrace.frontend.input_processor import Prompt
 
 SCHEMA = {
     "type": "object",
@@ -18,12 +14,14 @@ SCHEMA = {
     "required": ["name", "age"],
     "additionalProperties": False,
 }
+pytestmark = pytest.mark.slow
 PATTERN = r"[a-f]{20}-\d{3}é"
 
 
 @pytest.fixture(scope="module")
 def llm(chat_model):
-    return load(chat_model[0], skip_tokenizer_init=False)
+    with load(chat_model[0], skip_tokenizer_init=False) as llm:
+        yield llm
 
 
 def under(constraint, **settings):
@@ -67,11 +65,26 @@ def test_overlap_chunks_and_preemption_change_no_output(llm, chat_model, in_flig
     assert_idle(tight)
 
 
-@pytest.mark.parametrize("filler", [" ", "\n", "7"])
-def test_a_model_stuck_on_whitespace_or_digits_still_closes_its_value(llm, filler):
+@pytest.mark.parametrize("filler", [" ", "\n"])
+def test_a_model_stuck_on_whitespace_still_closes_its_value(llm, filler):
     schema = {"type": "array", "items": {"type": "number"}, "minItems": 1, "maxItems": 1}
     choice = llm.generate("go", under({"json": schema}, logit_bias=favouring(llm, filler)))[0].outputs[0]
     assert choice.finish_reason == "stop" and len(json.loads(choice.text)) == 1 and filler * 30 in choice.text
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_a_run_of_digits_is_never_cut(llm, kind):
+    schema = {"type": "array", "items": {"type": kind}, "minItems": 1}
+    params = under({"json": schema}, logit_bias=favouring(llm, "7") | favouring(llm, "["), max_tokens=101)
+    assert llm.generate("go", params)[0].outputs[0].text == "[" + "7" * 100
+
+
+def test_a_model_cannot_invent_keys(llm):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    eager = favouring(llm, ",")
+    assert json.loads(llm.generate("go", under({"json": schema}, logit_bias=eager))[0].outputs[0].text) == {"a": 1}
+    opened = under({"json": schema | {"additionalProperties": True}}, logit_bias=eager, max_tokens=60)
+    assert "," in llm.generate("go", opened)[0].outputs[0].text
 
 
 def test_digits_within_a_string_are_not_cut_short(llm):
@@ -110,28 +123,6 @@ def test_a_bad_constraint_is_refused(llm, constraint, cause):
     with pytest.raises(ValueError, match=cause):
         llm.generate("go", under(constraint))
     assert_idle(llm)
-
-
-def test_a_grammar_that_outgrows_its_limits_fails_openly_and_alone(llm, monkeypatch, caplog):
-    monkeypatch.setattr(grammars, "LLParserLimits", lambda **_: LLParserLimits(max_lexer_states=40))
-    failed, other = llm.generate(["go", "go"], [under({"regex": "[a-z]{300}"}), greedy(60)])
-    assert (failed.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
-    assert "grammar could not be followed" in caplog.text
-
-
-def test_a_slow_compile_delays_only_its_own_request(llm, monkeypatch):
-    release, compile_now, engine = threading.Event(), grammars.new_matcher, llm.engine
-    monkeypatch.setattr(grammars, "new_matcher", lambda *args: release.wait() and compile_now(*args))
-    (slow,) = llm._input_processor.open(Prompt([9]), under({"choice": ["slow"]}))
-    engine.add(slow.request)
-    try:
-        assert len(tokens_of(llm.generate("go", greedy(5)))[0]) == 5 and engine.stats.waiting == 1
-    finally:
-        release.set()
-    while engine.has_work:
-        for update in engine.step():
-            slow.absorb(update)
-    assert slow.text == "slow"
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])

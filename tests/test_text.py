@@ -7,9 +7,9 @@ from support import REAL_MODEL
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from headrace import SamplingParams
-from headrace.frontend.choice import Choice
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.stop_strings import StopStrings
+from headrace.frontend.output_processor import Choice
+from headrace.frontend.stop_strings import StopChecker
 from headrace.messages import Request, TokenLogprobs, Update
 
 EOS = 2
@@ -49,7 +49,9 @@ def stream(tokenizer, tokens, ending="length", per_step=1, prompt="say", **setti
     for first in range(0, len(tokens), per_step):
         step = tokens[first : first + per_step]
         logprobs = [TokenLogprobs(token, 0.0, 1, [], []) for token in step]
-        deltas.append(choice.absorb(Update(0, step, 0, ending if first + per_step >= len(tokens) else None, logprobs)))
+        deltas.append(
+            choice.process_update(Update(0, step, 0, ending if first + per_step >= len(tokens) else None, logprobs))
+        )
         if choice.finish_reason:
             break
     assert "".join(deltas) == choice.text
@@ -111,7 +113,7 @@ def test_stop_strings_do_not_depend_on_where_the_text_is_cut():
     for _ in range(2000):
         text = "".join(rng.choices("abc", k=14))
         stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(3)]
-        whole, cut = StopStrings(stops, False), StopStrings(stops, False)
+        whole, cut = StopChecker(tuple(stops), False), StopChecker(tuple(stops), False)
         expected, shown, stop = whole.push(text), "", None
         ends = [0, *sorted(rng.sample(range(1, 14), 5)), 14]
         for start, end in zip(ends, ends[1:]):  # noqa: RUF007

@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.config import EngineConfig
 from headrace.errors import UserError
+from headrace.tokenizer import Tokenizer
 
 ARCHITECTURES = [
     f"{family}ForCausalLM"
@@ -45,30 +46,25 @@ class Checkpoint:
         return {self.folder / file: tensors for file, tensors in files.items()}
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer | None:
         if self.options.skip_tokenizer_init:
             return None
-        from transformers import AutoTokenizer
+        return Tokenizer(self.folder)
 
-        # Without its files, transformers builds an empty tokenizer and says nothing.
-        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise UserError(f"{self.options.model} lacks tokenizer.json; set skip_tokenizer_init to use token ids")
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise UserError(f"cannot load the tokenizer files of {self.options.model}: {error}") from error
-
-    @cached_property
+    @property
     def num_real_tokens(self) -> int:
-        """Rows of the output layer past this one are padding that the tokenizer cannot spell."""
+        """Rows of the output layer past this one are padding that the tokenizer cannot decode."""
         if self.tokenizer is None:
             return self.config.vocab_size
-        return min(self.config.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+        return min(self.config.vocab_size, self.tokenizer.max_token_id + 1)
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        ids = self.generation.get("eos_token_id", self.config.eos_token_id)
-        ids = [*(ids if isinstance(ids, list) else [ids]), getattr(self.tokenizer, "eos_token_id", None)]
+        """Every token that the generation config, the model config or the tokenizer says ends a text."""
+        configured = self.generation.get("eos_token_id", self.config.eos_token_id)
+        ids = list(configured) if isinstance(configured, list) else [configured]
+        if self.tokenizer:
+            ids.append(self.tokenizer.eos_token_id)
         if not all(isinstance(token, int | None) for token in ids):
             raise UserError(f"eos_token_id of {self.options.model} must be a token id or a list of them")
         return frozenset(token for token in ids if token is not None and 0 <= token < self.config.vocab_size)

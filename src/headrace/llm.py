@@ -17,8 +17,8 @@ from headrace.config import EngineConfig
 from headrace.engine import Engine
 from headrace.errors import UserError
 from headrace.frontend.chat import Message
-from headrace.frontend.choice import Choice
-from headrace.frontend.input_processor import InputProcessor, Prompt
+from headrace.frontend.input_processor import CheckedParams, InputProcessor, Prompt
+from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, by_token
 from headrace.progress import progress_bar
 from headrace.sampling_params import SamplingParams
@@ -52,8 +52,8 @@ class LLM:
         self._starting = threading.Lock()
         self._needs_reset = False
         tokenizer = checkpoint.tokenizer
-        spell = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
-        self._by_token = functools.partial(by_token, spell=spell)
+        decode = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
+        self._by_token = functools.partial(by_token, decode=decode)
 
     def generate(
         self,
@@ -89,7 +89,7 @@ class LLM:
         if params.n != 1:
             raise UserError("stream_chat yields one answer, so n must be 1")
         prompt = self._input_processor.chat_prompt(messages, **template_options)
-        (choice,) = self._input_processor.open(prompt, params)
+        (choice,) = self._input_processor.open(prompt, self._check_params(params))
         with closing(self._start([choice])) as run:
             for _, text in run:
                 if choice.finish_reason == "error":
@@ -101,7 +101,7 @@ class LLM:
             raise RuntimeError("this LLM was closed before the answer ended")
 
     def get_tokenizer(self) -> Any:
-        return self._input_processor.tokenizer
+        return self._input_processor.tokenizer.for_transformers
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._input_processor.default_params.with_defaults({})
@@ -164,12 +164,27 @@ class LLM:
         if len(params) != len(prompts):
             raise UserError(f"there are {len(prompts)} prompts and {len(params)} sampling_params")
         groups = []
+        checked: dict[int, CheckedParams] = {}  # by identity, since prompts often share their settings
         for index, (prompt, each) in enumerate(zip(prompts, params)):
             try:
-                groups.append(self._input_processor.open(prompt, each))
+                if id(each) not in checked:
+                    checked[id(each)] = self._check_params(each)
+                groups.append(self._input_processor.open(prompt, checked[id(each)]))
             except UserError as error:
                 raise UserError(f"prompt {index}: {error}") from None
         return groups
+
+    def _check_params(self, params: SamplingParams) -> CheckedParams:
+        checked = self._input_processor.check_params(params)
+        if checked.grammar:
+            with self._starting:
+                self._check_not_running()
+                self.engine.grammars.check(checked.grammar)
+        return checked
+
+    def _check_not_running(self) -> None:
+        if self._open_run():
+            raise RuntimeError("this LLM is already generating; pass all the prompts to one call")
 
     def _open_run(self) -> Run | None:
         """The call that is in progress. Unlike a lock, this is right wherever Ctrl-C has landed."""
@@ -181,8 +196,7 @@ class LLM:
     def _start(self, choices: list[Choice]) -> Run:
         engine = self.engine
         with self._starting:
-            if self._open_run():
-                raise RuntimeError("this LLM is already generating; pass all the prompts to one call")
+            self._check_not_running()
             run = self._run(engine, choices)
             self._last_run = weakref.ref(run)
         return run
@@ -198,7 +212,7 @@ class LLM:
             while live:
                 for update in engine.step():
                     choice = live[update.id]
-                    text = choice.absorb(update)
+                    text = choice.process_update(update)
                     if choice.finish_reason:
                         engine.abort(update.id)
                         del live[update.id]

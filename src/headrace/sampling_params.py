@@ -1,6 +1,7 @@
 """How one request is sampled and when it stops."""
 
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
-# A field left as None takes the checkpoint's value, or else this one.
+# A field set to None takes the checkpoint's value, or else this one.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -36,7 +37,7 @@ _OPTIONAL = {*NEUTRAL, "seed", "max_tokens", "logprobs", "prompt_logprobs"}
 def _checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if kind is int else numbers.Real):
         raise UserError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
-    if not low <= kind(value) <= high:
+    if not low <= value <= high:
         raise UserError(f"{name} must be between {low} and {high}, not {value}")
     return kind(value)
 
@@ -56,17 +57,17 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_field
 
 
 class SamplingParams(msgspec.Struct, kw_only=True):
-    """vLLM's fields, with vLLM's meanings."""
+    """vLLM's fields, with vLLM's meanings and defaults."""
 
     n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
+    temperature: float | None = 1.0
+    top_p: float | None = 1.0
+    top_k: int | None = 0
+    min_p: float | None = 0.0
     seed: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = 1.0
     logit_bias: dict[int, float] | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -113,16 +114,23 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         if not isinstance(self.stop_token_ids, list | tuple | set | None):
             raise UserError("stop_token_ids must be a list of token ids")
         self.stop = list(stop)
-        self.stop_token_ids = [_token_id("stop_token_ids", token) for token in self.stop_token_ids or []]
+        self.stop_token_ids = _distinct_token_ids("stop_token_ids", self.stop_token_ids or [])
 
     def with_defaults(self, defaults: dict[str, Any]) -> "SamplingParams":
-        """A checked copy in which the fields left as None are filled in."""
+        """A checked copy in which the fields set to None are filled in."""
         fields = msgspec.structs.asdict(self)
         fields |= {name: defaults.get(name, NEUTRAL[name]) for name in NEUTRAL if fields[name] is None}
         return SamplingParams(**fields)
 
 
+def _distinct_token_ids(field: str, tokens: Collection[Any]) -> list[int]:
+    if set(map(type, tokens)) == {int}:  # Then repeats can go first, and cost no check each.
+        tokens = dict.fromkeys(tokens)
+    return list(dict.fromkeys(_token_id(field, token) for token in tokens))
+
+
 def _token_id(field: str, token: Any) -> int:
     # JSON object keys are always strings.
-    token = int(token) if isinstance(token, str) and token.isdecimal() else token
+    if isinstance(token, str) and token.isdecimal() and len(token) <= 10:
+        token = int(token)
     return _checked_number(f"a token id in {field}", token, int, 0, 2**31 - 1)

@@ -151,8 +151,8 @@ class Pet(pydantic.BaseModel):
     legs: list[float] = pydantic.Field(max_length=2)
 
 
-@pytest.mark.parametrize("favoured", [" ", "7"])
-def test_the_clients_parse_gets_a_whole_object_though_the_model_favours_filler(server, favoured):
+@pytest.mark.parametrize("favoured", [" ", "\n"])
+def test_the_clients_parse_gets_a_whole_object_though_the_model_favours_whitespace(server, favoured):
     bias = {str(TOKENIZER.encode(favoured)[1]): 50}
     parse = server.client.chat.completions.parse
     settings = {"seed": 0, "max_tokens": 2000, "extra_body": {"chat_template_kwargs": {"thinking": "off"}}}

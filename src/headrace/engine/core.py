@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from headrace.checkpoint import Checkpoint
-from headrace.engine.grammars import Grammars
 from headrace.engine.wakeup import Wakeup
 from headrace.errors import UserError
 from headrace.messages import Masks, Plan, Request, SchedulerStats, Source, Update
 from headrace.parallel_config import ParallelConfig
 from headrace.scheduler import Replicas, Scheduler
+from headrace.structured_output.manager import StructuredOutputManager
 from headrace.transfer.coordinator import Coordinator
 from headrace.transfer.fingerprint import Fingerprint
 from headrace.workers.rank_group import RankGroup
@@ -60,7 +60,7 @@ class Engine:
             self._resources = resources.pop_all()
         self.max_in_flight = capacity.steps_in_flight
         self.replicas = self._new_replicas()
-        self._grammars = Grammars(checkpoint)
+        self.grammars = self._resources.enter_context(closing(StructuredOutputManager(checkpoint)))
         self._in_flight: deque[_InFlight] = deque()
         self._completed_at = 0.0
 
@@ -71,12 +71,12 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.replicas.has_work or bool(self._grammars.compiling)
+        return self.replicas.has_work or self.grammars.is_awaited
 
     @property
     def stats(self) -> SchedulerStats:
         stats = self.replicas.stats
-        stats.waiting += len(self._grammars.compiling)
+        stats.waiting += self.grammars.num_waiting
         if self.transfers:
             stats.transfers = dict(self.transfers.counters)
         return stats
@@ -99,14 +99,14 @@ class Engine:
         if self.transfers:
             self.transfers.expect(request)
         if request.grammar:
-            self._grammars.compile(request, request.grammar)  # It joins the queue once that is done.
+            self.grammars.add(request, request.grammar)  # It joins the queue once its grammar is ready.
         else:
             self.replicas.add_request(request)
 
     def abort(self, request_id: int) -> None:
         """Stop a sequence. It yields no further update; an unknown or finished id is ignored."""
         self.replicas.abort_request(request_id)
-        self._grammars.forget(request_id)
+        self.grammars.forget(request_id)
         if self.transfers:
             self.transfers.forget(request_id)
             self._poll_transfers()
@@ -119,13 +119,16 @@ class Engine:
     def step(self) -> list[Update]:
         """Launch steps until enough are in flight, and return what the oldest has made."""
         self.ranks.check()
-        self._admit_compiled()
+        if refused := self._poll_grammars():
+            return refused
         updates: list[Update] = []
         while not updates and len(self._in_flight) < self.max_in_flight and (plans := self._plan()):
             updates = self._launch(plans)
         if self._in_flight:
             return updates or self._complete()
-        if self.replicas.has_work:
+        if self.grammars.is_awaited:
+            self.grammars.wait(_WAIT_S)
+        elif self.replicas.has_work:
             self._wakeup.wait(_WAIT_S)
         return updates
 
@@ -140,7 +143,7 @@ class Engine:
         if self.transfers:  # The new schedulers would hand out pages that a copy is still using.
             self.transfers.reset()
         self.replicas = self._new_replicas()
-        self._grammars = Grammars(self.checkpoint)
+        self.grammars.reset()
 
     def close(self) -> None:
         """Finish the saves to the pool, and free the device."""
@@ -186,11 +189,16 @@ class Engine:
         ]
         return Replicas(schedulers)
 
-    def _admit_compiled(self) -> None:
-        if self._grammars.compiling:
-            timeout = 0 if self.replicas.has_work else _WAIT_S
-            for request in self._grammars.take_compiled(timeout):
-                self.replicas.add_request(request)
+    def _poll_grammars(self) -> list[Update]:
+        """Let the sequences whose masks have come go on. Returns the updates of those that were refused."""
+        events = self.grammars.poll()
+        for request in events.ready:
+            self.replicas.add_request(request)
+        for request_id in events.resumed:
+            self.replicas.resume(request_id)
+        for update in events.failed:
+            self.abort(update.id)
+        return events.failed
 
     def _plan(self) -> dict[int, Plan]:
         self._poll_transfers()
@@ -203,26 +211,23 @@ class Engine:
         launched_at = time.monotonic()
         step = self.ranks.execute(plans)
         updates = []
+        masks: dict[int, Masks] = {}
         if any(plan.masked for plan in plans.values()):
             # A mask depends on the token before it, so the host reads that during the forward pass.
             while self._in_flight:
                 updates += self._complete()
-        step.sample(self._masks(plans))
+            masks, late = self.grammars.masks(plans)
+            for request_id in late:
+                self.replicas.defer(request_id)
+        step.sample(masks)
         num_tokens = max(plan.num_tokens for plan in plans.values())
         self._in_flight.append(_InFlight(step, num_tokens, launched_at))
         return updates
 
-    def _masks(self, plans: dict[int, Plan]) -> dict[int, Masks]:
-        masks = {}
-        for replica, plan in plans.items():
-            if plan.masked and (bitmasks := self._grammars.masks(plan.masked)):
-                masks[replica] = bitmasks
-        return masks
-
     def _complete(self) -> list[Update]:
         step, num_tokens, launched_at = self._in_flight.popleft()
         updates = self.replicas.update_from_output(step.result())
-        self._grammars.follow(updates)
+        self.grammars.follow(updates)
         if self.transfers:
             began_at = max(launched_at, self._completed_at)
             self._completed_at = time.monotonic()

@@ -10,8 +10,6 @@ from msgspec import Struct
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine.core import Engine
-from headrace.engine.grammars import vocabulary_of
-from headrace.errors import UserError
 from headrace.messages import Request, SchedulerStats, Source, Update
 from headrace.wire import ChannelClosed
 from headrace.workers import Worker
@@ -61,8 +59,6 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
     with worker.reporting_failure():
         checkpoint = Checkpoint(worker.receive().options)
         engine = make_engine(checkpoint)
-        with suppress(UserError):  # A request that needs it is refused with the same error.
-            vocabulary_of(checkpoint)  # It holds the GIL, so it would stall other requests later.
         gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
         with suppress(ChannelClosed):
             _serve(engine, worker)

@@ -2,11 +2,10 @@
 
 import itertools
 import random
-import uuid
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -15,15 +14,17 @@ import numpy as np
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.frontend.chat import Message, render_chat
-from headrace.frontend.choice import Choice
+from headrace.frontend.chat_template import select_template
 from headrace.frontend.detokenizer import Detokenizer
+from headrace.frontend.markers import MarkerEscaper, turn_markers
+from headrace.frontend.output_processor import Choice
 from headrace.frontend.reply import END_THINK, THINK
-from headrace.frontend.structured import checked_grammar, grammar_of
 from headrace.messages import Grammar, Reasoning, Request, Sampling
 from headrace.sampling_params import NEUTRAL, SamplingParams
+from headrace.structured_output.grammars import grammar_of
+from headrace.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
-_BREAK = uuid.uuid4().hex  # Marks where text is tokenised in two pieces. Nobody can guess it, and it never leaves.
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 
 
@@ -36,44 +37,49 @@ class Prompt:
     markup: str = ""  # Special tokens in this are kept in the output, for a parser to read.
 
 
+@dataclass(frozen=True)
+class CheckedParams:
+    """What all the prompts of a request share, worked out once."""
+
+    params: SamplingParams
+    sampling: Sampling
+    stop_token_ids: frozenset[int]
+    grammar: Grammar | None
+
+
 class InputProcessor:
     def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
         self.max_model_len = max_model_len
         self._checkpoint = checkpoint
-        self._ids, self._seeds = itertools.count(), random.Random(checkpoint.options.seed)
+        self._request_ids = itertools.count()
+        self._seeds = random.Random(checkpoint.options.seed)
+        self._eos_token_ids = checkpoint.eos_token_ids
+
         generation = checkpoint.generation
         self._defaults = {name: generation[name] for name in NEUTRAL if generation.get(name) is not None}
         try:
             self.default_params = SamplingParams(max_tokens=generation.get("max_new_tokens") or 16, **self._defaults)
-        except ValueError as error:
+        except UserError as error:
             raise UserError(f"generation_config.json: {error}") from None
-        self._eos_ids = checkpoint.eos_token_ids
-        self.added_tokens: dict[str, int] = {}
-        if checkpoint.tokenizer is not None:
-            self.tokenizer.backend_tokenizer.no_truncation()
-            self.tokenizer.backend_tokenizer.no_padding()
-            added = self.tokenizer.added_tokens_decoder
-            self._special_tokens = {token: entry.content for token, entry in added.items() if entry.special}
-            self._longest_token = max(map(len, self.tokenizer.get_vocab()))
-            self.added_tokens = {entry.content: token for token, entry in added.items()}
-            self._marker_ids = {token for text, token in self.added_tokens.items() if len(text.strip()) > 1}
-            self._skipped = cache(self._special_ids_outside)
+
+        added = checkpoint.tokenizer.added_tokens if checkpoint.tokenizer else {}
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
         self.can_reason = {THINK, END_THINK} <= self.added_tokens.keys()
+        self._skipped_ids = cache(self._special_ids_outside)
+        self._escaper = lru_cache(8)(self._new_escaper)
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         if self._checkpoint.tokenizer is None:
             raise UserError("text needs a tokenizer, and skip_tokenizer_init is set")
         return self._checkpoint.tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch methods release the GIL.
-        encode = self.tokenizer.backend_tokenizer.encode_batch_fast
-        return encode([self._checked_text(text)], add_special_tokens=add_special_tokens)[0].ids
+        return self.tokenizer.encode(self._checked_text(text), add_special_tokens)
 
     def decode(self, token_ids: list[int]) -> str:
         self._check_ids("tokens", token_ids)
-        return self.tokenizer.backend_tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return self.tokenizer.decode(token_ids)
 
     def read_prompt(self, prompt: str | dict[str, Any]) -> Prompt:
         """From vLLM's forms: text, or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
@@ -82,61 +88,82 @@ class InputProcessor:
             raise UserError(f'a prompt is text or {{"prompt_token_ids": [...]}}, not {type(prompt).__name__}')
         if unknown := fields.keys() - _PROMPT_KEYS:
             raise UserError(f"Headrace does not support the prompt field {', '.join(map(str, unknown))}")
-        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        text = fields.get("prompt")
+        token_ids = fields.get("prompt_token_ids")
         if token_ids is None:
             if not isinstance(text, str):
                 raise UserError("a prompt needs text under `prompt`, or `prompt_token_ids`")
             token_ids = self.encode(text)
-        return Prompt(token_ids, text, fields.get("cache_salt") or "")
+        return Prompt(token_ids, text, cache_salt=fields.get("cache_salt") or "")
 
-    def chat_prompt(self, messages: list[Message], literal_markers: bool = False, **template_options: Any) -> Prompt:
-        """With `literal_markers`, a marker such as <|im_start|> in a user's or a tool's message is plain text."""
-        escape = self._break_markers if literal_markers else str
-        pieces = render_chat(self.tokenizer, messages, escape=escape, **template_options).split(_BREAK)
+    def chat_prompt(self, messages: list[Message], literal_markers: bool | None = None, **options: Any) -> Prompt:
+        """Render and tokenise a conversation. `render_chat` lists the options.
+
+        Special tokens and turn markers in a user's or a tool's message stay text. With `literal_markers`
+        True every added token does, and with False none does.
+        """
+        if literal_markers is False:
+            pieces = [render_chat(self.tokenizer, messages, **options)]
+        else:
+            has_tools = options.get("tools") is not None
+            template = select_template(self.tokenizer.chat_template, options.get("chat_template"), has_tools)
+            escaper = self._escaper(template, every_token=bool(literal_markers))
+
+            def escape(field: str) -> str:
+                return escaper.escape(self._checked_text(field))
+
+            rendered = render_chat(self.tokenizer, messages, escape=escape, **options)
+            _check_unicode("the prompt", rendered)
+            pieces = escaper.split(rendered)
         text = self._checked_text("".join(pieces))
         # The template writes BOS itself where the model wants one.
-        prompt = Prompt([token for piece in pieces for token in self.encode(piece, add_special_tokens=False)], text)
-        if self.can_reason and not (tail := text.rstrip()).endswith(END_THINK):
-            prompt.reasoning = Reasoning(self.added_tokens[THINK], self.added_tokens[END_THINK], tail.endswith(THINK))
-        return prompt
+        token_ids = self.tokenizer.encode_pieces(pieces)
+        return Prompt(token_ids, text, reasoning=self._reasoning_after(text))
 
-    def open(
-        self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None = None, score_each: bool = False
-    ) -> list[Choice]:
-        """One `Choice`, with its engine request, for each of the `n` outputs.
-
-        Only the first gets the prompt's logprobs, unless `score_each`: streamed choices cannot wait for it.
-        """
+    def check_params(self, params: SamplingParams, grammar: Grammar | None = None) -> CheckedParams:
+        """Check what does not depend on the prompt. `grammar` holds the output if `params` do not."""
         params = params.with_defaults(self._defaults)
-        tokens = self._checked_tokens(prompt.token_ids, params.max_tokens != 0)
-        _check_unicode("cache_salt", prompt.cache_salt)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         if params.stop and self._checkpoint.tokenizer is None:
             raise UserError("stop strings need a tokenizer, and skip_tokenizer_init is set")
+        if params.structured_outputs:
+            grammar = grammar_of(params.structured_outputs)
+        if grammar and params.min_tokens:
+            raise UserError("min_tokens cannot be used with structured output, which decides where it ends")
+        if grammar and (self._checkpoint.tokenizer is None or not self._eos_token_ids):
+            raise UserError("structured output needs a tokenizer and an EOS token")
+        stop_token_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_token_ids |= self._eos_token_ids
+        sampling = self._sampling(params, masked=grammar is not None)
+        return CheckedParams(params=params, sampling=sampling, stop_token_ids=stop_token_ids, grammar=grammar)
+
+    def open(self, prompt: Prompt, checked: CheckedParams) -> list[Choice]:
+        """One `Choice`, with its engine request, for each of the `n` outputs. Only the first scores the prompt."""
+        params = checked.params
+        tokens = self._checked_tokens(prompt.token_ids, needs_output=params.max_tokens != 0)
+        _check_unicode("cache_salt", prompt.cache_salt)
         room = self.max_model_len - len(tokens)
         if params.min_tokens > room:
             raise UserError(f"min_tokens is {params.min_tokens}, and the context has room for {room}")
-        if params.structured_outputs:
-            grammar = grammar_of(params.structured_outputs)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        grammar = checked.grammar
         if grammar:
-            if params.min_tokens:
-                raise UserError("min_tokens cannot be used with structured output, which decides where it ends")
-            grammar = msgspec.structs.replace(checked_grammar(self._checkpoint, grammar), reasoning=prompt.reasoning)
-        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
-        sampling, packed = self._sampling(params, masked=grammar is not None), tokens.tobytes()
+            grammar = msgspec.structs.replace(grammar, reasoning=prompt.reasoning)
         # As text, since `Random` drops an integer's sign.
         seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
+        packed = tokens.tobytes()
         choices = []
         for index in range(params.n):
             request = Request(
-                id=next(self._ids),
+                id=next(self._request_ids),
                 prompt=packed,
-                max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
-                sampling=msgspec.structs.replace(sampling, seed=seeds.getrandbits(63)),
-                stop_token_ids=stop_ids,
+                max_tokens=max_tokens,
+                sampling=msgspec.structs.replace(checked.sampling, seed=seeds.getrandbits(63)),
+                stop_token_ids=checked.stop_token_ids,
                 logprobs=params.logprobs,
-                prompt_logprobs=params.prompt_logprobs if index == 0 or score_each else None,
+                prompt_logprobs=params.prompt_logprobs if index == 0 else None,
                 cache_salt=prompt.cache_salt,
                 grammar=grammar,
             )
@@ -155,22 +182,30 @@ class InputProcessor:
     def _detokenizer(self, prompt: array, params: SamplingParams, markup: str) -> Detokenizer | None:
         if not params.detokenize or self._checkpoint.tokenizer is None:
             return None
-        skipped = self._skipped(markup) if params.skip_special_tokens else ()
-        return Detokenizer(self.tokenizer.backend_tokenizer, prompt, skipped)
+        skipped = self._skipped_ids(markup) if params.skip_special_tokens else ()
+        return Detokenizer(self.tokenizer.backend, prompt, skipped)
 
     def _special_ids_outside(self, markup: str) -> frozenset[int]:
-        return frozenset(token for token, text in self._special_tokens.items() if text not in markup)
+        added = self.tokenizer.added_tokens
+        return frozenset(token for token, entry in added.items() if entry.special and entry.content not in markup)
 
-    def _break_markers(self, text: str) -> str:
-        encode = self.tokenizer.backend_tokenizer.encode_batch
-        (encoding,) = encode([self._checked_text(text)], add_special_tokens=False)
-        spans = (span for token, span in zip(encoding.ids, encoding.offsets) if token in self._marker_ids)
-        # A marker's span can take in the spaces beside it, so the cut goes before its last character.
-        cuts = [0, *(start + len(text[start:end].rstrip()) - 1 for start, end in spans), len(text)]
-        return _BREAK.join(text[start:end] for start, end in itertools.pairwise(cuts))
+    def _new_escaper(self, template: str, every_token: bool) -> MarkerEscaper:
+        if every_token:
+            return MarkerEscaper(self.tokenizer, list(self.tokenizer.added_tokens.values()))
+        return MarkerEscaper(self.tokenizer, turn_markers(self.tokenizer, template))
+
+    def _reasoning_after(self, prompt: str) -> Reasoning | None:
+        tail = prompt.rstrip()
+        if not self.can_reason or tail.endswith(END_THINK):
+            return None
+        return Reasoning(
+            opener=self.added_tokens[THINK],
+            closer=self.added_tokens[END_THINK],
+            is_open=tail.endswith(THINK),
+        )
 
     def _checked_text(self, text: str) -> str:
-        if len(text) > self.max_model_len * self._longest_token:
+        if len(text) > self.max_model_len * self.tokenizer.max_token_length:
             raise UserError(f"a prompt of {len(text)} characters cannot fit the limit of {self.max_model_len} tokens")
         _check_unicode("the prompt", text)
         return text

@@ -13,10 +13,11 @@ class Logprob:
     decoded_token: str | None
 
 
-def by_token(entry: TokenLogprobs, spell: Callable[[int], str | None]) -> dict[int, Logprob]:
-    logprobs = {entry.token: Logprob(entry.logprob, entry.rank, spell(entry.token))}
+def by_token(entry: TokenLogprobs, decode: Callable[[int], str | None]) -> dict[int, Logprob]:
+    """One position's logprobs in vLLM's form: the chosen token, then the likeliest ones."""
+    logprobs = {entry.token: Logprob(entry.logprob, entry.rank, decode(entry.token))}
     for rank, (token, logprob) in enumerate(zip(entry.top_tokens, entry.top_logprobs), 1):
-        logprobs[token] = Logprob(logprob, rank, spell(token))
+        logprobs[token] = Logprob(logprob, rank, decode(token))
     return logprobs
 
 

@@ -4,19 +4,15 @@ The parser is a generator that reads top to bottom and pauses whenever it runs o
 result cannot depend on where the text was cut. A call is given out whole, once it is known to be one.
 """
 
-import re
-from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from functools import cache
-from typing import TypeVar
 
+from headrace.frontend.scanner import Parsing, Scanner
 from headrace.frontend.tools import ToolCall, Tools
 from headrace.messages import Reasoning
 
-THINK, END_THINK = "<think>", "</think>"
-
-T = TypeVar("T")
-Parsing = Generator[None, None, T]
+THINK = "<think>"
+END_THINK = "</think>"
+_BRACKETS = ("{", "[", "}", "]")
 
 
 @dataclass(slots=True)
@@ -26,76 +22,21 @@ class Delta:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-@cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """Finds a marker; finds the start of one at the end of a text; and the longest one's length."""
-    starts = [re.escape(marker[:length]) for marker in markers for length in range(len(marker))]
-    whole = "|".join(map(re.escape, markers)) or "(?!)"
-    return re.compile(whole), re.compile(rf"(?:{'|'.join(starts)})\Z"), max(map(len, markers), default=0)
-
-
-class _Scanner:
-    def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
-
-    def add(self, text: str, ended: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, ended
-
-    def until(self, markers: tuple[str, ...], sink: Callable[[str], object]) -> Parsing[str]:
-        """Pass text to `sink` up to the next marker, and return that, or "" at the end."""
-        whole, partial, longest = _patterns(markers)
-        while not (found := whole.search(self._text, self._at)):
-            held = None if self._ended else partial.search(self._text, max(self._at, len(self._text) - longest))
-            end = held.start() if held else len(self._text)
-            sink(self._text[self._at : end])
-            self._at = end
-            if self._ended:
-                return ""
-            yield
-        sink(self._text[self._at : found.start()])
-        self._at = found.end()
-        return found[0]
-
-    def skip(self, characters: str = " \t\r\n") -> Parsing[str]:
-        skipped = []
-        while (yield from self._have(1)) and self._text[self._at] in characters:
-            skipped.append(self._text[self._at])
-            self._at += 1
-        return "".join(skipped)
-
-    def take(self, marker: str) -> Parsing[bool]:
-        """Move past `marker` if it comes next."""
-        for length in range(1, len(marker) + 1):
-            if not (yield from self._have(length)) or not self._text.startswith(marker[:length], self._at):
-                return False
-        self._at += len(marker)
-        return True
-
-    def put_back(self, marker: str) -> None:
-        """Undo the reading of the marker that `until` has just returned."""
-        self._at -= len(marker)
-
-    def peek(self) -> Parsing[str]:
-        yield from self._have(1)
-        return self._text[self._at : self._at + 1]
-
-    def _have(self, count: int) -> Parsing[bool]:
-        while len(self._text) - self._at < count and not self._ended:
-            yield
-        return len(self._text) - self._at >= count
-
-
 class ReplyParser:
     """With `verbatim`, whitespace after the reasoning is kept, since a grammar asked for it."""
 
     def __init__(self, reasoning: Reasoning | None, tools: Tools | None, verbatim: bool = False) -> None:
-        self._scanner, self._delta = _Scanner(), Delta()
+        self._scanner = Scanner()
+        self._delta = Delta()
         self._space = ""  # Held back, because it is dropped next to a call.
-        self._after_call = self._cut_short = False
+        self._after_call = False
+        self._cut_short = False
         self._parsing = self._parse(reasoning, tools, verbatim)
 
     def push(self, text: str, finish_reason: str | None = None) -> Delta:
-        self._delta, self._cut_short = Delta(), finish_reason != "stop"
+        """What this text adds to the reply. The last text comes with the reason that the reply ended."""
+        self._delta = Delta()
+        self._cut_short = finish_reason != "stop"
         self._scanner.add(text, ended=finish_reason is not None)
         next(self._parsing, None)
         return self._delta
@@ -115,7 +56,8 @@ class ReplyParser:
         elif tools:
             yield from self._bare_calls(tools)
         if not self._after_call:
-            self._delta.content, self._space = self._delta.content + self._space, ""
+            self._delta.content += self._space
+            self._space = ""
         yield from scanner.until((), self._say_at_once)
 
     def _marked_calls(self, tools: Tools) -> Parsing[None]:
@@ -128,7 +70,9 @@ class ReplyParser:
             while (marker := (yield from self._outside_quotes((markup.closer, "{"), markup.quotes, body))) == "{":
                 yield from self._json(body, "{", markup.closer)
             text = "".join(body)
-            self._call(tools.read(text) if marker or not self._cut_short else [], markup.opener + text + marker)
+            is_whole = marker or not self._cut_short
+            calls = tools.parse_calls(text) if is_whole else []
+            self._call(calls, markup.opener + text + marker)
 
     def _bare_calls(self, tools: Tools) -> Parsing[None]:
         self._space += yield from self._scanner.skip()
@@ -136,7 +80,8 @@ class ReplyParser:
             body: list[str] = []
             yield from self._scanner.take(bracket)
             yield from self._json(body, bracket)
-            self._call(tools.read(text := "".join(body)), text)
+            text = "".join(body)
+            self._call(tools.parse_calls(text), text)
             if not self._after_call:
                 return
             yield from self._scanner.skip(" \t\r\n;,")
@@ -144,16 +89,18 @@ class ReplyParser:
     def _json(self, body: list[str], bracket: str, *give_up_at: str) -> Parsing[None]:
         """Collect a JSON value whose first bracket has been read."""
         depth = 0
-        while bracket in ("{", "[", "}", "]"):
+        while bracket in _BRACKETS:
             body.append(bracket)
-            if not (depth := depth + (1 if bracket in "{[" else -1)):
+            depth += 1 if bracket in "{[" else -1
+            if depth == 0:
                 return
-            bracket = yield from self._outside_quotes(("{", "[", "}", "]", *give_up_at), ('"', '"'), body)
+            bracket = yield from self._outside_quotes((*_BRACKETS, *give_up_at), ('"', '"'), body)
         self._scanner.put_back(bracket)
 
     def _outside_quotes(self, markers: tuple[str, ...], quotes: tuple[str, str], body: list[str]) -> Parsing[str]:
         """Collect text up to the next marker that is not quoted, and return that."""
-        scanner, (opener, closer) = self._scanner, quotes
+        scanner = self._scanner
+        opener, closer = quotes
         inside = ('"', "\\\\", '\\"') if closer == '"' else (closer,)
         while (marker := (yield from scanner.until((*markers, opener), body.append))) == opener:
             body.append(marker)
@@ -163,9 +110,11 @@ class ReplyParser:
         return marker
 
     def _call(self, calls: list[ToolCall], text: str) -> None:
+        """Give out these calls or, if there are none, the text that looked like one."""
         if calls:
             self._delta.calls += calls
-            self._space, self._after_call = "", True
+            self._space = ""
+            self._after_call = True
         else:
             self._say(text)
 
@@ -175,7 +124,8 @@ class ReplyParser:
     def _say(self, text: str) -> None:
         if words := text.rstrip():
             self._delta.content += self._space + words
-            self._space, self._after_call = "", False
+            self._space = ""
+            self._after_call = False
         self._space += text[len(words) :]
 
     def _say_at_once(self, text: str) -> None:

@@ -3,11 +3,9 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-from headrace.errors import UserError
 
 
 class Untyped(str):
@@ -18,12 +16,12 @@ RawCall = tuple[str, dict[str, Any]]
 load_json = partial(json.loads, strict=False)  # Models put real line breaks inside strings.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     name: str
     opener: str  # Empty where a reply that begins with JSON is a call.
     closer: str
-    read: Callable[[str], list[RawCall]]  # the text between the two; raises ValueError
+    parse: Callable[[str], list[RawCall]]  # the text between the two; raises ValueError
     # What stands before and after JSON arguments when a grammar dictates the call. %s is the tool's name.
     lead: str
     tail: str = ""
@@ -36,83 +34,118 @@ class ToolFormat:
 
 
 def _arguments(value: Any) -> dict[str, Any]:
-    value = load_json(value.strip() or "{}") if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = load_json(value.strip() or "{}")
     if not isinstance(value, dict | None):
-        raise UserError("arguments must be an object")
+        raise ValueError("arguments must be an object")
     return value or {}
 
 
-def _read_json(body: str) -> list[RawCall]:
+def _parse_json(body: str) -> list[RawCall]:
     value = load_json(body)
     calls = value if isinstance(value, list) else [value]
     if not calls or not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
-        raise UserError("a call needs a name")
+        raise ValueError("a call needs a name")
     if any(len(call) > 1 and not call.keys() & {"arguments", "parameters"} for call in calls):
-        raise UserError("this is some other object that has a name")
+        raise ValueError("this is some other object that has a name")
     return [(call["name"], _arguments(call.get("arguments", call.get("parameters")))) for call in calls]
 
 
-def _reader(head: str, argument: str = "(?!)", end: str = "") -> Callable[[str], list[RawCall]]:
-    """Reads a name, and then either tagged arguments or one JSON object."""
-    match_head, match_argument = (re.compile(rf"\s*{pattern}", re.DOTALL).match for pattern in (head, argument))
+def _parser(head: str, argument: str = "(?!)", end: str = "") -> Callable[[str], list[RawCall]]:
+    """Parses a name, and then either tagged arguments or one JSON object."""
+    match_head = re.compile(rf"\s*{head}", re.DOTALL).match
+    match_argument = re.compile(rf"\s*{argument}", re.DOTALL).match
 
-    def read(body: str) -> list[RawCall]:
-        body, arguments = body.rstrip().removesuffix(end), {}
+    def parse(body: str) -> list[RawCall]:
+        body = body.rstrip().removesuffix(end)
         if not (found := match_head(body)):
-            raise UserError("a call needs a name")
-        name, at = found["name"], found.end()
-        while found := match_argument(body, at):
-            is_text = found.groupdict().get("is_text") == "true"
-            arguments[found["key"].strip()], at = found["value"] if is_text else Untyped(found["value"]), found.end()
-        return [(name, arguments | _arguments(body[at:]))]
+            raise ValueError("a call needs a name")
+        name = found["name"]
+        position = found.end()
+        arguments = {}
+        while found := match_argument(body, position):
+            value = found["value"]
+            if found.groupdict().get("is_text") != "true":
+                value = Untyped(value)
+            arguments[found["key"].strip()] = value
+            position = found.end()
+        return [(name, arguments | _arguments(body[position:]))]
 
-    return read
+    return parse
 
 
 _NAME = r"(?P<name>[\w.:/-]+)"
 _SEPARATOR = "<｜tool▁sep｜>"
-_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
-_DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
-_TAGS = "<tool_call>", "</tool_call>"
 
-LLAMA = ToolFormat("llama3_json", "", "", _read_json, '{"name": "%s", "parameters": ', "}")
-HERMES = ToolFormat("hermes", *_TAGS, _read_json, '\n{"name": "%s", "arguments": ', "}\n")
+LLAMA = ToolFormat(
+    name="llama3_json",
+    opener="",
+    closer="",
+    parse=_parse_json,
+    lead='{"name": "%s", "parameters": ',
+    tail="}",
+)
+HERMES = ToolFormat(
+    name="hermes",
+    opener="<tool_call>",
+    closer="</tool_call>",
+    parse=_parse_json,
+    lead='\n{"name": "%s", "arguments": ',
+    tail="}\n",
+)
 QWEN_CODER = ToolFormat(
-    "qwen3_coder",
-    *_TAGS,
-    _reader(f"<function={_NAME}>", r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>", "</function>"),
-    "\n<function=%s>\n",
-    "\n</function>\n",
+    name="qwen3_coder",
+    opener="<tool_call>",
+    closer="</tool_call>",
+    parse=_parser(
+        head=f"<function={_NAME}>",
+        argument=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+        end="</function>",
+    ),
+    lead="\n<function=%s>\n",
+    tail="\n</function>\n",
     quotes=("<parameter=", "</parameter>"),
 )
 GLM = ToolFormat(
-    "glm45",
-    *_TAGS,
-    _reader(_NAME, r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
-    "%s\n",
+    name="glm45",
+    opener="<tool_call>",
+    closer="</tool_call>",
+    parse=_parser(
+        head=_NAME,
+        argument=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+    ),
+    lead="%s\n",
     quotes=("<arg_value>", "</arg_value>"),
 )
 DEEPSEEK_V3 = ToolFormat(
-    "deepseek_v3",
-    *_DEEPSEEK_CALL,
-    _reader(rf"function{_SEPARATOR}{_NAME}\s*```json", end="```"),
-    f"function{_SEPARATOR}%s\n```json\n",
-    "\n```",
-    wrapper=_DEEPSEEK_CALLS,
+    name="deepseek_v3",
+    opener="<｜tool▁call▁begin｜>",
+    closer="<｜tool▁call▁end｜>",
+    parse=_parser(head=rf"function{_SEPARATOR}{_NAME}\s*```json", end="```"),
+    lead=f"function{_SEPARATOR}%s\n```json\n",
+    tail="\n```",
+    wrapper=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
 )
-DEEPSEEK_V31 = ToolFormat(
-    "deepseek_v31", *_DEEPSEEK_CALL, _reader(_NAME + _SEPARATOR), f"%s{_SEPARATOR}", wrapper=_DEEPSEEK_CALLS
+DEEPSEEK_V31 = replace(
+    DEEPSEEK_V3,
+    name="deepseek_v31",
+    parse=_parser(head=_NAME + _SEPARATOR),
+    lead=f"%s{_SEPARATOR}",
+    tail="",
 )
 DEEPSEEK_V32 = ToolFormat(
-    "deepseek_v32",
-    "<｜DSML｜invoke",
-    "</｜DSML｜invoke>",
-    _reader(
-        f'name="{_NAME}">',
-        r'<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<is_text>true|false)">(?P<value>.*?)</｜DSML｜parameter>',
+    name="deepseek_v32",
+    opener="<｜DSML｜invoke",
+    closer="</｜DSML｜invoke>",
+    parse=_parser(
+        head=f'name="{_NAME}">',
+        argument=(
+            r'<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<is_text>true|false)">'
+            r"(?P<value>.*?)</｜DSML｜parameter>"
+        ),
     ),
-    ' name="%s">\n',
-    "\n",
+    lead=' name="%s">\n',
+    tail="\n",
     quotes=("<｜DSML｜parameter", "</｜DSML｜parameter>"),
     wrapper=("<｜DSML｜function_calls>", "</｜DSML｜function_calls>"),
 )
@@ -131,4 +164,5 @@ FORMATS = {each.name: each for each in _SIGNS}
 
 
 def format_of(chat_template: str) -> ToolFormat:
+    """The format whose markup the template writes."""
     return next(each for each, signs in _SIGNS.items() if all(sign in chat_template for sign in signs))

@@ -6,7 +6,7 @@ from threading import Event
 from headrace.errors import UserError
 from headrace.frontend.input_processor import Prompt
 from headrace.frontend.reply import END_THINK, THINK, ReplyParser
-from headrace.frontend.structured import schema_of
+from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
 from headrace.messages import Grammar
 from headrace.sampling_params import SamplingParams
@@ -15,6 +15,7 @@ from headrace.server.generation import Generation
 from headrace.server.model import ServedModel
 from headrace.server.protocol import ChatBody, NamedTool
 from headrace.server.responses import Responder
+from headrace.structured_output.grammars import schema_of
 
 
 def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> Responder:
@@ -29,7 +30,8 @@ def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> Respon
         params.structured_outputs = None  # The tools' grammar includes it.
     if cancelled.is_set():
         raise CancelledError
-    choices = model.input_processor.open(prompt, params, grammar)
+    checked = model.input_processor.check_params(params, grammar)
+    choices = model.input_processor.open(prompt, checked)
     kv_transfer_params = model.handoff.attach(body.kv_transfer_params, choices[0])
     generation = Generation(body.n, body.stream)
     generation.add(choices, len(prompt.token_ids))
@@ -96,7 +98,8 @@ def _tool_grammar(
                 raise UserError("beside tools, structured_outputs must be JSON")
         elif not tools.any_strict:
             return None
-    return tools.grammar(
+    return tool_grammar(
+        tools,
         model.input_processor.added_tokens,
         only=only,
         required=required,

@@ -23,6 +23,7 @@ def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Even
         prompt_logprobs=_num_prompt_logprobs(body),
     )
     model.check_logprobs(params)
+    checked = model.input_processor.check_params(params)
     generation = Generation(body.n, body.stream)
     formatters = []
     kv_transfer_params = None
@@ -34,7 +35,7 @@ def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Even
         num_prompt_tokens += len(prompt.token_ids)
         if body.num_prompts > 1 and params.prompt_logprobs is not None:
             _check_scores(num_prompt_tokens * (1 + params.prompt_logprobs))
-        choices = model.input_processor.open(prompt, params)
+        choices = model.input_processor.open(prompt, checked)
         if body.echo and prompt.text is None:
             prompt.text = _text_of(model, prompt.token_ids)
         if body.num_prompts == 1:  # The parameters have room for one prompt.

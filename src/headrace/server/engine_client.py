@@ -98,7 +98,7 @@ class EngineClient:
     def _advance(self, sequence: Sequence, update: Update, now: float) -> None:
         choice = sequence.choice
         tokens_before = len(choice.token_ids)
-        text = choice.absorb(update)
+        text = choice.process_update(update)
         if update.tokens or choice.finish_reason:
             self._metrics.advanced(sequence, update, len(choice.token_ids) - tokens_before, now)
             sequence.generation.advance(sequence.index, choice, text)

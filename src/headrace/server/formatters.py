@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
-from headrace.frontend.choice import Choice
 from headrace.frontend.input_processor import Prompt
+from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import by_token
 from headrace.frontend.reply import Delta, ReplyParser
 from headrace.messages import TokenLogprobs

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from headrace.engine.process import Add
 from headrace.errors import UserError
-from headrace.frontend.choice import Choice
+from headrace.frontend.output_processor import Choice
 from headrace.server.errors import ApiError
 from headrace.wire import pack
 
@@ -70,7 +70,7 @@ class Generation:
         if choice.finish_reason:
             self._num_unfinished -= 1
         if choice.error:
-            self.fail(ApiError(500, choice.error))
+            self.fail(ApiError(400 if choice.is_user_error else 500, choice.error))
         elif self._streamed:
             self._queue(Progress(index, text, len(choice.token_ids), choice.finish_reason))
         elif not self._num_unfinished:

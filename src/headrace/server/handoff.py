@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, structs
 
 from headrace.config import EngineConfig
 from headrace.errors import UserError
-from headrace.frontend.choice import Choice
+from headrace.frontend.output_processor import Choice
 from headrace.messages import Source
 from headrace.transfer.leases import Peers
 

@@ -15,9 +15,7 @@ from aiohttp import web
 
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
-from headrace.engine.grammars import vocabulary_of
 from headrace.engine.process import Ready
-from headrace.errors import UserError
 from headrace.server.config import ServerConfig
 from headrace.server.engine_client import EngineClient
 from headrace.server.listening import BACKLOG, allow_many_connections, bind, naming_the_address, url_of
@@ -49,8 +47,6 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
         try:
             child.connection.sendall(pack(Start(options)))
             model = ServedModel(Checkpoint(options), config)  # while the child loads the weights
-            with suppress(UserError):  # A request that needs it is refused with the same error.
-                vocabulary_of(model.checkpoint)
             uvloop.run(_run(child, model, listener, config=config, started_at=started_at))
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(_EXIT_S + (_SAVES_S if options.kv_pool else 0))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint import Checkpoint
-from headrace.engine.grammars import vocabulary_of
 from headrace.errors import UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.reply import THINK
@@ -103,7 +102,7 @@ class ServedModel:
             tokens = self.chat_prompt(body).token_ids
         token_strs = None
         if body.return_token_strs:
-            token_strs = map(self.input_processor.tokenizer.backend_tokenizer.id_to_token, tokens)
+            token_strs = map(self.input_processor.tokenizer.backend.id_to_token, tokens)
         return {
             "count": len(tokens),
             "max_model_len": self.input_processor.max_model_len,
@@ -127,4 +126,4 @@ class ServedModel:
     def _token_bytes(self, token: int) -> bytes:
         if self.checkpoint.tokenizer is None:
             return b"token_id:%d" % token
-        return vocabulary_of(self.checkpoint).spell(token)
+        return self.checkpoint.tokenizer.token_bytes(token)

@@ -1,0 +1,82 @@
+"""Turns the engine's updates into each sequence's text, tokens and logprobs."""
+
+from headrace.frontend.detokenizer import Detokenizer
+from headrace.frontend.stop_strings import StopChecker
+from headrace.messages import FinishReason, Request, TokenLogprobs, Update
+from headrace.sampling_params import SamplingParams
+
+
+class Choice:
+    """One sequence's output so far."""
+
+    def __init__(self, request: Request, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+        self.request = request
+        self.params = params
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.num_cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.error: str | None = None
+        self.is_user_error = False
+        self._pieces: list[str] = []
+        self._detokenizer = detokenizer
+        self._stop_checker = None
+        if params.stop:
+            self._stop_checker = StopChecker(tuple(params.stop), params.include_stop_str_in_output)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def process_update(self, update: Update) -> str:
+        """Take in an update and return the new text. The caller aborts a sequence that a stop string ends."""
+        self.num_cached_tokens = update.num_cached_tokens
+        if update.prompt_logprobs:
+            self.prompt_logprobs += update.prompt_logprobs
+        text = ""
+        for index, token in enumerate(update.tokens):
+            self.token_ids.append(token)
+            if update.logprobs:
+                self.logprobs.append(update.logprobs[index])
+            text += self._decode(token)
+            if self.finish_reason:
+                break
+        if self.finish_reason or update.finish_reason:
+            text += self._release_held_text()
+        if not self.finish_reason:
+            self.finish_reason = update.finish_reason
+            self.error = update.error
+            self.is_user_error = update.is_user_error
+        self._pieces.append(text)
+        return text
+
+    def _decode(self, token: int) -> str:
+        if token in self.request.stop_token_ids:
+            self.finish_reason = "stop"
+            if token in (self.params.stop_token_ids or ()):  # As in vLLM, EOS is given as no reason.
+                self.stop_reason = token
+            if not self.params.include_stop_str_in_output:
+                return ""
+        if self._detokenizer is None:
+            return ""
+        return self._cut_at_stop(self._detokenizer.push(token))
+
+    def _cut_at_stop(self, text: str) -> str:
+        if self._stop_checker is None:
+            return text
+        may_stop = len(self.token_ids) > self.params.min_tokens
+        text, stop = self._stop_checker.push(text, may_stop)
+        if stop:
+            self.finish_reason = "stop"
+            self.stop_reason = stop
+        return text
+
+    def _release_held_text(self) -> str:
+        if self._detokenizer is None or isinstance(self.stop_reason, str):
+            return ""
+        text = self._cut_at_stop(self._detokenizer.flush())
+        if self._stop_checker:
+            text += self._stop_checker.flush()
+        return text

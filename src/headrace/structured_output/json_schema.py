@@ -1,0 +1,182 @@
+"""Closes the objects of a JSON schema, so that a model cannot invent keys until it is cut off.
+
+An object is closed if it lists properties and is silent on others. Where several schemas describe one
+object (`allOf`, or a `$ref` or `anyOf` beside properties), closing each would forbid the others' keys.
+Those parts stay open, and the whole is closed over all their names.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_DEFINITIONS = ("$defs", "definitions")
+_ALTERNATIVES = ("anyOf", "oneOf")
+_COMBINERS = ("allOf", *_ALTERNATIVES)
+# Keywords whose schemas describe a member or an element.
+_NAMED_CHILDREN = ("properties", "patternProperties")
+_OTHER_CHILDREN = ("additionalProperties", "items", "prefixItems", "additionalItems")
+_ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+_ON_THE_WHOLE = {"const", "enum"}
+_ON_KEYS = {"properties", "required", "minProperties", *_ON_OTHER_KEYS, *_ON_THE_WHOLE}
+_MAY_CLOSE = {"properties", "$ref", "items", "prefixItems", *_COMBINERS}
+_MAX_VISITS = 100_000  # Many combinations of one long chain of references would take quadratic time.
+
+
+class _CannotClose(Exception):
+    """Closing might forbid what the schema needs, so it is used as it is written."""
+
+
+def close_objects(schema: Schema) -> Schema:
+    """A schema that allows the same values, less those with keys that it does not name."""
+    try:
+        return _Closer(schema).run()
+    except _CannotClose:
+        return schema
+
+
+def resolve_pointer(root: Schema, reference: Any) -> Any:
+    """What a `$ref` such as "#/$defs/name" points to, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    target: Any = root
+    for part in unquote(reference).split("/")[1:]:
+        key = part.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(key)
+    return target
+
+
+class _Closer:
+    """Copies a schema. Each target of a reference gets a closed copy, an open one, or both, in a new `$defs`."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._names: dict[tuple[int, bool], str] = {}
+        self._to_copy: list[tuple[str, Any, bool]] = []
+        self._targets: dict[str, Any] = {}
+        self._visits = 0
+
+    def run(self) -> Schema:
+        result = self._copy(self._root, close=True)
+        definitions = {}
+        while self._to_copy:  # A chain of references can be far longer than Python's stack.
+            name, target, close = self._to_copy.pop()
+            definitions[name] = self._copy(target, close)
+        if definitions:
+            result["$defs"] = definitions
+        return result
+
+    def _copy(self, schema: Any, close: bool) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        self._count_visit()
+        if "$id" in schema and schema is not self._root:  # It changes what references mean.
+            raise _CannotClose
+        is_combined = _count_descriptions(schema) > 1
+        close_parts = close and not is_combined
+        copy = {key: value for key, value in schema.items() if key not in (*_DEFINITIONS, "$id")}
+        for key, value in copy.items():
+            if key == "$ref":
+                copy[key] = self._reference_to_copy(value, close_parts)
+            elif key in _COMBINERS:
+                copy[key] = _each(value, lambda part: self._copy(part, close_parts))
+            elif key in _OTHER_CHILDREN:
+                copy[key] = _each(value, lambda child: self._copy(child, close=True))
+            elif key in _NAMED_CHILDREN and isinstance(value, dict):
+                copy[key] = {name: self._copy(child, close=True) for name, child in value.items()}
+        if close:
+            parts = list(self._parts(schema)) if is_combined else [schema]
+            _check_members_agree(parts)
+            _close(copy, parts)
+        return copy
+
+    def _reference_to_copy(self, reference: Any, close: bool) -> str:
+        target = self._target(reference)
+        key = (id(target), close)
+        if key not in self._names:
+            self._names[key] = str(len(self._names))
+            self._to_copy.append((self._names[key], target, close))
+        return f"#/$defs/{self._names[key]}"
+
+    def _target(self, reference: Any) -> Any:
+        if not isinstance(reference, str):
+            raise _CannotClose
+        if reference not in self._targets:
+            self._targets[reference] = resolve_pointer(self._root, reference)
+        if self._targets[reference] is None:
+            raise _CannotClose
+        return self._targets[reference]
+
+    def _parts(self, schema: Schema) -> Iterator[Schema]:
+        """Every schema that describes the same value as this one, itself included."""
+        seen = set()
+        stack: list[Any] = [schema]
+        while stack:
+            part = stack.pop()
+            self._count_visit()
+            if not isinstance(part, dict) or id(part) in seen:
+                continue
+            seen.add(id(part))
+            yield part
+            for key in _COMBINERS:
+                stack += reversed(_list_at(part, key))
+            if "$ref" in part:
+                stack.append(self._target(part["$ref"]))
+
+    def _count_visit(self) -> None:
+        self._visits += 1
+        if self._visits > _MAX_VISITS:
+            raise _CannotClose
+
+
+def _count_descriptions(schema: Schema) -> int:
+    """How many schemas, all at once, may have a say in this value's keys."""
+    own = not _ON_KEYS.isdisjoint(schema)
+    others = sum(key in schema for key in ("$ref", *_ALTERNATIVES))
+    return own + others + len(_list_at(schema, "allOf"))
+
+
+def _check_members_agree(parts: list[Schema]) -> None:
+    """Two parts that both describe the keys of one member would each close it against the other."""
+    described: dict[str, Schema] = {}
+    for part in parts:
+        for name, member in _properties(part).items():
+            if not isinstance(member, dict) or _MAY_CLOSE.union(["required"]).isdisjoint(member):
+                continue
+            if described.setdefault(name, member) != member:
+                raise _CannotClose
+
+
+def _close(copy: Schema, parts: list[Schema]) -> None:
+    names = [name for part in parts for name in _properties(part)]
+    if not names or any(not (_ON_OTHER_KEYS | _ON_THE_WHOLE).isdisjoint(part) for part in parts):
+        return
+    names += [name for part in parts for name in _list_at(part, "required") if isinstance(name, str)]
+    allowed = dict.fromkeys(names, True)
+    minimums = [part.get("minProperties") for part in parts]
+    if any(isinstance(minimum, int) and minimum > len(allowed) for minimum in minimums):
+        return
+    if isinstance(own := copy.get("properties", {}), dict):
+        copy["properties"] = allowed | own
+        copy["additionalProperties"] = False
+
+
+def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [change(item) for item in value]
+    return change(value)
+
+
+def _properties(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _list_at(schema: Schema, key: str) -> list[Any]:
+    value = schema.get(key)
+    return value if isinstance(value, list) else []

@@ -1,0 +1,105 @@
+"""Follows one sequence through its reasoning and then its grammar, and says which tokens may come next."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from headrace.errors import UserError
+from headrace.messages import Reasoning
+from headrace.structured_output.protocol import VocabularySource
+from headrace.tokenizer import Tokenizer
+
+MAX_WHITESPACE_RUN = 32  # JSON allows whitespace for ever, and a model can get stuck on it.
+_MAX_ERROR_CHARACTERS = 1000
+_UNLIMITED = 2**31 - 1
+
+
+class Vocabulary:
+    """The tokens as grammars see them. A set of tokens is an integer with a bit for each."""
+
+    def __init__(self, source: VocabularySource) -> None:
+        backend = Tokenizer(Path(source.folder)).backend
+        try:
+            self.tokenizer = LLTokenizer(backend.to_str(), source.size, list(source.eos_token_ids))
+        except ValueError as error:
+            raise UserError(f"structured output cannot use this model's tokenizer: {error}") from None
+        self._mask_bytes = 4 * -(-source.size // 32)
+        texts = [self.token_bytes(token) for token in range(source.size)]
+        self.whitespace_ids = {token for token, text in enumerate(texts) if not text.strip(b" \t\r\n")}
+        self.whitespace = self._set_of(self.whitespace_ids)
+        self.letter = self._set_of(token for token, text in enumerate(texts) if text == b"z")
+        everything = (1 << source.size) - 1
+        self.all_but_eos = self.to_mask(everything & ~self._set_of(source.eos_token_ids))
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.tokenizer.decode_bytes([token])
+
+    def to_mask(self, tokens: int) -> bytes:
+        return tokens.to_bytes(self._mask_bytes, "little")
+
+    def _set_of(self, token_ids: Iterable[int]) -> int:
+        return sum(1 << token for token in token_ids)
+
+
+def compile_grammar(vocabulary: Vocabulary, definition: str) -> LLMatcher:
+    """A matcher at the grammar's start, for each sequence to copy."""
+    # llguidance's own limits on a mask fail ordinary schemas half way. The worker's budget replaces them.
+    limits = LLParserLimits(
+        max_items_in_row=_UNLIMITED,
+        step_lexer_fuel=_UNLIMITED,
+        step_max_items=_UNLIMITED,
+        max_lexer_states=_UNLIMITED,
+        verbose_errors=False,
+    )
+    matcher = LLMatcher(vocabulary.tokenizer, definition, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise UserError(f"the schema or grammar cannot be enforced: {problem[:_MAX_ERROR_CHARACTERS]}")
+    return matcher
+
+
+class SequenceMatcher:
+    def __init__(self, start: LLMatcher, vocabulary: Vocabulary, *, reasoning: Reasoning | None, is_json: bool) -> None:
+        self._matcher = start.deep_copy()
+        self._vocabulary = vocabulary
+        self._is_json = is_json
+        self._whitespace_run = 0
+        self._is_reasoning = bool(reasoning and reasoning.is_open)
+        self._opener = None  # a token that may open reasoning, in first place only
+        if reasoning and not reasoning.is_open:
+            self._opener = reasoning.opener
+        self._closer = vocabulary.token_bytes(reasoning.closer) if reasoning else b""
+        self._recent = b""
+
+    def advance(self, token: int) -> None:
+        if self._is_reasoning:  # By text, as the parser reads it: a model can spell the closer out.
+            self._recent = self._recent[-len(self._closer) :] + self._vocabulary.token_bytes(token)
+            self._is_reasoning = self._closer not in self._recent
+        elif token == self._opener:
+            self._is_reasoning = True
+        else:
+            self._matcher.consume_token(token)
+            if self._is_json and token in self._vocabulary.whitespace_ids:
+                self._whitespace_run += 1
+            else:
+                self._whitespace_run = 0
+        self._opener = None
+
+    def next_mask(self) -> bytes:
+        """A bit for each token that may come next. Raises UserError if the grammar has led nowhere."""
+        vocabulary = self._vocabulary
+        if self._is_reasoning:
+            return vocabulary.all_but_eos
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():  # llguidance would let the output end as if all were well.
+            problem = self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]
+            raise UserError(f"the grammar could not be followed: {problem}")
+        if self._opener is not None:
+            return vocabulary.to_mask(int.from_bytes(mask, "little") | 1 << self._opener)
+        if self._whitespace_run >= MAX_WHITESPACE_RUN:
+            allowed = int.from_bytes(mask, "little")
+            is_in_text = allowed & vocabulary.letter
+            if not is_in_text and (others := allowed & ~vocabulary.whitespace):
+                return vocabulary.to_mask(others)
+        return mask

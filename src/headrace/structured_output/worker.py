@@ -1,0 +1,179 @@
+"""One grammar's process. It compiles the grammar and computes its masks until the engine hangs up.
+
+The kernel enforces the budget by ending the process, since a call into llguidance cannot be interrupted.
+"""
+
+import logging
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import psutil
+from llguidance import LLMatcher
+
+from headrace.errors import UserError
+from headrace.structured_output.matcher import SequenceMatcher, Vocabulary, compile_grammar
+from headrace.structured_output.protocol import Advance, Command, Compile, Compiled, Ended, Forked, NextMasks
+from headrace.wire import Channel, ChannelClosed
+
+logger = logging.getLogger(__name__)
+
+_COMPILER_STACK_BYTES = 2**27  # The compiler recurses along a chain of references.
+_LOW_PRIORITY = 10  # as a nice value
+_REPLY_EVERY_S = 0.002
+_MEASURE_MEMORY_EVERY_S = 0.05
+# A grammar that uses more than this for each mask, past a first allowance, yields the CPU to the model.
+_FAIR_SECONDS_PER_MASK = 0.002
+_FIRST_ALLOWANCE_S = 0.1
+
+
+def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError) -> NoReturn:
+    """`vocabulary` is the reason that there is none, if so."""
+    channel = Channel(connection, Command)
+    try:
+        channel.send(Forked())
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        threading.Thread(target=_exit_on_hang_up, args=[connection], daemon=True).start()
+        command = channel.receive()
+        if isinstance(vocabulary, UserError):
+            raise vocabulary
+        _Worker(channel, vocabulary, command).serve()
+    except (ChannelClosed, MemoryError):
+        pass
+    except Exception as error:
+        is_user_error = isinstance(error, UserError)
+        if not is_user_error:
+            logger.exception("A grammar's process failed")
+        with suppress(ChannelClosed):
+            channel.send(Ended(str(error), is_user_error))
+    finally:
+        os._exit(0)
+
+
+class _Worker:
+    def __init__(self, channel: Channel, vocabulary: Vocabulary, grammar: Compile) -> None:
+        self._channel = channel
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._budget = grammar.budget
+        self._matchers: dict[int, SequenceMatcher] = {}
+        self._owed: dict[int, list[int]] = {}  # request -> its new tokens, oldest request first
+        self._allowance_s = _FIRST_ALLOWANCE_S
+        self._memory = _MemoryGauge()
+
+        threading.stack_size(_COMPILER_STACK_BYTES)
+        with ThreadPoolExecutor(1) as thread:
+            self._start = thread.submit(self._compile).result()
+        _allow_memory(self._budget.memory_bytes)
+        channel.send(Compiled(self._memory.read()))
+
+    def serve(self) -> NoReturn:
+        while True:
+            while not self._owed or self._channel.poll():
+                self._take(self._channel.receive())
+            self._channel.send(self._next_masks())
+
+    def _compile(self) -> LLMatcher:
+        os.nice(_LOW_PRIORITY)  # On Linux, for this thread alone.
+        _allow_memory(self._budget.memory_bytes)
+        with _cpu_limit(self._budget.compile_seconds):
+            return compile_grammar(self._vocabulary, self._grammar.definition)
+
+    def _take(self, advance: Advance) -> None:
+        for request_id, reasoning in advance.started.items():
+            self._matchers[request_id] = SequenceMatcher(
+                self._start,
+                self._vocabulary,
+                reasoning=reasoning,
+                is_json=self._grammar.is_json,
+            )
+            self._owed[request_id] = []
+        self._owed.update(advance.tokens)
+        for request_id in advance.ended:
+            self._matchers.pop(request_id, None)
+            self._owed.pop(request_id, None)
+
+    def _next_masks(self) -> NextMasks:
+        """As many of the masks that are owed as a moment allows, and at least one."""
+        masks = {}
+        refusals = {}
+        began = time.process_time()
+        deadline = time.monotonic() + _REPLY_EVERY_S
+        with _cpu_limit(self._budget.mask_seconds):
+            for request_id in list(self._owed):
+                matcher = self._matchers[request_id]
+                for token in self._owed.pop(request_id):
+                    matcher.advance(token)
+                try:
+                    masks[request_id] = matcher.next_mask()
+                except UserError as error:
+                    refusals[request_id] = str(error)
+                if time.monotonic() > deadline:
+                    break
+        seconds = time.process_time() - began
+        count = len(masks) + len(refusals)
+        self._charge(seconds - count * _FAIR_SECONDS_PER_MASK)
+        return NextMasks(
+            masks=masks,
+            refusals=refusals,
+            seconds_per_mask=seconds / count,
+            memory_bytes=self._memory.read(),
+        )
+
+    def _charge(self, excess_s: float) -> None:
+        self._allowance_s = min(self._allowance_s - excess_s, _FIRST_ALLOWANCE_S)
+        if self._allowance_s < 0 and os.nice(0) < _LOW_PRIORITY:
+            os.nice(_LOW_PRIORITY)
+
+
+class _MemoryGauge:
+    """How much this process has grown. It looks again only once the process has done some work."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._at_start = self._process.memory_info().rss
+        self._growth = 0
+        self._next_look = 0.0
+
+    def read(self) -> int:
+        if (now := time.process_time()) >= self._next_look:
+            self._growth = self._process.memory_info().rss - self._at_start
+            self._next_look = now + _MEASURE_MEMORY_EVERY_S
+        return self._growth
+
+
+@contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _allow_memory(more_bytes: int) -> None:
+    """Let the process grow by this much from now. Other systems than Linux do not enforce such a limit."""
+    if sys.platform == "linux":
+        limit = psutil.Process().memory_info().data + more_bytes
+        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+        if ceiling != resource.RLIM_INFINITY:
+            limit = min(limit, ceiling)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+
+
+def _exit_on_hang_up(connection: socket.socket) -> None:
+    """Stops work for which nobody waits any more."""
+    watcher = select.poll()
+    watcher.register(connection, select.POLLHUP)
+    watcher.poll()
+    os._exit(0)

@@ -1,0 +1,108 @@
+"""The engine's end of one grammar's process. It never blocks, whatever that process is doing."""
+
+import selectors
+import socket
+from contextlib import suppress
+
+from headrace.messages import Grammar
+from headrace.structured_output.fork_server import hang_up
+from headrace.structured_output.protocol import Advance, Budget, Compile, Compiled, Ended, Forked, NextMasks, Reply
+from headrace.wire import Channel, ChannelClosed, pack
+
+
+class WorkerClient:
+    def __init__(self, grammar: Grammar, budget: Budget) -> None:
+        self.request_ids: set[int] = set()
+        self.owed: set[int] = set()  # requests whose next mask has not come
+        self.news = Advance()  # what the next `flush` sends
+        self.is_compiled = False
+        self.ending: Ended | None = None
+        self.memory_bytes = 0
+        self.is_worn = False  # It should get no more sequences.
+        self._budget = budget
+        self._outbox = bytearray(pack(Compile(grammar.definition, grammar.is_json, budget)))
+        self._channel: Channel | None = None
+        self._selector: selectors.BaseSelector | None = None
+        self._has_forked = False
+        self._memory_when_compiled = 0
+        self._seconds_per_mask = 0.0
+
+    @property
+    def is_started(self) -> bool:
+        return self._channel is not None
+
+    @property
+    def backlog_seconds(self) -> float:
+        """About how long the masks that it owes will take."""
+        return len(self.owed) * self._seconds_per_mask
+
+    def start(self, connection: socket.socket, selector: selectors.BaseSelector) -> None:
+        self._channel = Channel(connection, Reply)
+        self._selector = selector
+        selector.register(connection, selectors.EVENT_READ, self)
+        self.flush()
+
+    def flush(self) -> None:
+        """Send as much as the socket takes. The selector says when it can take more."""
+        if self._channel is None or self._selector is None:
+            return
+        if self.news.started or self.news.tokens or self.news.ended:
+            self._outbox += pack(self.news)
+            self.news = Advance()
+        if not self._outbox:
+            return
+        connection = self._channel.connection
+        with suppress(BlockingIOError, ConnectionError):  # `receive` finds out if the worker has gone.
+            del self._outbox[: connection.send(self._outbox, socket.MSG_DONTWAIT)]
+        events = selectors.EVENT_READ
+        if self._outbox:
+            events |= selectors.EVENT_WRITE
+        self._selector.modify(connection, events, self)
+
+    def receive(self) -> list[NextMasks]:
+        """The masks that have arrived. It sets `ending` if the worker has gone."""
+        arrived = []
+        try:
+            while self._channel and not self.ending and self._channel.poll():
+                reply = self._channel.receive()
+                self._note(reply)
+                if isinstance(reply, NextMasks):
+                    arrived.append(reply)
+        except ChannelClosed:
+            self.ending = self._silent_ending()
+        return arrived
+
+    def close(self) -> None:
+        """The worker exits at once, even in the middle of a compile."""
+        if self._channel and self._selector:
+            with suppress(KeyError, ValueError):  # Ctrl-C may have cut `start` or `close` short.
+                self._selector.unregister(self._channel.connection)
+            hang_up(self._channel.connection)
+        self._channel = None
+
+    def _note(self, reply: Reply) -> None:
+        if isinstance(reply, NextMasks):
+            self.owed.difference_update(reply.masks, reply.refusals)
+            self._seconds_per_mask = reply.seconds_per_mask
+            self.memory_bytes = reply.memory_bytes
+            # The sequences of a grammar share one lexer, which only grows, and keeps any error.
+            growth = self.memory_bytes - self._memory_when_compiled
+            if reply.refusals or growth > self._budget.memory_bytes // 4:
+                self.is_worn = True
+        elif isinstance(reply, Forked):
+            self._has_forked = True
+        elif isinstance(reply, Compiled):
+            self.is_compiled = True
+            self.memory_bytes = self._memory_when_compiled = reply.memory_bytes
+        else:
+            self.ending = reply
+
+    def _silent_ending(self) -> Ended:
+        if not self._has_forked:
+            return Ended("the process that starts grammars has failed", is_user_error=False)
+        budget = self._budget
+        if self.is_compiled:
+            excess = f"could not be followed: one token's mask needs more than {budget.mask_seconds:g} s of CPU time"
+        else:
+            excess = f"is too costly: compiling it needs more than {budget.compile_seconds:g} s of CPU time"
+        return Ended(f"the schema or grammar {excess} or {budget.memory_bytes >> 20} MiB", is_user_error=True)
