@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from support.reference import assert_matches, greedy, load, random_prompts, toke
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from headrace import SamplingParams
+from headrace.models import sources
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -132,6 +134,24 @@ def test_only_what_the_index_names_is_loaded(tiny, tmp_path):
     shard.unlink()
     with pytest.raises(ValueError, match=shard.name):
         load(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_file_does_not_stay_resident_beside_the_weights(tmp_path, monkeypatch):
+    model = tiny_models.save("llama", tmp_path, vocab_size=100_000, intermediate_size=20_000)
+    file = tmp_path / "model.safetensors"
+    read_into = sources.FileWeights.read_into
+    resident = []
+
+    def watched_read(*arguments):
+        read_into(*arguments)
+        resident.append(sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(file)))
+
+    monkeypatch.setattr(sources, "MAPPED_VALUES", 2**18)
+    monkeypatch.setattr(sources.FileWeights, "read_into", watched_read)
+    assert_loads_as(model, tmp_path, max_num_seqs=1)
+    assert 0 < max(resident) < file.stat().st_size / 5
+    assert str(file) not in [each.path for each in psutil.Process().memory_maps()]
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):

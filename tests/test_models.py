@@ -72,3 +72,18 @@ def test_the_new_layout_is_the_only_copy_of_the_weights(tiny, family):
     rope_table = 4 * 8 * model.config.qk_rope_head_dim
     held = sum(storages(load(folder, max_model_len=8).engine.ranks.runner.model, {}).values())
     assert held == sum(tensor.nbytes for tensor in model.state_dict().values()) + rope_table
+
+
+@pytest.mark.parametrize("family, latent_eps", [("glm-5", 0.3), ("deepseek-v3.2", 1e-6)])
+def test_only_glms_latent_norms_take_the_configs_eps(tmp_path, family, latent_eps):
+    model = tiny_models.save(family, tmp_path, rms_norm_eps=0.3)
+    attention = model.model.layers[0].self_attn
+    assert attention.q_a_layernorm.variance_epsilon == attention.kv_a_layernorm.variance_epsilon == latent_eps
+    assert_matches(model, load(tmp_path).generate(random_prompts(20), greedy(2, logprobs=3)))
+
+
+def test_the_indexers_key_norm_is_not_rounded_to_the_models_dtype(tiny):
+    folder, model = tiny("deepseek-v3.2")
+    ours = load(folder, dtype="bfloat16").engine.ranks.runner.model.sublayers[0].indexer.spec.key_norm
+    stored = model.model.layers[0].self_attn.indexer.k_norm
+    assert torch.equal(ours.weight, stored.weight) and torch.equal(ours.bias, stored.bias)

@@ -10,6 +10,8 @@ from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load
 
 from headrace import ops
 
+pytestmark = pytest.mark.slow
+
 # Two ranks hold 192 columns each of o_proj, the MLP and every expert, and the latent's projection has 576 rows.
 OFF_BLOCK = {"intermediate_size": 384, "moe_intermediate_size": 384, "v_head_dim": 64, "n_shared_experts": 2}
 OFF_BLOCK |= {"hidden_size": 144, "kv_lora_rank": 564}
@@ -28,7 +30,6 @@ def quantized(tmp_path):
 
 
 def assert_equals_reference(folder, model, **options):
-    """Steps this small leave the activations unrounded."""
     with load(folder, **CRAMPED | options) as llm:
         assert_matches(model, llm.generate(random_prompts(40, 3), greedy(4, logprobs=3, prompt_logprobs=1)))
 
@@ -66,18 +67,18 @@ def test_a_cut_that_no_group_can_follow_is_refused(quantized):
         load(quantized("llama", "fp8-block")[0], tensor_parallel_size=2)
 
 
-@pytest.mark.parametrize("name, most", [("fp8-block", 0.25), ("W8A8", 0.08)])
-def test_large_steps_round_their_activations(quantized, name, most):
+@pytest.mark.parametrize("name", ["fp8-block", "W8A8"])
+def test_a_cpu_rounds_no_activations_in_a_large_step(quantized, name):
     folder, model = quantized("granite-moe", name)
-    assert 1e-3 < mean_error(load(folder), model) < most
+    assert mean_error(load(folder), model) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "llama"])
-def test_fp8_at_load_rounds_the_linear_layers_and_a_head_that_is_not_tied(tmp_path, family):
+def test_fp8_at_load_rounds_the_linear_layers_and_leaves_the_head_alone(tmp_path, family):
     tiny_models.save(family, tmp_path / "plain")
     tensors = load_file(tmp_path / "plain/model.safetensors")
     for key, tensor in tensors.items():
-        if key.endswith(("_proj.weight", "lm_head.weight")):
+        if key.endswith("_proj.weight"):
             scales = (tensor.abs().amax(1, keepdim=True) / 448).log2().ceil().exp2()
             tensors[key] = (tensor / scales).to(ops.FP8).float() * scales
     model = quantized_models.reference_model(tmp_path / "plain", tmp_path / "wide", tensors)

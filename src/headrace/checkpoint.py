@@ -8,15 +8,9 @@ from typing import Any
 
 from headrace.config import EngineConfig
 from headrace.errors import UserError
+from headrace.model_config import read_model_config
 from headrace.tokenizer import Tokenizer
 
-ARCHITECTURES = [
-    f"{family}ForCausalLM"
-    for family in (
-        *("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe"),
-        *("DeepseekV2", "DeepseekV3", "DeepseekV32", "GlmMoeDsa"),
-    )
-]
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
@@ -26,7 +20,7 @@ class Checkpoint:
         self.options = options
         self._is_local = Path(options.model).expanduser().is_dir()
         self.folder = Path(options.model).expanduser() if self._is_local else self._download(_SMALL_FILES)
-        self.architecture, self.config = self._read_config()
+        self.architecture, self.config = read_model_config(self._read_json("config.json"), options.model)
         has_generation = (self.folder / "generation_config.json").exists()
         self.generation = self._read_json("generation_config.json") if has_generation else {}
 
@@ -71,12 +65,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        rope, trained = self.config.rope_parameters, self.config.max_position_embeddings
-        if rope["rope_type"] == "linear":
-            return int(trained * rope["factor"])
-        if rope["rope_type"] == "yarn" and rope["factor"]:
-            return max(trained, int(rope["original_max_position_embeddings"] * rope["factor"]))
-        return trained
+        return self.config.context_length
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         from huggingface_hub import snapshot_download, utils
@@ -97,18 +86,3 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise UserError(f"{name} of {self.options.model} must hold a JSON object")
         return content
-
-    def _read_config(self) -> tuple[str, Any]:
-        import transformers
-
-        raw = self._read_json("config.json")
-        architecture = str((raw.get("architectures") or ["(none given)"])[0])
-        if architecture not in ARCHITECTURES:
-            raise UserError(f"the architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}")
-        # It fills in defaults and unifies old and new keys. Kimi K2 has V3's, under a model_type of its own.
-        config_class = getattr(transformers, architecture.replace("ForCausalLM", "Config"))
-        raw.pop("model_type", None)
-        try:
-            return architecture, config_class(**raw)
-        except Exception as error:  # Its validators raise classes of their own.
-            raise UserError(f"config.json of {self.options.model} is not valid: {error}") from error

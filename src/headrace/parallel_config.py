@@ -1,15 +1,16 @@
-"""How ranks are arranged: a grid of [data, prefill context, tensor], with tensor ranks adjacent."""
+"""How ranks are arranged: a mesh of [data, prefill context, tensor], with tensor ranks adjacent."""
 
 from itertools import product
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from headrace.config import EngineConfig
 from headrace.errors import UserError
+from headrace.model_config import ModelConfig
 
 
-def kv_heads_of(config: Any) -> int:
-    """Latent attention caches one head."""
-    return 1 if getattr(config, "kv_lora_rank", None) else config.num_key_value_heads
+def kv_heads_of(config: ModelConfig) -> int:
+    """The heads in the KV cache. Latent attention has one."""
+    return 1 if config.kv_lora_rank else config.num_key_value_heads
 
 
 class ParallelConfig(NamedTuple):
@@ -22,11 +23,11 @@ class ParallelConfig(NamedTuple):
     @classmethod
     def of(cls, options: EngineConfig) -> Self:
         return cls(
-            options.tensor_parallel_size,
-            options.decode_context_parallel_size,
-            options.prefill_context_parallel_size,
-            options.data_parallel_size,
-            options.enable_expert_parallel,
+            tp=options.tensor_parallel_size,
+            dcp=options.decode_context_parallel_size,
+            pcp=options.prefill_context_parallel_size,
+            dp=options.data_parallel_size,
+            expert_parallel=options.enable_expert_parallel,
         )
 
     @property
@@ -52,26 +53,25 @@ class ParallelConfig(NamedTuple):
         return max(self.tp // kv_heads, 1)
 
     def __str__(self) -> str:
-        names = "tensor", "decode_context", "prefill_context", "data"
-        sizes = [f"{name}_parallel_size={size}" for name, size in zip(names, self) if size > 1]
-        return ", ".join(sizes + ["enable_expert_parallel=True"] * self.expert_parallel) or "one rank"
+        sizes = {"tensor": self.tp, "decode_context": self.dcp, "prefill_context": self.pcp, "data": self.dp}
+        options = [f"{name}_parallel_size={size}" for name, size in sizes.items() if size > 1]
+        if self.expert_parallel:
+            options.append("enable_expert_parallel=True")
+        return ", ".join(options) or "one rank"
 
-    def check(self, config: Any, nnodes: int) -> None:
+    def check(self, config: ModelConfig, nnodes: int) -> None:
         """Refuse a layout that this model cannot take, naming those on as many ranks that it can."""
         world = self.world_size
         if world % nnodes:
             raise UserError(f"the number of ranks, {world}, does not divide over nnodes={nnodes}")
         if problem := self._problem(config):
-            divisors = [size for size in range(world, 0, -1) if world % size == 0]
-            layouts = [ParallelConfig(tp, dcp, 1, world // tp) for tp, dcp in product(divisors, divisors[::-1])]
-            layouts += [ParallelConfig(tp, 1, world // tp) for tp in divisors if tp < world]
-            working = "".join(f"\n  {layout}" for layout in layouts if not layout._problem(config))
+            working = "".join(f"\n  {other}" for other in _layouts_of(world) if not other._problem(config))
             raise UserError(f"this model cannot run with {self}: {problem}. On as many ranks it can with:{working}")
 
-    def _problem(self, config: Any) -> str | None:
+    def _problem(self, config: ModelConfig) -> str | None:
         heads = config.num_attention_heads
         kv_heads = kv_heads_of(config)
-        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", 0)
+        experts = config.num_experts
         if heads % self.tp:
             return f"its {heads} attention heads do not divide by {self.tp}"
         if kv_heads % self.tp and self.tp % kv_heads:
@@ -82,3 +82,11 @@ class ParallelConfig(NamedTuple):
         if self.expert_parallel and experts < self.world_size:
             return f"its {experts} experts are too few for expert parallelism"
         return None
+
+
+def _layouts_of(world_size: int) -> list[ParallelConfig]:
+    """The usual ways to arrange this many ranks, with the most tensor ranks first."""
+    divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
+    layouts = [ParallelConfig(tp=tp, dcp=dcp, dp=world_size // tp) for tp, dcp in product(divisors[::-1], divisors)]
+    layouts += [ParallelConfig(tp=tp, pcp=world_size // tp) for tp in divisors[::-1] if tp < world_size]
+    return layouts

@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
+from support.tiny_models import as_trained
+
 FORMATS = ["fp8-block", "fp8-block-ue8m0", "FP8_DYNAMIC", "W8A8"]  # The last two are compressed-tensors' presets.
 # What published checkpoints quantize: every linear layer but the routers, the head and the indexer's head weights.
 _LINEAR = re.compile(r"(?<!weights)(_proj|_proj_with_mqa|_linear|\.wk|\.wq_b)\.weight$")
@@ -30,7 +32,7 @@ def reference_model(source, folder, tensors):
     folder.mkdir()
     shutil.copy(source / "config.json", folder)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    return as_trained(transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"))
 
 
 def _write_blocks(tensors, folder, name, block):

@@ -78,4 +78,13 @@ def save(family, folder, **overrides):
         else:
             tensor.normal_(0 if key.endswith("bias") else 1, 0.2)
     model.save_pretrained(folder)
+    return as_trained(model)
+
+
+def as_trained(model):
+    """transformers gives GLM-5's latent norms DeepSeek's eps, where its makers use the config's."""
+    if model.config.model_type == "glm_moe_dsa":
+        for name, module in model.named_modules():
+            if name.endswith("_a_layernorm"):
+                module.variance_epsilon = model.config.rms_norm_eps
     return model

@@ -44,6 +44,10 @@ class Backend:
         with torch.inference_mode(), ops.using_kernels(self.kernels), self.platform.select():
             yield
 
+    def new_weight(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory to read a tensor into, before it is packed."""
+        return self.platform.allocate(shape, dtype)
+
     def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
         """Lay out a matrix for `ops.linear` and `ops.take_rows`. `gated` is as `linear` will be given it."""
         return weight

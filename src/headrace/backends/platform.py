@@ -1,7 +1,9 @@
 """What depends on the kind of device, whichever kernels run on it: memory, downloads and defaults."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+import math
+import mmap
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -13,6 +15,7 @@ from headrace.errors import UserError
 
 GIB = 2**30
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_HUGE_PAGE_BYTES = 2**21
 _CPU_CACHE_BYTES = GIB
 _LEAST_CPU_CACHE_BYTES = GIB // 16
 _MOST_CPU_PAGES = 2**20  # The scheduler keeps a record of each.
@@ -86,12 +89,12 @@ class Platform:
     def __init__(self, place: Place) -> None:
         self.place = place
 
-    def pick_dtype(self, name: str, stored: torch.dtype | None) -> torch.dtype:
+    def pick_dtype(self, name: str, stored: str | None) -> torch.dtype:
         """Interpret the `dtype` option, for a checkpoint of the type `stored`."""
         if name != "auto":
             return getattr(torch, _DTYPE_ALIASES.get(name, name))
-        if stored in (torch.bfloat16, torch.float16):
-            return stored
+        if stored in ("bfloat16", "float16"):
+            return getattr(torch, stored)
         return self.default_dtype
 
     def select(self) -> AbstractContextManager:
@@ -101,6 +104,16 @@ class Platform:
     def prepare_collectives(self) -> str:
         """Make this the process's device, and return the torch.distributed backend that suits it."""
         return "gloo"
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that is about to be filled. On huge pages that is quicker, and freeing a mapping leaves no hole."""
+        size = math.prod(shape) * dtype.itemsize
+        if not self.is_cpu or size < _HUGE_PAGE_BYTES:
+            return torch.empty(tuple(shape), dtype=dtype, device=self.place.device)
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # Only Linux has this advice, and not in every build.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
     def download(self, tensors: Iterable[Tensor]) -> Download:
         """Start copying tensors to the host. Later steps may overwrite them at once."""

@@ -1,36 +1,45 @@
 """The residual stream, as each sublayer reads it and adds to it."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from torch import Tensor
 
 from headrace import ops, parallel
+from headrace.layers.linear import Linear
 
 
 class Residual:
-    """A sublayer's input is `norm(x)`.
+    """`total` is the sum so far, and the next sublayer's input is `norm(x)`.
 
     On one rank the norm is left for the next projection to fuse, and the addition rides in the last one.
-    Across ranks both follow the all-reduce, and `norm` is None.
+    Across ranks both follow the all-reduce, so `x` is normalized already and `norm` is None.
     """
 
-    def __init__(self, h: Tensor, norms: Iterable[ops.Norm], scale: float, tp: parallel.Group) -> None:
-        self.scale, self._norms, self._tp = scale, iter(norms), tp
+    def __init__(self, h: Tensor, norms: Iterable[ops.Norm], *, scale: float, tp: parallel.Group) -> None:
+        self.scale = scale  # of each sublayer's output
+        self._norms = iter(norms)
+        self._tp = tp
         self.advance(h)
 
     def advance(self, total: Tensor) -> None:
-        """For a sublayer that has added its output to `residual` itself."""
-        self.x = self.residual = total
+        """Move on from a sublayer that has added its output to `total` itself."""
+        self.total = total
+        self.x = total
         self.norm: ops.Norm | None = next(self._norms)
 
-    def add_projection(self, x: Tensor, weight: ops.Matrix, bias: Tensor | None) -> None:
+    def add_projection(self, linear: Linear, x: Tensor) -> None:
+        """Add a sublayer's last projection, whose inputs the tensor ranks have split."""
         if self._tp.size == 1:
-            self.advance(ops.linear(x, weight, bias, scale=self.scale, residual=self.residual))
+            self.advance(linear(x, scale=self.scale, residual=self.total))
         else:
-            arguments = x, weight, bias, self.scale, self.residual, next(self._norms), self._tp
-            (self.x, self.residual), self.norm = parallel.matmul_allreduce_add_rmsnorm(*arguments), None
+            project = partial(linear, scale=self.scale)
+            self._add(parallel.matmul_allreduce(project, x, width=self.total.shape[1], group=self._tp))
 
-    def add_partial(self, partial: Tensor) -> None:
+    def add_partial(self, output: Tensor) -> None:
         """Add the sum of every tensor rank's output, which is scaled already."""
-        arguments = partial, self.residual, next(self._norms), self._tp
-        (self.x, self.residual), self.norm = parallel.allreduce_add_rmsnorm(*arguments), None
+        self._add(self._tp.all_reduce(output))
+
+    def _add(self, output: Tensor) -> None:
+        self.x, self.total = ops.add_rms_norm(output, self.total, next(self._norms))
+        self.norm = None

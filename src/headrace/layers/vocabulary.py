@@ -1,6 +1,6 @@
 """The embedding and the output head, with the vocabulary shared out over a replica's ranks.
 
-So every rank samples from the very same gathered logits, and no token has to be broadcast.
+Every rank samples from the very same gathered logits, so no token has to be broadcast.
 """
 
 import torch
@@ -8,47 +8,56 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.layers.weights import Weights
+from headrace.model_config import ModelConfig
 from headrace.parallel import Shard
+
+_ROW_MULTIPLE = 16  # keeps each rank's logits aligned for wide stores
 
 
 class Vocabulary:
-    def __init__(self, weights: Weights, size: int, hidden: int, tied: bool) -> None:
-        self._group, self._size = weights.mesh.replica, size
-        split = self._group.size > 1
-        self._rows = rows = -(-size // (16 * self._group.size)) * 16 if split else size
-        self._first = self._group.rank * rows
-        shard = Shard(min(self._first, size), min(self._first + rows, size), size)
+    """Neither matrix is ever quantized."""
 
-        def load(name: str) -> Tensor:
-            # Zeros pad every share to one size, and one more row of them stands for other ranks' tokens.
-            table = weights.empty(rows + split, hidden)
-            table[shard.size :] = 0
-            weights.read_into(table[: shard.size], name, shard, hidden)
-            return table
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self._group = weights.mesh.replica
+        self._size = config.vocab_size
+        self._is_split = self._group.size > 1
+        self._rows = self._size  # on each rank
+        if self._is_split:
+            self._rows = -(-self._size // (_ROW_MULTIPLE * self._group.size)) * _ROW_MULTIPLE
+        self._first = self._group.rank * self._rows
 
-        head = load("model.embed_tokens.weight")
-        self.embedding: ops.Matrix = head
+        embedding = self._load(weights, "model.embed_tokens.weight", config.hidden_size)
+        head = embedding
         # As in transformers, a head in the file wins over a config that says tied.
-        if not tied or "lm_head.weight" in weights:
-            head = load("lm_head.weight")
-            head = self.embedding if tied and torch.equal(head, self.embedding) else head
-        self.head: ops.Matrix
-        if weights.scheme and weights.scheme.head and head is not self.embedding:
-            self.head = ops.quantize.reference(head[:rows], weights.scheme.dtype, ops.WHOLE_ROW)
-        elif head is self.embedding:
-            self.embedding = weights.backend.pack_weight(head)
-            self.head = self.embedding[:rows]
+        if not config.tie_word_embeddings or "lm_head.weight" in weights:
+            head = self._load(weights, "lm_head.weight", config.hidden_size)
+        self.embedding: ops.Matrix = embedding
+        if config.tie_word_embeddings and (head is embedding or torch.equal(head, embedding)):
+            self.embedding = weights.backend.pack_weight(embedding)
+            self.head = self.embedding[: self._rows]
         else:
-            self.head = weights.backend.pack_weight(head[:rows])
+            self.head = weights.backend.pack_weight(head[: self._rows])
 
-    def embed(self, tokens: Tensor, scale: float) -> Tensor:
-        if self._group.size > 1:
-            tokens = torch.where(tokens < self._first, self._rows, tokens - self._first).clamp_(max=self._rows)
+    def embed(self, tokens: Tensor, scale: float = 1.0) -> Tensor:
+        if self._is_split:
+            zero_row = self._rows
+            tokens = torch.where(tokens < self._first, zero_row, tokens - self._first).clamp_(max=zero_row)
         return self._group.all_reduce(ops.take_rows(self.embedding, tokens, scale))
 
-    def logits(self, h: Tensor, norm: ops.Norm, scale: float, out: Tensor | None) -> Tensor:
-        if self._group.size == 1:
+    def logits(self, h: Tensor, norm: ops.Norm, *, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
+        if not self._is_split:
             return ops.linear(h, self.head, norm=norm, scale=scale, out=out)
-        shards = self._group.all_gather(ops.linear(h, self.head, norm=norm, scale=scale)[None])
-        logits = shards.transpose(0, 1).flatten(1)[:, : self._size]
+        own = ops.linear(h, self.head, norm=norm, scale=scale)
+        by_rank = self._group.all_gather(own[None])
+        logits = by_rank.transpose(0, 1).flatten(1)[:, : self._size]
         return logits if out is None else out.copy_(logits)
+
+    def _load(self, weights: Weights, name: str, hidden: int) -> Tensor:
+        """Zeros pad every rank's shard to one size, and one more row of them stands for other ranks' tokens."""
+        start = min(self._first, self._size)
+        stop = min(self._first + self._rows, self._size)
+        shard = Shard(start, stop, self._size)
+        table = weights.empty(self._rows + self._is_split, hidden)
+        table[shard.size :] = 0
+        weights.for_tensors().read_into(table[: shard.size], name, shard, hidden)
+        return table

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -11,15 +10,15 @@ from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
+from headrace.model_config import ModelConfig
 from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
-from headrace.models.mtp import MultiTokenPredictor
-from headrace.models.schemes import choose_scheme
 from headrace.models.sources import open_weights
 from headrace.parallel import Mesh
 from headrace.progress import progress_bar
+from headrace.quantization import choose_format
 
-FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
+FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
     "LlamaForCausalLM": llama.build,
     "MistralForCausalLM": llama.build,
     "Qwen2ForCausalLM": partial(llama.build, qkv_bias=True),
@@ -27,39 +26,43 @@ FAMILIES: dict[str, Callable[[Weights, Any, Tensor], Decoder]] = {
     "GraniteForCausalLM": partial(llama.build, granite=True),
     "Qwen3MoeForCausalLM": partial(llama.build, qk_norm=True, mlp=llama.qwen_experts),
     "GraniteMoeForCausalLM": partial(llama.build, granite=True, mlp=llama.granite_experts),
-    "DeepseekV2ForCausalLM": partial(deepseek.build, v2=True),
+    "DeepseekV2ForCausalLM": partial(deepseek.build, gating=deepseek.v2_gating),
     "DeepseekV3ForCausalLM": deepseek.build,
     "DeepseekV32ForCausalLM": partial(deepseek.build, sparse=True),
     "GlmMoeDsaForCausalLM": partial(deepseek.build, sparse=True, glm=True),
 }
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, max_len: int, mesh: Mesh) -> Decoder:
+def load_model(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh: Mesh) -> Decoder:
+    """This rank's shard of the model, for sequences of up to `max_len` tokens."""
     config = checkpoint.config
-    device = backend.device
+    options = checkpoint.options
+    needs_predictor = options.speculative_config is not None and options.speculative_config.method != "ngram"
+    _check_supported(config, max_len=max_len, needs_predictor=needs_predictor)
+    make_format = choose_format(checkpoint)  # A format is refused before any weights are downloaded.
+    source = open_weights(checkpoint, backend.device)
+    rope = rope_table(config, max_len, backend.device)
+    with progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance:
+        weights = Weights(
+            format=make_format(source, backend),
+            backend=backend,
+            mesh=mesh,
+            fp8_cache=options.kv_cache_dtype != "auto",
+            on_layer_loaded=advance,
+        )
+        decoder = FAMILIES[checkpoint.architecture](weights, config, rope)
+        if needs_predictor:
+            decoder.load_predictor(weights, config)
+    return decoder
+
+
+def _check_supported(config: ModelConfig, *, max_len: int, needs_predictor: bool) -> None:
     if config.hidden_act not in ("silu", "swish"):
         raise UserError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
-    window = getattr(config, "sliding_window", None)
-    if (
-        window
-        and window < max_len
-        and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    ):
+    if config.window and config.window < max_len:
         raise UserError(
-            f"sliding_window attention is not supported; with max_model_len={window} or less the window never slides"
+            "sliding_window attention is not supported; "
+            f"with max_model_len={config.window} or less the window never slides"
         )
-    speculation = checkpoint.options.speculative_config
-    predicts = speculation is not None and speculation.method != "ngram"
-    if predicts and not getattr(config, "kv_lora_rank", None):
+    if needs_predictor and not config.kv_lora_rank:
         raise UserError("the method mtp needs a DeepSeek or GLM checkpoint with its prediction layer; try ngram")
-    rope, scheme = rope_table(config, max_len, device), choose_scheme(checkpoint)
-    fp8_cache = checkpoint.options.kv_cache_dtype != "auto"
-    with (
-        open_weights(checkpoint, device) as source,
-        progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance,
-    ):
-        weights = Weights(source, backend, mesh, advance, scheme=scheme, fp8_cache=fp8_cache)
-        decoder = FAMILIES[checkpoint.architecture](weights, config, rope)
-        if predicts:
-            decoder.predictor = MultiTokenPredictor(weights, config, decoder)
-        return decoder

@@ -1,7 +1,6 @@
 """What every family shares: an embedding, pre-norm blocks, and an output head."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,15 +10,9 @@ from headrace.layers.experts import Experts
 from headrace.layers.residual import Residual
 from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
-
-
-class Sublayer(Protocol):
-    def __call__(self, stream: Residual, step: ops.Step) -> None:
-        """Read the stream, and add to it once."""
-
-
-class AttentionSublayer(Sublayer, Protocol):
-    cache_fields: list[CacheField]
+from headrace.model_config import ModelConfig
+from headrace.models.block import BuildBlock, Sublayer, load_block_norms
+from headrace.models.mtp import MultiTokenPredictor
 
 
 class Multipliers(NamedTuple):
@@ -29,47 +22,47 @@ class Multipliers(NamedTuple):
 
 
 class Decoder:
+    predictor: MultiTokenPredictor  # only after `load_predictor`
+
     def __init__(
-        self,
-        weights: Weights,
-        config: Any,
-        build_block: Callable[[Weights, int], tuple[AttentionSublayer, Sublayer]],
-        multipliers: Multipliers | None = None,
+        self, weights: Weights, config: ModelConfig, build_block: BuildBlock, multipliers: Multipliers | None = None
     ) -> None:
-        hidden, eps, self.multipliers = config.hidden_size, config.rms_norm_eps, multipliers or Multipliers()
-        self.vocabulary = Vocabulary(weights, config.vocab_size, hidden, config.tie_word_embeddings)
+        self.mesh = weights.mesh
+        self.multipliers = multipliers or Multipliers()
+        self.vocabulary = Vocabulary(weights, config)
         self.sublayers: list[Sublayer] = []
         self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
         self.cache_fields: list[CacheField] = []
-        self.mesh = weights.mesh
-        self.build_block = build_block
-        self.predictor: Any = None  # a `MultiTokenPredictor`, if drafts need one
-        for index in range(config.num_hidden_layers):
-            block = weights / "model.layers" / index
-            attention, mlp = build_block(block, index)
-            self.sublayers += [attention, mlp]
-            self.norms += [block.norm(name, hidden, eps) for name in ("input_layernorm", "post_attention_layernorm")]
-            self.cache_fields += attention.cache_fields
+        self._build_block = build_block
+        for layer in range(config.num_hidden_layers):
+            block_weights = weights / "model.layers" / layer
+            block = build_block(block_weights, layer)
+            self.sublayers += [block.attention, block.mlp]
+            self.norms += load_block_norms(block_weights, config)
+            self.cache_fields += block.attention.cache_fields
             weights.on_layer_loaded()
-        self.norms.append(weights.norm("model.norm", hidden, eps))
+        self.norms.append(weights.norm("model.norm", config.hidden_size, config.rms_norm_eps))
+
+    def load_predictor(self, weights: Weights, config: ModelConfig) -> None:
+        """Add the multi-token-prediction layer."""
+        self.predictor = MultiTokenPredictor(weights, config, build_block=self._build_block, vocabulary=self.vocabulary)
+        self.cache_fields += self.predictor.cache_fields
 
     def __call__(self, step: ops.Step) -> Tensor:
-        """[tokens, hidden], before the final norm."""
+        """Every token's hidden state, before the final norm."""
         # The ranks that share out the vocabulary must all look up the same tokens.
-        h = self.vocabulary.embed(step.context.all_tokens(step), self.multipliers.embedding)
-        h = self._blocks(step.context.own_rows(h), step)
-        return step.context.gather_rows(h)
+        embedded = self.vocabulary.embed(step.context.all_tokens(step), self.multipliers.embedding)
+        h = step.context.own_rows(embedded)
+        residual = Residual(h, self.norms, scale=self.multipliers.residual, tp=self.mesh.tp)
+        for sublayer in self.sublayers:
+            sublayer(residual, step)
+        return step.context.gather_rows(residual.total)
 
     def logits(self, h: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.vocabulary.logits(h, self.norms[-1], self.multipliers.logits, out)
+        return self.vocabulary.logits(h, self.norms[-1], scale=self.multipliers.logits, out=out)
 
     def serve_peers(self, peer_tokens: int) -> None:
+        """Run this rank's experts for the other replicas, in a step in which its own has no tokens."""
         for sublayer in self.sublayers:
             if isinstance(sublayer, Experts):
                 sublayer.serve_peers(self.multipliers.residual, peer_tokens)
-
-    def _blocks(self, h: Tensor, step: ops.Step) -> Tensor:
-        stream = Residual(h, self.norms, self.multipliers.residual, self.mesh.tp)
-        for sublayer in self.sublayers:
-            sublayer(stream, step)
-        return stream.residual

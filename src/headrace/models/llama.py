@@ -1,63 +1,71 @@
 """Llama, and the families that differ from it only in details: Mistral, Qwen and Granite, with experts too."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from headrace.layers.attention import Attention
-from headrace.layers.experts import Experts, read_stacked
-from headrace.layers.projection import GatedMlp
+from headrace.layers.expert_layouts import STACKED
+from headrace.layers.experts import Experts
+from headrace.layers.mlp import GatedMlp
 from headrace.layers.weights import Weights
-from headrace.models.decoder import Decoder, Multipliers, Sublayer
+from headrace.model_config import ModelConfig
+from headrace.models.block import Block, Sublayer
+from headrace.models.decoder import Decoder, Multipliers
 from headrace.ops import Gating
 
 
-def dense_mlp(weights: Weights, config: Any, index: int) -> Sublayer:
-    return GatedMlp(weights / "mlp", config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False))
+def dense_mlp(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
+    return GatedMlp(weights / "mlp", config)
 
 
-def qwen_experts(weights: Weights, config: Any, index: int) -> Sublayer:
-    if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
-        return dense_mlp(weights, config, index)
+def qwen_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
+    if not config.has_experts(layer):
+        return dense_mlp(weights, config, layer)
     gating = Gating(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
     router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
-    return Experts(weights / "mlp", router, config.moe_intermediate_size, gating)
+    return Experts(weights / "mlp", router, gating, width=config.moe_intermediate_size)
 
 
-def granite_experts(weights: Weights, config: Any, index: int) -> Sublayer:
-    # A softmax over the chosen logits equals the whole softmax, renormalised over the chosen.
+def granite_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
+    # A softmax over the chosen logits equals the whole softmax, renormalized over the chosen.
     gating = Gating(config.num_experts_per_tok, renormalize=True)
-    router = weights.take("block_sparse_moe.router.layer.weight", config.num_local_experts, config.hidden_size)
-    return Experts(weights / "block_sparse_moe", router, config.intermediate_size, gating, read_stacked)
+    router = weights.take("block_sparse_moe.router.layer.weight", config.num_experts, config.hidden_size)
+    return Experts(weights / "block_sparse_moe", router, gating, width=config.intermediate_size, layout=STACKED)
 
 
 def build(
     weights: Weights,
-    config: Any,
+    config: ModelConfig,
     rope: Tensor,
     *,
-    mlp: Callable[[Weights, Any, int], Sublayer] = dense_mlp,
+    mlp: Callable[[Weights, ModelConfig, int], Sublayer] = dense_mlp,
     qk_norm: bool = False,
     qkv_bias: bool = False,
     granite: bool = False,
 ) -> Decoder:
     # Qwen2 has biases on q, k and v alone, whatever its config says.
-    out_bias = getattr(config, "attention_bias", False) and not qkv_bias
+    out_bias = config.attention_bias and not qkv_bias
+    scale = config.head_dim**-0.5
+    multipliers = Multipliers()
+    if granite:
+        scale = config.attention_multiplier
+        multipliers = Multipliers(
+            embedding=config.embedding_multiplier,
+            residual=config.residual_multiplier,
+            logits=1 / config.logits_scaling,
+        )
 
-    def block(weights: Weights, index: int) -> tuple[Attention, Sublayer]:
+    def block(weights: Weights, layer: int) -> Block:
         attention = Attention(
             weights / "self_attn",
             config,
             rope,
-            scale=config.attention_multiplier if granite else None,
+            scale=scale,
             qk_norm=qk_norm,
             qkv_bias=qkv_bias or out_bias,
             out_bias=out_bias,
         )
-        return attention, mlp(weights, config, index)
+        return Block(attention, mlp(weights, config, layer))
 
-    if not granite:
-        return Decoder(weights, config, block)
-    multipliers = Multipliers(config.embedding_multiplier, config.residual_multiplier, 1 / config.logits_scaling)
     return Decoder(weights, config, block, multipliers)

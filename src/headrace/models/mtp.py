@@ -1,48 +1,61 @@
-"""DeepSeek's multi-token-prediction layer: one more block, which guesses the token after the next."""
-
-from typing import Any
+"""DeepSeek's multi-token-prediction (MTP) layer: one more block, which guesses the token after the next."""
 
 import torch
 from torch import Tensor
 
 from headrace import ops
 from headrace.layers.experts import Experts
+from headrace.layers.linear import Linear
 from headrace.layers.residual import Residual
+from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
-from headrace.models.decoder import Decoder
+from headrace.model_config import ModelConfig
+from headrace.models.block import BuildBlock, load_block_norms
 
 
 class MultiTokenPredictor:
     """At position p it takes token p and the hidden state of p - 1, so its cache depends on no later token."""
 
-    def __init__(self, weights: Weights, config: Any, decoder: Decoder) -> None:
-        index, hidden, self._decoder, self._tp = config.num_hidden_layers, config.hidden_size, decoder, weights.mesh.tp
-        block = weights / "model.layers" / index
-        self._projection = weights.backend.pack_weight(block.take("eh_proj.weight", hidden, 2 * hidden))
-        names = "enorm", "hnorm", "input_layernorm", "post_attention_layernorm", "shared_head.norm"
-        self._token_norm, self._hidden_norm, *self._norms = (
-            block.norm(name, hidden, config.rms_norm_eps) for name in names
-        )
-        self._attention, self._mlp = decoder.build_block(block, index)
-        decoder.cache_fields += self._attention.cache_fields
+    def __init__(
+        self, weights: Weights, config: ModelConfig, *, build_block: BuildBlock, vocabulary: Vocabulary
+    ) -> None:
+        layer = config.num_hidden_layers  # A checkpoint numbers it after the last block.
+        weights = weights / "model.layers" / layer
+        hidden = config.hidden_size
+        eps = config.rms_norm_eps
+        self._vocabulary = vocabulary
+        self._tp = weights.mesh.tp
+        self._projection = Linear.load(weights.for_tensors(), {"eh_proj": hidden}, 2 * hidden)
+        self._token_norm = weights.norm("enorm", hidden, eps)
+        self._hidden_norm = weights.norm("hnorm", hidden, eps)
+        self._block = build_block(weights, layer)
+        self.cache_fields = self._block.attention.cache_fields
+        self._final_norm = weights.norm("shared_head.norm", hidden, eps)
+        self._norms = [*load_block_norms(weights, config), self._final_norm]
 
     def inputs(self, tokens: Tensor, previous: Tensor) -> Tensor:
-        """`previous` comes after a final norm. Where it is unknown it is zero, and so are the key and the value."""
-        embedded = ops.rms_norm(self._decoder.vocabulary.embed(tokens, 1.0), self._token_norm)
-        both = embedded * previous.any(1, keepdim=True), ops.rms_norm(previous, self._hidden_norm)
-        return ops.linear(torch.cat(both, 1), self._projection)
+        """The block's inputs, from each token and the normalized hidden state of the token before it.
+
+        Where that state is unknown it is zero, and so are the key and the value.
+        """
+        embedded = ops.rms_norm(self._vocabulary.embed(tokens), self._token_norm)
+        embedded = embedded * previous.any(1, keepdim=True)
+        hidden = ops.rms_norm(previous, self._hidden_norm)
+        return self._projection(torch.cat([embedded, hidden], 1))
 
     def write_cache(self, inputs: Tensor, step: ops.Step) -> Residual:
-        """Fills this layer's cache."""
-        self._attention(stream := Residual(inputs, self._norms, 1.0, self._tp), step)
-        return stream
+        """Run the attention alone, which fills this layer's cache."""
+        residual = Residual(inputs, self._norms, scale=1.0, tp=self._tp)
+        self._block.attention(residual, step)
+        return residual
 
     def predict(self, inputs: Tensor, step: ops.Step) -> tuple[Tensor, Tensor]:
         """Logits for the next position, and the hidden state that a further guess starts from."""
-        self._mlp(stream := self.write_cache(inputs, step), step)
-        logits = self._decoder.vocabulary.logits(stream.residual, self._norms[-1], 1.0, None)
-        return logits, ops.rms_norm(stream.residual, self._norms[-1])
+        residual = self.write_cache(inputs, step)
+        self._block.mlp(residual, step)
+        logits = self._vocabulary.logits(residual.total, self._final_norm)
+        return logits, ops.rms_norm(residual.total, self._final_norm)
 
     def serve_peers(self) -> None:
-        if isinstance(self._mlp, Experts):
-            self._mlp.serve_peers(1.0, 0)
+        if isinstance(self._block.mlp, Experts):
+            self._block.mlp.serve_peers(scale=1.0, peer_tokens=0)

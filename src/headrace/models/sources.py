@@ -1,8 +1,9 @@
 """Where weights come from: safetensors files, or a random generator."""
 
+import math
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,69 +12,100 @@ from torch import Tensor
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
-from headrace.layers.weights import WeightSource
 from headrace.parallel import Shard
+from headrace.quantization import WeightSource
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e8m0fnu)
+MAPPED_VALUES = 2**24  # After this many have been read from a mapping, it is dropped.
+
+
+def open_weights(checkpoint: Checkpoint, device: torch.device) -> WeightSource:
+    if checkpoint.options.load_format == "dummy":
+        return DummyWeights(checkpoint.options.dummy_weights_seed, device)
+    return FileWeights(checkpoint.weight_files())
 
 
 class FileWeights:
-    def __init__(self, files: dict[str, Any]) -> None:
-        self._files = files  # tensor name -> its open file
+    """What has been read through a mapping stays resident, so files are mapped one at a time, and only briefly."""
+
+    def __init__(self, files: dict[Path, set[str] | None]) -> None:
+        """Each file comes with the tensors to take from it, or None for all."""
+        self._paths: dict[str, Path] = {}  # by tensor
+        for path, wanted in files.items():
+            names = _open(path).keys()
+            self._paths |= {name: path for name in names if wanted is None or name in wanted}
+        self._file: Any = None
+        self._file_path: Path | None = None
+        self._values_read = 0  # from `_file`
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._paths
 
     def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
-        if name not in self._files:
+        if name not in self._paths:
             raise UserError(f"the checkpoint lacks the tensor {name}")
-        stored, shape = self._files[name].get_slice(name), [shard.whole for shard in shards]
-        if stored.get_shape() != shape:
-            raise UserError(f"the tensor {name} has shape {stored.get_shape()}; config.json implies {shape}")
+        shape = [shard.whole for shard in shards]
+        stored_shape = self._stored(name).get_shape()
+        if stored_shape != shape:
+            raise UserError(f"the tensor {name} has shape {stored_shape}; config.json implies {shape}")
         if not out.numel():
             return
-        tensor = stored[tuple(slice(shard.start, shard.stop) for shard in shards)]
-        if out.dtype not in _FLOAT_TYPES and tensor.dtype != out.dtype:
-            raise UserError(f"the tensor {name} is {tensor.dtype}; quantization_config implies {out.dtype}")
-        if out.dtype in _FLOAT_TYPES and tensor.dtype not in _FLOAT_TYPES:
-            raise UserError(
-                f"the tensor {name} is quantized ({tensor.dtype}), but the checkpoint lacks a quantization_config, "
-                f"or the scales {name}_scale_inv or {name}_scale"
-            )
-        out.copy_(tensor)
+        rows, *others = shards
+        columns = [slice(shard.start, shard.stop) for shard in others]
+        row_values = math.prod(shape[1:])
+        first = rows.start
+        for part in out.split(max(MAPPED_VALUES // row_values, 1)):
+            stored = self._stored(name)[first : first + len(part), *columns]
+            _check_dtype(name, stored.dtype, out.dtype)
+            part.copy_(stored)
+            first += len(part)
+            self._values_read += len(part) * row_values
+
+    def _stored(self, name: str) -> Any:
+        path = self._paths[name]
+        if path != self._file_path or self._values_read >= MAPPED_VALUES:
+            self._file = _open(path)
+            self._file_path = path
+            self._values_read = 0
+        return self._file.get_slice(name)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is cut short or is not a safetensors file: {error}") from error
+
+
+def _check_dtype(name: str, stored: torch.dtype, wanted: torch.dtype) -> None:
+    if wanted not in _FLOAT_TYPES and stored != wanted:
+        raise UserError(f"the tensor {name} is {stored}; quantization_config implies {wanted}")
+    if wanted in _FLOAT_TYPES and stored not in _FLOAT_TYPES:
+        raise UserError(
+            f"the tensor {name} is quantized ({stored}), but the checkpoint lacks a quantization_config, "
+            f"or the scales {name}_scale_inv or {name}_scale"
+        )
 
 
 class DummyWeights:
     """Matrices from N(0, 0.02), norms of 1 and biases of 0. Optional tensors are absent."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed, self._generator = seed, None if device.type == "meta" else torch.Generator(device)
+        self._seed = seed
+        self._device = device
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
-        if out.ndim > 1:
-            if self._generator:  # Ranks that hold the same part of a tensor must draw the same values.
-                # A pool's keys stand for the weights that this text draws, so it must not change.
-                parts = ", ".join(f"Share(start={start}, stop={stop}, whole={whole})" for start, stop, whole in shards)
-                self._generator.manual_seed(zlib.crc32(f"{self._seed} {name} [{parts}]".encode()))
-            out.normal_(0, 0.02, generator=self._generator)
-        else:
+        if out.ndim == 1:
             out.fill_(0 if name.endswith("bias") else 1)
+        elif not out.is_meta:
+            out.normal_(0, 0.02, generator=self._generator(name, shards))
 
-
-@contextmanager
-def open_weights(checkpoint: Checkpoint, device: torch.device) -> Iterator[WeightSource]:
-    if checkpoint.options.load_format == "dummy":
-        yield DummyWeights(checkpoint.options.dummy_weights_seed, device)
-        return
-    files: dict[str, Any] = {}
-    with ExitStack() as stack:
-        for path, indexed in checkpoint.weight_files().items():
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"{path} is cut short or is not a safetensors file: {error}") from error
-            files |= {name: file for name in file.keys() if indexed is None or name in indexed}  # noqa: SIM118
-        yield FileWeights(files)
+    def _generator(self, name: str, shards: Sequence[Shard]) -> torch.Generator:
+        """Ranks that hold the same part of a tensor draw the same values."""
+        # A pool's keys stand for the weights that this text draws, so it must not change.
+        parts = ", ".join(f"Share(start={start}, stop={stop}, whole={whole})" for start, stop, whole in shards)
+        seed = zlib.crc32(f"{self._seed} {name} [{parts}]".encode())
+        return torch.Generator(self._device).manual_seed(seed)

@@ -72,18 +72,9 @@ class Step:
             self._derived[key] = derive(self, *args)
         return self._derived[key]
 
-    def stored(self, rows: Tensor) -> Tensor:
-        """For references: the rows of the tokens that have a slot. Another rank stores the rest."""
-        kept = self.shared(_tokens_with_slots)
-        return rows if kept is None else rows[kept]
-
     def spans(self) -> Iterator[Span]:
         for request, (start, count, end) in enumerate(zip(self.starts, self.counts, accumulate(self.counts))):
             yield Span(request, slice(end - count, end), start, start + count)
-
-
-def _tokens_with_slots(step: Step) -> Tensor | None:
-    return step.slots >= 0 if int(step.slots.min()) < 0 else None
 
 
 def unpack_batch(batch: Tensor) -> Tensor:

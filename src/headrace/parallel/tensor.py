@@ -1,27 +1,24 @@
-"""The end of a sublayer under tensor parallelism. Both ops return the normalised sum, and the sum."""
+"""The end of a sublayer under tensor parallelism."""
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 
-from headrace import ops
 from headrace.parallel.mesh import Group
 
-OVERLAP_TOKENS = 1024  # A larger step is cut into pieces at least this large, up to four.
+OVERLAP_TOKENS = 1024  # A larger step is cut into pieces at least this large.
+_MOST_PIECES = 4
 
 
-def matmul_allreduce_add_rmsnorm(
-    x: Tensor, weight: ops.Matrix, bias: Tensor | None, scale: float, residual: Tensor, norm: ops.Norm, group: Group
-) -> tuple[Tensor, Tensor]:
-    """Each piece's reduction runs beside the next piece's matmul. Only one rank may hold the bias."""
-    partial, count = torch.empty_like(residual), min(len(x) // OVERLAP_TOKENS, 4)
-    if count < 2:
-        return allreduce_add_rmsnorm(ops.linear(x, weight, bias, scale=scale, out=partial), residual, norm, group)
-    pieces = zip(x.tensor_split(count), partial.tensor_split(count))
-    waits = [group.start_all_reduce(ops.linear(piece, weight, bias, scale=scale, out=out)) for piece, out in pieces]
+def matmul_allreduce(matmul: Callable[..., Tensor], x: Tensor, *, width: int, group: Group) -> Tensor:
+    """Sum `matmul(x)`, of [tokens, width], over the ranks. Each piece's reduction runs beside the next one's matmul."""
+    pieces = min(len(x) // OVERLAP_TOKENS, _MOST_PIECES)
+    if pieces < 2:
+        return group.all_reduce(matmul(x))
+    total = x.new_empty(len(x), width)
+    waits = []
+    for piece, out in zip(x.tensor_split(pieces), total.tensor_split(pieces)):
+        waits.append(group.start_all_reduce(matmul(piece, out=out)))
     for wait in waits:
         wait()
-    return ops.add_rms_norm(partial, residual, norm)
-
-
-def allreduce_add_rmsnorm(partial: Tensor, residual: Tensor, norm: ops.Norm, group: Group) -> tuple[Tensor, Tensor]:
-    return ops.add_rms_norm(group.all_reduce(partial), residual, norm)
+    return total

@@ -50,7 +50,7 @@ class HeadraceForCausalLM(nn.Module):
         self._expects_weights = options.load_format != "dummy"
         # vLLM has changed PyTorch's defaults, and RoPE's frequencies must not be worked out in 16 bits.
         with torch.device("cpu"), set_default_torch_dtype(torch.float32), ops.using_kernels(self._backend.kernels):
-            self._decoder = load_model(checkpoint, self._backend, model.max_model_len, mesh)
+            self._decoder = load_model(checkpoint, self._backend, max_len=model.max_model_len, mesh=mesh)
         self.caches = nn.ModuleList(CacheLayer(field) for field in self._decoder.cache_fields)
         for index, layer in enumerate(self.caches):
             vllm_config.compilation_config.static_forward_context[_LAYER_NAME.format(index)] = layer

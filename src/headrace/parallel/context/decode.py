@@ -14,7 +14,7 @@ _LOWEST_PRIORITY = -(2**63)
 
 
 def localize_decodes(step: ops.Step, mesh: Mesh, page_size: int) -> ops.Step:
-    """A step whose lengths, slots and page table are this rank's. Its positions are still the sequence's."""
+    """A step whose lengths, slots and page table are this rank's. Its positions and starts are still the sequence's."""
     stripes = mesh.stripes
     table = step.page_table
     first_positions = torch.arange(table.shape[1], dtype=torch.int32, device=table.device) * page_size
@@ -32,8 +32,6 @@ def localize_decodes(step: ops.Step, mesh: Mesh, page_size: int) -> ops.Step:
         lengths=held_tokens.sum(1, dtype=torch.int32),
         page_table=stripes.local_page(table.gather(1, logical_pages)),
     )
-    if step.starts and table.is_cpu:
-        local.starts = (local.lengths - 1).tolist()
     local.context = DecodeContext(mesh, logical_pages)
     return local
 

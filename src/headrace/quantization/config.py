@@ -1,28 +1,33 @@
 """Reads a checkpoint's `quantization_config`, and refuses every scheme that is not served."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import torch
 from msgspec import Meta, Struct
 
 from headrace import ops
+from headrace.backends import Backend
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
-from headrace.layers.scheme import Scheme
+from headrace.quantization.formats import Prequantized, QuantizeAtLoad, Scheme, Unquantized, WeightFormat, WeightSource
 
 _Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, multiple_of=ops.NARROWEST_GROUP)]]
 _Unused = Annotated[dict, Meta(max_length=0)] | None
 
 
 class _BlockFp8(Struct, tag_field="quant_method", tag="fp8"):
+    scale_suffix: ClassVar[str] = "_scale_inv"
+
     weight_block_size: _Block
     activation_scheme: Literal["dynamic"] = "dynamic"
     fmt: Literal["e4m3"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
 
     def scheme(self) -> Scheme:
-        return Scheme(ops.FP8, self.weight_block_size, "_scale_inv")
+        return Scheme(ops.FP8, *self.weight_block_size)
 
 
 class _Numbers(Struct, frozen=True):
@@ -40,7 +45,8 @@ class _Group(Struct, frozen=True):
     output_activations: None = None
 
     def __post_init__(self) -> None:
-        weights, inputs = self.weights, self.input_activations
+        weights = self.weights
+        inputs = self.input_activations
         if weights.strategy != ("block" if weights.block_structure else "channel"):
             raise UserError(f"weights have the strategy {weights.strategy!r}, not 'channel' or 'block'")
         if not inputs.dynamic:
@@ -50,6 +56,8 @@ class _Group(Struct, frozen=True):
 
 
 class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tensors"):
+    scale_suffix: ClassVar[str] = "_scale"
+
     format: Literal["float-quantized", "int-quantized", "naive-quantized"]
     config_groups: dict[str, _Group]
     kv_cache_scheme: None = None
@@ -63,18 +71,22 @@ class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tenso
     def scheme(self) -> Scheme:
         (weights,) = {group.weights for group in self.config_groups.values()}
         dtype = ops.FP8 if weights.type == "float" else torch.int8
-        return Scheme(dtype, weights.block_structure or (1, ops.WHOLE_ROW), "_scale")
+        return Scheme(dtype, *(weights.block_structure or ()))
 
 
-def choose_scheme(checkpoint: Checkpoint) -> Scheme | None:
-    options, asked = checkpoint.options, checkpoint.options.quantization
-    declared: Any = getattr(checkpoint.config, "quantization_config", None)
+def choose_format(checkpoint: Checkpoint) -> Callable[[WeightSource, Backend], WeightFormat]:
+    """What makes the checkpoint's reader, given its `quantization_config` and the `quantization` option."""
+    options = checkpoint.options
+    asked = options.quantization
+    declared = checkpoint.config.quantization_config
     if not declared:
-        if asked not in (None, "fp8"):
+        if asked is None:
+            return Unquantized
+        if asked != "fp8":
             raise UserError(f"quantization={asked} needs a checkpoint in that format; only fp8 is applied at load")
-        return Scheme(ops.FP8, head=True) if asked else None
+        return partial(QuantizeAtLoad, scheme=Scheme(ops.FP8))
     try:
-        scheme = msgspec.convert(declared, _BlockFp8 | _CompressedTensors).scheme()
+        stored = msgspec.convert(declared, _BlockFp8 | _CompressedTensors)
     except msgspec.ValidationError as error:
         raise UserError(
             f"the quantization_config of {options.model} is not supported: {error}. Headrace loads block-scaled fp8, "
@@ -82,4 +94,6 @@ def choose_scheme(checkpoint: Checkpoint) -> Scheme | None:
         ) from None
     if asked not in (None, declared["quant_method"]):
         raise UserError(f"quantization={asked}, but {options.model} is quantized as {declared['quant_method']}")
-    return scheme._replace(suffix=None) if options.load_format == "dummy" else scheme
+    if options.load_format == "dummy":
+        return partial(QuantizeAtLoad, scheme=stored.scheme())
+    return partial(Prequantized, scheme=stored.scheme(), scale_suffix=stored.scale_suffix)

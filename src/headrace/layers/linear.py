@@ -1,0 +1,40 @@
+"""Linear layers."""
+
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from headrace import ops
+from headrace.layers.weights import Dim, Weights, as_shard
+
+
+class Linear(NamedTuple):
+    weight: ops.Matrix
+    bias: Tensor | None
+    gated: bool  # whether the outputs are a gate and an up projection, joined by SwiGLU
+
+    @classmethod
+    def load(
+        cls, weights: Weights, outputs: dict[str, Dim], inputs: Dim, *, bias: bool = False, gated: bool = False
+    ) -> Self:
+        """One layer whose outputs are those of the checkpoint's named layers, side by side."""
+        matrix = weights.matrix({f"{name}.weight": dim for name, dim in outputs.items()}, inputs)
+        biases = None
+        # Ranks that split the inputs sum their results, so only the first adds the bias.
+        if bias and as_shard(inputs).start == 0:
+            biases = weights.stack({f"{name}.bias": dim for name, dim in outputs.items()})
+        return cls(weights.backend.pack_weight(matrix, gated=gated), biases, gated)
+
+    def __call__(
+        self,
+        x: Tensor,
+        *,
+        norm: ops.Norm | None = None,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`residual + scale * layer(norm(x))`"""
+        return ops.linear(
+            x, self.weight, self.bias, norm=norm, gated=self.gated, scale=scale, residual=residual, out=out
+        )

@@ -1,0 +1,6 @@
+"""Quantized weights. Each format is converted at load to `ops.Quantized`, which is all that kernels know."""
+
+from headrace.quantization.config import choose_format
+from headrace.quantization.formats import WeightFormat, WeightSource
+
+__all__ = ["WeightFormat", "WeightSource", "choose_format"]
