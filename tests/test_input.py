@@ -1,6 +1,7 @@
 """Bad input gets an error that names its cause, and the engine goes on."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support.reference import assert_idle, greedy, load, random_prompts, tokens_
 from support.tiny_models import VOCAB
 
 from headrace import SamplingParams
+from headrace.frontend.input_processor import Prompt
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +24,8 @@ def llm(tiny):
         {"temperature": math.nan},
         {"temperature": math.inf},
         {"temperature": "hot"},
+        {"temperature": 10**400},
+        {"logit_bias": {"9" * 5000: 1}},
         {"top_p": -1},
         {"top_p": 0},
         {"top_k": 1.5},
@@ -74,6 +78,32 @@ def test_params_changed_after_they_were_made_are_checked_too(llm):
     params.top_p = 7
     with pytest.raises(ValueError, match="top_p"):
         llm.generate(random_prompts(3), params)
+
+
+def test_sampling_params_take_the_checkpoints_defaults_only_when_asked(tiny, tmp_path):
+    shutil.copytree(tiny("llama")[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 0.01, "temperature": 0}')
+    with load(tmp_path) as llm:
+
+        def run(params):
+            return tokens_of(llm.generate(random_prompts(9), params))
+
+        neutral = run(SamplingParams(temperature=0, repetition_penalty=1))
+        penalized = run(SamplingParams(temperature=0, repetition_penalty=0.01))
+        assert run(SamplingParams(temperature=0)) == neutral != penalized
+        assert run(None) == run(llm.get_default_sampling_params()) == penalized
+        assert run(SamplingParams(temperature=None, repetition_penalty=None)) == penalized
+    params = SamplingParams()
+    assert (params.temperature, params.top_p, params.top_k, params.min_p, params.repetition_penalty) == (1, 1, 0, 0, 1)
+
+
+def test_prompts_share_their_settings_and_each_is_scored_once(llm):
+    params = SamplingParams(n=3, prompt_logprobs=1, stop_token_ids=[5, 7] * 50_000, logit_bias={9: 1})
+    groups = llm._open([Prompt([3, 4]), Prompt([6])], params)
+    requests = [choice.request for group in groups for choice in group]
+    assert [request.prompt_logprobs for request in requests] == [1, None, None] * 2
+    assert len({(id(each.stop_token_ids), id(each.sampling.logit_bias)) for each in requests}) == 1
+    assert params.stop_token_ids == [5, 7]
 
 
 def test_numpy_values_and_empty_batches_are_accepted(llm):

@@ -151,7 +151,8 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(family, added, mode):
 
 
 @pytest.mark.parametrize("expression", ["call.function.arguments | tojson", "'' + call['function']['arguments'] + ''"])
-def test_a_template_gets_past_arguments_in_the_form_that_it_needs(expression):
+@pytest.mark.parametrize("arguments", ['{"count": 1}', {"count": 1}])
+def test_a_template_gets_past_arguments_in_the_form_that_it_needs(expression, arguments):
     template = "{% for call in messages[0].tool_calls %}{{ " + expression + " }}{% endfor %}"
-    message = {"role": "assistant", "tool_calls": [{"function": {"name": "find", "arguments": '{"count": 1}'}}]}
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "find", "arguments": arguments}}]}
     assert render_chat(chat_models.make_tokenizer(), [message], chat_template=template) == '{"count": 1}'

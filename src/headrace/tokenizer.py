@@ -6,6 +6,7 @@ tokenizers from the name of their class, which has lost spaces, so it reads only
 
 import json
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ class Tokenizer:
             self.special_tokens_map = _named_tokens(config)
             self._chat_template = _read_chat_templates(folder, config)
             self.backend = self._load_backend(config)
-        except Exception as error:  # The tokenizers library raises plain Exception.
+        except Exception as error:  # A setting of the wrong shape can raise anything.
             raise UserError(f"cannot load the tokenizer files in {folder}: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -118,7 +119,7 @@ class Tokenizer:
     def _load_backend(self, config: dict[str, Any]) -> tokenizers.Tokenizer:
         file = self._folder / "tokenizer.json"
         if file.exists():
-            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            backend = _read(file, tokenizers.Tokenizer.from_str)
             # Where SentencePiece puts a leading space is a setting of this class, and not of the file.
             is_llama_class = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
             if not is_llama_class or _is_byte_level(backend):
@@ -149,17 +150,21 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def _read_json(file: Path) -> dict[str, Any]:
     if not file.exists():
         return {}
+    return _read(file, lambda text: dict(json.loads(text)))
+
+
+def _read(file: Path, parse: Callable[[str], Any] = str) -> Any:
     try:
-        return dict(json.loads(file.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{file.name} is not a JSON object: {error}") from None
+        return parse(file.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise UserError(f"{file.name} is not valid: {error}") from error
 
 
 def _read_chat_templates(folder: Path, config: dict[str, Any]) -> ChatTemplates:
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
-    templates = {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
+    templates = {name: _read(file) for name, file in files.items()}
     if templates.keys() == {"default"}:
         return templates["default"]
     configured = config.get("chat_template")

@@ -126,8 +126,11 @@ def _plain_text(content: Any) -> str:
 
 def _with_parsed_arguments(call: Message, template: str) -> Message:
     arguments = call["function"].get("arguments") or "{}"
-    if isinstance(arguments, str) and not _JOINS_ARGUMENTS.search(template):
+    needs_text = _JOINS_ARGUMENTS.search(template)
+    if isinstance(arguments, str) and not needs_text:
         arguments = json.loads(arguments)
+    elif not isinstance(arguments, str) and needs_text:
+        arguments = json.dumps(arguments, ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 

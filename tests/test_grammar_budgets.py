@@ -1,0 +1,199 @@
+"""A grammar's cost is bounded, and falls on its own request. Slow workers are stopped by a signal, not timed."""
+
+import json
+import threading
+
+import psutil
+import pytest
+from support.reference import assert_idle, greedy, load, tokens_of
+from support.servers import has_ended, wait_until
+
+from headrace import SamplingParams, StructuredOutputsParams
+from headrace.errors import UserError
+from headrace.frontend.input_processor import Prompt
+from headrace.structured_output import worker_pool
+from headrace.structured_output.protocol import Budget
+
+pytestmark = pytest.mark.slow
+
+AMBIGUOUS = "start: e\ne: e e | /[a-z]/"  # Each mask costs more than the last.
+QUADRATIC = r"\w?" * 5400
+
+
+@pytest.fixture(scope="module")
+def started(chat_model):
+    """An LLM, and the process that forks its grammars' workers."""
+    others = set(psutil.Process().children())
+    with load(chat_model[0], skip_tokenizer_init=False) as llm:
+        llm.generate("go", under(regex="a"))
+        (fork_server,) = set(psutil.Process().children()) - others
+        yield llm, fork_server
+        workers = fork_server.children()
+    wait_until(lambda: all(map(has_ended, [fork_server, *workers])))
+
+
+@pytest.fixture
+def llm(started):
+    llm, fork_server = started
+    llm.engine.grammars.reset()
+    wait_until(lambda: not fork_server.children())
+    llm.engine.grammars.pool.budget = Budget()
+    llm.engine.max_in_flight = 1
+    yield llm
+    assert_idle(llm)
+
+
+@pytest.fixture
+def workers(started):
+    return started[1].children
+
+
+def under(settings=None, **constraint):
+    settings = {"max_tokens": 30, "seed": 0} | (settings or {})
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**constraint), **settings)
+
+
+def submit(llm, params):
+    """Add a request as a server does, without waiting for its grammar."""
+    processor = llm._input_processor
+    (choice,) = processor.open(Prompt([9]), processor.check_params(params))
+    llm.engine.add(choice.request)
+    return choice
+
+
+def step_until(llm, choices, condition):
+    by_id = {choice.request.id: choice for choice in choices}
+    while not condition():
+        for update in llm.engine.step():
+            by_id[update.id].process_update(update)
+
+
+@pytest.mark.parametrize(
+    "budget",
+    [Budget(compile_seconds=0.2, memory_bytes=2**32), Budget(compile_seconds=3600, memory_bytes=2**24)],
+    ids=["time", "memory"],
+)
+def test_a_compile_that_passes_its_budget_is_refused(llm, budget):
+    llm.engine.grammars.pool.budget = budget
+    with pytest.raises(UserError, match=r"prompt 1: .*too costly"):
+        llm.generate(["go", "go"], [greedy(), under(regex=QUADRATIC)])
+    assert llm.generate("go", under(regex="ok"))[0].outputs[0].text == "ok"
+
+
+def test_a_grammar_that_outgrows_its_budget_fails_openly_and_alone(llm, caplog):
+    llm.engine.grammars.pool.budget = Budget(mask_seconds=0.01)
+    endless = under({"max_tokens": 2000, "logit_bias": {2: -100, 4: -100}}, grammar=AMBIGUOUS)
+    failed, other = llm.generate(["go", "go"], [endless, under({"max_tokens": 60}, regex="[a-z]{99}")])
+    assert (failed.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
+    assert "grammar could not be followed" in caplog.text
+
+
+def test_a_grammar_that_leads_nowhere_is_the_users_error(llm):
+    choice = submit(llm, under(grammar='start: "ab" loop\nloop: loop "c"'))
+    step_until(llm, [choice], lambda: choice.finish_reason)
+    assert choice.finish_reason == "error" and choice.is_user_error
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(510)}}},
+        {"regex": r"(\w+\s?){1,200}"},
+    ],
+    ids=["510 optional properties", "200 words"],
+)
+def test_a_wide_constraint_is_followed_to_the_end(llm, constraint):
+    (output,) = llm.generate("go", under({"n": 4, "max_tokens": 60}, **constraint))
+    assert {choice.finish_reason for choice in output.outputs} <= {"stop", "length"}
+
+
+def test_a_slow_compile_delays_only_its_own_request(llm, started):
+    fork_server = started[1]
+    fork_server.suspend()
+    try:
+        slow = submit(llm, under(choice=["slow"]))
+        assert len(tokens_of(llm.generate("go", greedy(5)))[0]) == 5 and llm.engine.stats.waiting == 1
+    finally:
+        fork_server.resume()
+    step_until(llm, [slow], lambda: slow.finish_reason)
+    assert slow.text == "slow"
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("penalty", [0, 2])
+def test_a_late_mask_delays_only_its_own_request_and_changes_no_token(llm, workers, in_flight, penalty):
+    params = under({"frequency_penalty": penalty, "logprobs": 0}, regex="[a-f]{25}")
+    (expected,) = tokens_of(llm.generate({"prompt_token_ids": [9]}, params))
+    (worker,) = workers()
+    llm.engine.max_in_flight = in_flight
+    slow = submit(llm, params)
+    for length in (1, 7, 15):
+        step_until(llm, [slow], lambda: len(slow.token_ids) >= length)  # noqa: B023
+        worker.suspend()
+        try:
+            other = submit(llm, greedy(8))
+            step_until(llm, [slow, other], lambda: other.finish_reason)  # noqa: B023
+            assert len(slow.token_ids) <= length + 2
+        finally:
+            worker.resume()
+    step_until(llm, [slow], lambda: not llm.engine.has_work)
+    assert slow.token_ids == [entry.token for entry in slow.logprobs] == expected
+
+
+def test_an_abort_stops_the_compile(llm, workers):
+    llm.engine.grammars.pool.budget = Budget(compile_seconds=3600, memory_bytes=2**32)
+    choice = submit(llm, under(regex=QUADRATIC))
+    step_until(llm, [choice], workers)
+    (worker,) = workers()
+    step_until(llm, [choice], lambda: worker.cpu_times().user > 0.05)
+    llm.engine.abort(choice.request.id)
+    wait_until(lambda: has_ended(worker))
+    assert not llm.engine.has_work
+
+
+def test_a_grammar_is_compiled_once_for_all_its_requests(llm, workers):
+    llm.generate(["a", "b"], under({"n": 3}, regex="[a-f]{4}"))
+    (worker,) = workers()
+    llm.generate("c", under(regex="[a-f]{4}"))
+    assert workers() == [worker]
+
+
+def test_grammars_take_turns_when_there_are_too_many(llm, workers, monkeypatch):
+    monkeypatch.setattr(worker_pool, "MAX_WORKERS", 2)
+    outputs = llm.generate(["go"] * 7, [under(json={"const": index}) for index in range(7)])
+    assert [json.loads(output.outputs[0].text) for output in outputs] == list(range(7))
+    wait_until(lambda: len(workers()) <= 2)
+
+
+def test_a_worker_that_died_while_idle_is_replaced(llm, workers):
+    llm.generate("go", under(regex="ab"))
+    (worker,) = workers()
+    worker.kill()
+    wait_until(lambda: not workers())
+    assert llm.generate("go", under(regex="ab"))[0].outputs[0].text == "ab"
+
+
+def test_each_llm_loads_its_vocabulary_once_and_again_only_if_its_server_dies(llm, chat_model):
+    def answer(each, text):
+        assert each.generate("go", under(regex=text))[0].outputs[0].text == text
+
+    before = set(psutil.Process().children())
+    with load(chat_model[0], skip_tokenizer_init=False) as second:
+        brief = threading.Thread(target=answer, args=(second, "a"))
+        brief.start()
+        brief.join()
+        (fork_server,) = set(psutil.Process().children()) - before
+        for text in "bc":
+            answer(llm, text)
+            answer(second, text)
+        assert set(psutil.Process().children()) == before | {fork_server}
+        fork_server.kill()
+        wait_until(lambda: has_ended(fork_server))
+        answer(second, "d")
+
+
+def test_a_server_answers_a_costly_grammar_with_400(server):
+    body = {"prompt": "a", "n": 2, "structured_outputs": {"regex": QUADRATIC}}
+    status, message = server.refusal("/v1/completions", body | {"stream": True})
+    assert status == 400 and "too costly" in message
+    server.assert_idle()

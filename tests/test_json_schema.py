@@ -1,0 +1,89 @@
+"""A schema that lists properties allows no others, and still allows everything that it names."""
+
+import copy
+import json
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from support import chat_models
+
+from headrace import StructuredOutputsParams
+from headrace.errors import UserError
+from headrace.structured_output.grammars import grammar_of
+
+VOCABULARY = LLTokenizer(chat_models.make_tokenizer().backend_tokenizer.to_str(), eos_token=chat_models.EOS)
+
+
+def having(*names, **keywords):
+    return {"type": "object", "properties": {name: {"type": "integer"} for name in names}, **keywords}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def allows(schema, value):
+    matcher = LLMatcher(VOCABULARY, grammar_of(StructuredOutputsParams(json=schema)).definition, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(VOCABULARY.greedy_tokenize(json.dumps(value))) and matcher.is_accepting()
+
+
+A = {"a": 1}
+AB = {"a": 1, "b": 2}
+AZ = {"a": 1, "z": 0}
+INHERITING = {
+    "properties": {"base": ref("base"), "child": {"allOf": [ref("base"), having("b")]}},
+    "$defs": {"base": having("a")},
+}
+
+
+@pytest.mark.parametrize(
+    "schema, valid, invented",
+    [
+        (having("a"), A, AZ),
+        (having("a", required=["a", "b"]), AB, AB | AZ),
+        ({"type": "array", "items": having("a")}, [A], [AZ]),
+        ({"type": "array", "prefixItems": [having("a")]}, [A], [AZ]),
+        ({"type": "object", "additionalProperties": having("a")}, {"any": A}, {"any": AZ}),
+        ({"properties": {"properties": having("a")}}, {"properties": A}, {"properties": AZ}),
+        ({"anyOf": [having("a"), having("b")]}, A, AB),
+        ({"allOf": [having("a")]}, A, AZ),
+        ({"allOf": [having("a"), having("b")]}, AB, AB | AZ),
+        (having("a", anyOf=[having("b"), {"required": ["a"]}]), AB, AB | AZ),
+        (having("a", **ref("b"), **{"$defs": {"b": having("b")}}), AB, AB | AZ),
+        (INHERITING, {"base": A, "child": AB}, {"base": AB}),
+        (INHERITING, {"child": AB}, {"child": AB | AZ}),
+        ({"properties": {"a": {"const": 1}, "next": {"$ref": "#"}}}, {"next": {"next": A}}, {"next": {"next": AZ}}),
+        ({"$ref": "#/components/a~1b", "components": {"a/b": having("a")}}, A, AZ),
+        ({"$id": "https://example.com/a", "$ref": "#/definitions/a", "definitions": {"a": having("a")}}, A, AZ),
+    ],
+)
+def test_an_object_gets_no_key_that_its_schema_does_not_name(schema, valid, invented):
+    before = copy.deepcopy(schema)
+    assert allows(schema, valid)
+    assert not allows(schema, invented)
+    assert schema == before
+
+
+@pytest.mark.parametrize(
+    "schema, value",
+    [
+        ({"type": "object"}, AZ),
+        (having(), AZ),
+        (having("a", additionalProperties=True), AZ),
+        (having("a", additionalProperties={"type": "integer"}), AZ),
+        (having("a", patternProperties={"^z": {"type": "integer"}}), AZ),
+        (having("a", required=["a"], minProperties=2), AZ),
+        (having("a", const=AZ), AZ),
+        ({"const": {"properties": A}}, {"properties": A}),
+        ({"allOf": [{"properties": {"x": having("a")}}, {"properties": {"x": having("b")}}]}, {"x": AB}),
+    ],
+)
+def test_a_schema_that_asks_for_other_keys_keeps_them(schema, value):
+    assert allows(schema, value)
+
+
+@pytest.mark.parametrize("schema", ["[" * 100_000, '{"items":' * 900 + "{}" + "}" * 900, "[]", {"const": {1j}}])
+def test_what_is_no_schema_is_the_users_error(schema):
+    with pytest.raises(UserError, match=r"not valid|too deeply|must be an object"):
+        grammar_of(StructuredOutputsParams(json=schema))
