@@ -93,7 +93,8 @@ class LLM:
         with closing(self._start([choice])) as run:
             for _, text in run:
                 if choice.finish_reason == "error":
-                    raise RuntimeError(choice.error)
+                    kind = UserError if choice.is_user_error else RuntimeError
+                    raise kind(choice.error)
                 if text:
                     yield text
                     self._check_not_forked()
@@ -179,7 +180,12 @@ class LLM:
         if checked.grammar:
             with self._starting:
                 self._check_not_running()
-                self.engine.grammars.check(checked.grammar)
+                grammars = self.engine.grammars
+                try:
+                    grammars.check(checked.grammar)
+                except KeyboardInterrupt:  # It may have cut a message short.
+                    grammars.reset()
+                    raise
         return checked
 
     def _check_not_running(self) -> None:

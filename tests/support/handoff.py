@@ -11,10 +11,10 @@ HOLD = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": Non
 GREEDY = {"temperature": 0, "max_tokens": 5, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
 
 
-def instance(folder, role, layout=None, *flags):
+def instance(folder, role, layout=None, *flags, **options):
     ranks = [f"--{NAMES[name].replace('_', '-')}={size}" for name, size in (layout or {}).items()]
     small = "--block-size=4", "--num-gpu-blocks-override=128", "--kv-handoff-timeout=30", "--skip-tokenizer-init"
-    return Server(folder, f"--kv-role=kv_{role}", *small, *ranks, *flags)
+    return Server(folder, f"--kv-role=kv_{role}", *small, *ranks, *flags, **options)
 
 
 def request(length=30, **fields):

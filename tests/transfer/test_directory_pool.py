@@ -1,6 +1,5 @@
 import errno
 import json
-import math
 import os
 import pickle
 import shutil
@@ -22,9 +21,13 @@ from support.pools import check_every_layout_hits_every_other, counter, fresh_pr
 from support.reference import assert_idle, assert_matches, greedy, random_prompts
 from support.servers import ONE_THREAD, Server, wait_until
 
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
 from headrace.transfer import fingerprint
 from headrace.transfer.directory_store import DirectoryStore
-from headrace.transfer.pool import TRAILER
+from headrace.transfer.stored_format import TRAILER, is_sound, key_of, seal
+
+pytestmark = pytest.mark.slow
 
 PROMPT = random_prompts(40)[0]
 
@@ -182,8 +185,36 @@ def test_a_load_slower_than_computing_is_cut_short(filled, monkeypatch):
         folder, pool, kv_pool_timeout=1, max_num_batched_tokens=512, max_model_len=512, num_gpu_blocks_override=200
     ) as llm:
         llm.generate(fresh_prompt(300), greedy(1))
-        assert llm.engine.transfers.seconds_per_token < math.inf
+        assert llm.engine.transfers.seconds_per_token > 0
         assert hit(llm, model, PROMPT) < 39
+
+
+def test_time_in_the_queue_counts_against_a_slow_pool(tiny, tmp_path, monkeypatch):
+    folder, model = tiny("llama")
+    holds = DirectoryStore.holds
+    lookups = []
+
+    def slow_holds(store, keys):
+        if len(keys) == 2 * 3:  # A prompt's save has one page more than its load.
+            lookups.append(keys)
+            time.sleep(0.4)
+        return holds(store, keys)
+
+    monkeypatch.setattr(DirectoryStore, "holds", slow_holds)
+    with start(folder, tmp_path, kv_pool_timeout=1, num_gpu_blocks_override=200) as llm:
+        assert_matches(model, llm.generate([fresh_prompt(12) for _ in range(32)], greedy(1, logprobs=1)))
+    assert 0 < len(lookups) <= 3
+
+
+def test_a_queue_of_loads_that_beat_computing_may_take_longer_than_the_timeout(tiny, tmp_path, monkeypatch):
+    folder, get = tiny("llama")[0], DirectoryStore.get
+    prompts = [fresh_prompt(10) for _ in range(12)]
+    with start(folder, tmp_path, kv_pool_timeout=2, num_gpu_blocks_override=200) as llm:
+        llm.generate(prompts, greedy(1))
+        llm.engine.reset()
+        llm.engine.transfers.seconds_per_token = 1.0
+        monkeypatch.setattr(DirectoryStore, "get", lambda *args: time.sleep(0.25) or get(*args))
+        assert [output.num_cached_tokens for output in llm.generate(prompts, greedy(1))] == [9] * 12
 
 
 def test_pages_stay_pinned_while_a_slow_save_reads_them(tiny, tmp_path, monkeypatch):
@@ -210,15 +241,47 @@ def test_it_is_private_and_evicts_the_ends_of_old_prefixes(tiny, tmp_path):
         assert newest == 39 and 0 < oldest < 39
 
 
+def put_values(store, numbers, content):
+    keys = [key_of(b"", b"", number) for number in numbers]
+    rows = np.full((len(keys), 1000), content, np.uint8)
+    for key, row in zip(keys, rows):
+        seal(key, row)
+    store.put(keys, rows)
+    return keys
+
+
 def churn(pool, worker):
-    store, rows = DirectoryStore(pool, 2**16), np.full((3, 1000), worker, np.uint8)
+    store = DirectoryStore(pool, 2**16)
     for turn in range(200):
-        keys = [f"{(turn + index) % 90}" for index in range(3)]
-        store.put(keys, rows)
-        read = np.empty_like(rows)
-        assert all(
-            size is None or (size == 1000 and len(set(row)) == 1) for size, row in zip(store.get(keys, read), read)
-        )
+        keys = put_values(store, [(turn + index) % 90 for index in range(3)], content=worker)
+        rows = np.empty((3, 1000), np.uint8)
+        for key, size, row in zip(keys, store.get(keys, rows), rows):
+            assert size is None or (size == 1000 and is_sound(key, row))
+
+
+def test_eviction_spares_files_that_no_pool_wrote_and_does_not_count_them(tmp_path):
+    store = DirectoryStore(tmp_path, 2**16)
+    names = ["prices.csv", "draft-of-a-letter", "ab" * 32, "folder/inner"]
+    foreign = [tmp_path / "v1/values" / name for name in names]
+    for file in foreign:
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(b"x" * 2**16)
+    abandoned_draft = tmp_path / "v1/values" / f"draft-{'0' * 32}"
+    abandoned_draft.write_bytes(bytes(1000))
+    keys = [put_values(store, [number], content=1)[0] for number in range(200)]
+    assert all(file.read_bytes() == b"x" * 2**16 for file in foreign) and not abandoned_draft.exists()
+    assert 58 <= sum(store.holds(keys)) <= 65
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_foreign_file_with_the_counters_name_is_refused(tmp_path, is_link):
+    (tmp_path / "v1").mkdir(0o700)
+    file = tmp_path / "v1/used"
+    if is_link:
+        file.symlink_to(tmp_path / "notes")
+    file.write_text("12345678" if is_link else "id,value\n1,2\n")
+    with pytest.raises(ValueError, match="v1/used was not written by a pool"):
+        DirectoryStore(tmp_path, 2**16)
 
 
 def test_several_processes_see_whole_values_and_keep_the_limit(tmp_path):
@@ -250,17 +313,33 @@ def test_a_value_ends_in_the_documented_trailer(filled):
     assert (mark, version, size, key.hex()) == (b"HRKV", 1, 2 * 3 * 24 * 4, value.name)
 
 
-@pytest.mark.parametrize("name", ["llama", "glm-5"])
-@pytest.mark.parametrize("cache, tolerance", [("auto", 1e-3), ("fp8", 0.3)])
-def test_pools_written_in_version_1_still_hit(tmp_path, name, cache, tolerance):
-    """Never regenerate these files. If this fails, the keys, the trailer or a page's bytes have changed."""
+def read_from_version_1(tmp_path, name, cache):
+    """Never regenerate these files."""
     folder = shutil.copytree(Path(__file__).with_name("pools_v1") / name, tmp_path / name)
     (folder / "v1").chmod(0o700)
-    outputs = start(folder, folder, kv_cache_dtype=cache).generate(
-        {"prompt_token_ids": list(range(3, 16))}, greedy(1, logprobs=3)
-    )
+    with start(folder, folder, kv_cache_dtype=cache) as llm:
+        return llm.generate({"prompt_token_ids": list(range(3, 16))}, greedy(1, logprobs=3))
+
+
+@pytest.mark.parametrize("name", ["llama", "glm-5"])
+@pytest.mark.parametrize("cache, tolerance", [("auto", 1e-3), ("fp8", 0.3)])
+def test_pools_written_in_version_1_still_hit(tmp_path, monkeypatch, name, cache, tolerance):
+    """If this fails, the keys, the trailer or a page's bytes have changed."""
+    if name == "glm-5":  # Under their old keys, its values still show the bytes of a sparse MLA page.
+        monkeypatch.setattr(fingerprint, "_arithmetic", lambda _: [])
+    outputs = read_from_version_1(tmp_path, name, cache)
     assert outputs[0].num_cached_tokens == 12
-    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(folder), outputs, tolerance)
+    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name), outputs, tolerance)
+
+
+def test_glm_5s_pages_from_another_latent_norm_constant_miss(tmp_path):
+    assert read_from_version_1(tmp_path, "glm-5", "auto")[0].num_cached_tokens == 0
+
+
+@pytest.mark.parametrize("family, eps", [("deepseek-v3.2", 1e-5), ("glm-5", 1e-6)])
+def test_models_whose_latent_norm_constant_is_1e_6_keep_their_keys(tmp_path, family, eps):
+    tiny_models.save(family, tmp_path, rms_norm_eps=eps)
+    assert fingerprint._arithmetic(Checkpoint(EngineConfig(model=str(tmp_path)))) == []
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pickle
 import signal
 import socket
+import subprocess
 import time
 from contextlib import ExitStack, closing, suppress
 
@@ -14,6 +15,8 @@ from support.layouts import name_of
 from support.namespaces import in_namespace, require_module
 from support.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 LEASE_S = 3
 
 
@@ -21,14 +24,23 @@ def failures(decode):
     return decode.metric("headrace:handoff_failures_total")
 
 
+def listening(server):
+    return [each.laddr for each in server.engine.net_connections() if each.status == psutil.CONN_LISTEN]
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one step in flight", "two steps in flight"])
+def steps_in_flight(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def pair(tiny):
+def pair(tiny, steps_in_flight):
     require_module("nixl")
     folder = tiny("llama3")[0]
     decoding = "--max-num-seqs=2", "--kv-handoff-timeout=4", "--num-gpu-blocks-override=130"
     with (
-        instance(folder, "producer", {}, f"--kv-lease-seconds={LEASE_S}") as p,
-        instance(folder, "consumer", {}, *decoding) as d,
+        instance(folder, "producer", {}, f"--kv-lease-seconds={LEASE_S}", steps_in_flight=steps_in_flight) as p,
+        instance(folder, "consumer", {}, *decoding, steps_in_flight=steps_in_flight) as d,
     ):
         yield p.ready(), d.ready(), Expected(folder)
 
@@ -87,6 +99,28 @@ def over_mooncake(folder):
             with instance(folder, "producer", {}, "--kv-transport=mooncake") as prefill:
                 Expected(folder).check_handoff(prefill.ready(), decode.ready(), request())
         assert "kv_consumer over mooncake" in decode.log
+        beyond = [address for address in listening(decode) if address.ip != "127.0.0.1"]
+        assert beyond and all(f"{address.ip}:{address.port}" in decode.log for address in beyond)
+
+
+def test_nixl_listens_on_the_kv_host_alone(tmp_path):
+    require_module("nixl")
+    in_namespace("transfer.test_handoff:on_one_of_two_interfaces", tmp_path)
+
+
+def on_one_of_two_interfaces(folder):
+    subprocess.run(["mount", "-t", "sysfs", "sysfs", "/sys"], check=True)  # UCX lists interfaces from there.
+    subprocess.run(["ip", "link", "add", "private", "type", "veth", "peer", "name", "public"], check=True)
+    for name, address in {"private": "10.99.0.1/24", "public": "10.98.0.1/24"}.items():
+        subprocess.run(["ip", "address", "add", address, "dev", name], check=True)
+        subprocess.run(["ip", "link", "set", name, "up"], check=True)
+    tiny_models.save("llama", folder)
+    flags = "--kv-host=10.99.0.1", "--kv-peers=10.99.0.0/24"
+    with instance(folder, "producer", {}, *flags) as prefill, instance(folder, "consumer", {}, *flags) as decode:
+        Expected(folder).check_handoff(prefill.ready(), decode.ready(), request())
+        for server in (prefill, decode):
+            assert {address.ip for address in listening(server)} == {"10.99.0.1"}
+            assert "listens beyond" not in server.log
 
 
 def test_the_log_and_metrics_show_the_path_and_only_loopback_listens(sides):
@@ -95,8 +129,7 @@ def test_the_log_and_metrics_show_the_path_and_only_loopback_listens(sides):
     assert response["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert decode.metric("headrace:handoff_received_bytes_total") > 0 < decode.metric("headrace:handoff_seconds_total")
     assert "kv_producer over nixl" in prefill.log and "kv_consumer over nixl" in decode.log
-    connections = [each for server in (prefill, decode) for each in server.engine.net_connections()]
-    assert {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
+    assert {address.ip for address in listening(prefill) + listening(decode)} <= {"127.0.0.1", "::1"}
 
 
 @pytest.mark.parametrize(

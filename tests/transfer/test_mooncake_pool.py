@@ -1,11 +1,14 @@
 """Against a real master. Each test's body runs in a network namespace of its own."""
 
+import logging
 import signal
 import subprocess
 import sys
 import threading
+from logging.handlers import BufferingHandler
 
 import numpy as np
+import psutil
 import pytest
 from support import tiny_models
 from support.namespaces import in_namespace, require_module
@@ -15,10 +18,12 @@ from support.servers import wait_until
 
 from headrace.transfer.mooncake_store import MooncakeStore
 
+pytestmark = pytest.mark.slow
+
 POOL = MooncakeMaster.URL
 
 
-@pytest.mark.parametrize("body", ["layouts", "damaged_values", "master_faults", "storage_node_faults"])
+@pytest.mark.parametrize("body", ["layouts", "damaged_values", "master_faults", "storage_node_faults", "full_store"])
 def test_mooncake(tmp_path, body):
     require_module("mooncake.store")
     in_namespace(f"transfer.test_mooncake_pool:{body}", tmp_path)
@@ -93,3 +98,26 @@ def storage_node_faults(folder):
                 assert hit(reader, model, stranded) == 0
                 node.kill()
         assert_idle(reader)
+
+
+def full_store(folder):
+    MooncakeMaster().start()
+    logging.getLogger("headrace").addHandler(log := BufferingHandler(100))
+    store = MooncakeStore(POOL.removeprefix("mooncake://"), 2**24)
+    open_ports = [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    assert open_ports and all(f"{ip}:{port}" in log.buffer[0].getMessage() for ip, port in open_ports)
+    store.register(filler := np.ones((1, 2**21), np.uint8))
+    keys = []
+    for size in (2**21, 2**18, 2**15, 2**12, 2**9):  # A lookup keeps a value from being evicted.
+        while store.put([key := f"filler {len(keys)}"], filler[:, :size]):
+            keys.append(key)
+            store.holds(keys)
+    model = tiny_models.save("llama", folder)
+    with start(folder, POOL, kv_pool_size=0) as writer, start(folder, POOL, kv_pool_size=0) as reader:
+        store.holds(keys)
+        hit(writer, model, fresh_prompt())
+        assert (counter(writer, "saved_bytes"), counter(writer, "failures")) == (0, 0)
+        for key in keys:
+            store.discard(key)
+        hit(writer, model, prompt := fresh_prompt())
+        assert hit(reader, model, prompt) == 39

@@ -14,7 +14,10 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
 from headrace.messages import Request, Source
+from headrace.transfer.leases import Consumer
 from headrace.transfer.transports import Nixl
+
+pytestmark = pytest.mark.slow
 
 SMALL = {"device": "cpu", "skip_tokenizer_init": True, "block_size": 4, "num_gpu_blocks_override": 10}
 
@@ -45,8 +48,8 @@ class Handoff:
         return self.decode.stats.transfers[name]
 
 
-@pytest.fixture
-def handoff(tiny, tmp_path):
+@pytest.fixture(params=[1, 2], ids=["one step in flight", "two steps in flight"])
+def handoff(request, tiny, tmp_path):
     require_module("nixl")
     folder = tiny("llama3")[0]
 
@@ -54,7 +57,11 @@ def handoff(tiny, tmp_path):
         return closing(Engine(Checkpoint(EngineConfig(model=str(folder), kv_role=role, **SMALL, **options))))
 
     pool = {"kv_pool": str(tmp_path), "kv_pool_timeout": 30}
-    with engine("kv_producer", **pool) as prefill, engine("kv_consumer", kv_handoff_timeout=3, **pool) as decode:
+    with (
+        engine("kv_producer", kv_lease_seconds=3600, **pool) as prefill,
+        engine("kv_consumer", kv_handoff_timeout=3, **pool) as decode,
+    ):
+        prefill.max_in_flight = decode.max_in_flight = request.param
         yield Handoff(folder, prefill, decode)
         for each in (prefill, decode):
             wait_until(lambda each=each: each.step() or not each.stats.cache_usage)
@@ -64,17 +71,23 @@ def test_a_lease_that_ends_during_the_read_is_not_decoded_from(handoff, monkeypa
     request, expected, read = handoff.held(0), handoff.expected, Nixl.read
 
     def read_after_the_pages_are_reused(*args):
-        decode = handoff.decode.transfers
-        decode._loop.call_soon_threadsafe(lambda: [lessee._line.close() for lessee in lessees])
+        handoff.decode.transfers._loop.call(leases[0]._connection.close)
         wait_until(lambda: handoff.prefill.step() or not handoff.prefill.stats.cache_usage)
         run(handoff.prefill, handoff.request(1))
         read(*args)
 
     monkeypatch.setattr(Nixl, "read", read_after_the_pages_are_reused)
-    lessees, make = [], handoff.decode.transfers._lessee
-    monkeypatch.setattr(handoff.decode.transfers, "_lessee", lambda *args: lessees.append(make(*args)) or lessees[-1])
+    leases, take = [], Consumer.take
+    monkeypatch.setattr(Consumer, "take", lambda *args: leases.append(take(*args)) or leases[-1])
     assert run(handoff.decode, request) == expected
     assert handoff.counter("handoff_received_bytes") > 0 == handoff.counter("handoff_received_tokens")
+
+
+def test_an_abort_that_comes_just_after_the_prompt_frees_its_lease(handoff):
+    handoff.held(0)
+    assert handoff.prefill.stats.cache_usage == 0.8
+    handoff.prefill.abort(0)
+    wait_until(lambda: handoff.prefill.step() or not handoff.prefill.stats.cache_usage)
 
 
 def test_a_failed_read_falls_back_on_the_pool(handoff, monkeypatch):

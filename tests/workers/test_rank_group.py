@@ -12,6 +12,8 @@ from support.namespaces import in_namespace
 from support.reference import assert_matches, greedy, random_prompts
 from support.servers import Server, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 MACHINES = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "10.99.0.1", "rank_timeout": 5}
 
 

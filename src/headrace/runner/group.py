@@ -3,12 +3,12 @@
 import os
 import socket
 
-import psutil
 import torch.distributed as dist
 
 from headrace.backends import place_rank, platform_of
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
+from headrace.network import interface_of
 from headrace.parallel import Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.runner.runner import Runner
@@ -33,7 +33,6 @@ def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str)
 
 
 def _interface(address: str) -> str:
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return name
+    if name := interface_of(address):
+        return name
     raise UserError(f"no network interface of this machine has the address {address}; check master_addr")

@@ -10,7 +10,7 @@ from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.frontend.output_processor import Choice
 from headrace.messages import Source
-from headrace.transfer.leases import Peers
+from headrace.transfer.peers import Peers
 
 Short = Annotated[str, Meta(max_length=256)]
 
@@ -26,11 +26,16 @@ class TransferParams(Struct):
 
 
 class Handoff:
+    """Checks a request's `kv_transfer_params`, and turns them into the engine's terms."""
+
     def __init__(self, options: EngineConfig) -> None:
-        self._role, self._peers, self._engine_id = options.kv_role, Peers(options.kv_peers), uuid.uuid4().hex
+        self._role = options.kv_role
+        self._peers = Peers(options.kv_peers)
+        self._engine_id = uuid.uuid4().hex
         self.address: tuple[str, int] | None = None  # of a prefill engine's side channel, once it is ready
 
     def source_of(self, params: TransferParams | None) -> Source | None:
+        """The prefill instance that holds the request's pages, if it names one."""
         if not params or not params.do_remote_prefill:
             return None
         if self._role != "kv_consumer":
@@ -50,12 +55,13 @@ class Handoff:
         if self.address is None:
             raise UserError("kv_transfer_params.do_remote_decode needs a server started with --kv-role kv_producer")
         choice.request = structs.replace(choice.request, lease=secrets.token_hex(16))
+        host, port = self.address
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_engine_id": self._engine_id,
             "remote_request_id": choice.request.lease,
-            "remote_host": self.address[0],
-            "remote_port": self.address[1],
+            "remote_host": host,
+            "remote_port": port,
             "remote_block_ids": [],  # They travel on the side channel, where no client can change them.
         }

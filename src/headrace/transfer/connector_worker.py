@@ -4,9 +4,10 @@ import socket
 from concurrent.futures import Future
 
 from headrace.checkpoint import Checkpoint
-from headrace.config import MOONCAKE_SCHEME
+from headrace.config import MOONCAKE_SCHEME, EngineConfig
+from headrace.errors import UserError
 from headrace.kv_cache.cache_bytes import CacheBytes
-from headrace.kv_cache.shard_map import ShardMap
+from headrace.network import naming_open_ports
 from headrace.parallel_config import ParallelConfig, kv_heads_of
 from headrace.runner import Runner
 from headrace.transfer.directory_store import DirectoryStore
@@ -14,32 +15,38 @@ from headrace.transfer.jobs import Describe, Endpoint, Job, JobResult, PullPages
 from headrace.transfer.mooncake_store import MooncakeStore
 from headrace.transfer.pool import Pool, Store
 from headrace.transfer.puller import Puller
-from headrace.transfer.transports import TRANSPORTS
+from headrace.transfer.transports import TRANSPORTS, Transport
 
 
 class ConnectorWorker:
     def __init__(self, checkpoint: Checkpoint, runner: Runner, host: str) -> None:
         """`host` is where the other side of a handoff reaches this rank."""
-        options, layout = checkpoint.options, ParallelConfig.of(checkpoint.options)
-        self._cache = cache = CacheBytes(runner.cache)  # Its memory must outlive any transport that exposes it.
-        shard_map = ShardMap(layout, kv_heads_of(checkpoint.config), runner.mesh.replica.rank)
-        self._pool = self._puller = self._endpoint = None
+        options = checkpoint.options
+        shard_map = runner.mesh.shard_map(kv_heads_of(checkpoint.config))
+        self._cache = cache = CacheBytes(runner.cache)  # It must outlive a transport that exposes it.
+        self._pool: Pool | None = None
+        self._puller: Puller | None = None
+        self._endpoint: Endpoint | None = None
         if options.kv_pool:
-            store: Store
-            if options.kv_pool.startswith(MOONCAKE_SCHEME):
-                store = MooncakeStore(
-                    options.kv_pool.removeprefix(MOONCAKE_SCHEME), options.pool_bytes // layout.world_size
-                )
-            else:
-                store = DirectoryStore(options.kv_pool, options.pool_bytes)
-            self._pool = Pool(store, cache, shard_map, options.kv_pool_timeout)
+            self._pool = Pool(
+                store=_open_store(options.kv_pool, options),
+                cache=cache,
+                shard_map=shard_map,
+                timeout=options.kv_pool_timeout,
+            )
         if options.kv_role:
-            self._transport = transport = TRANSPORTS[options.kv_transport](socket.gethostbyname(host))
-            if options.kv_role == "kv_producer":
-                transport.register(cache.address, cache.size, cache.gpu)
-                self._endpoint = Endpoint(*transport.identify(), cache.address, cache.gpu)
-            else:
-                self._puller = Puller(transport, cache, shard_map, options.kv_handoff_timeout)
+            self._transport = _open_transport(options.kv_transport, host)
+        if options.kv_role == "kv_producer":
+            self._transport.register(cache.address, cache.size, cache.gpu)
+            name, metadata = self._transport.identify()
+            self._endpoint = Endpoint(name=name, metadata=metadata, address=cache.address, gpu=cache.gpu)
+        if options.kv_role == "kv_consumer":
+            self._puller = Puller(
+                transport=self._transport,
+                cache=cache,
+                shard_map=shard_map,
+                timeout=options.kv_handoff_timeout,
+            )
 
     def submit(self, job: Job) -> Future[JobResult]:
         if isinstance(job, Describe):
@@ -53,6 +60,23 @@ class ConnectorWorker:
         return self._pool.submit(job)
 
     def close(self) -> None:
-        for part in (self._pool, self._puller):
-            if part:
-                part.close()
+        if self._pool:
+            self._pool.close()
+        if self._puller:
+            self._puller.close()
+
+
+def _open_store(pool: str, options: EngineConfig) -> Store:
+    if pool.startswith(MOONCAKE_SCHEME):
+        segment_bytes = options.pool_bytes // ParallelConfig.of(options).world_size
+        return MooncakeStore(pool.removeprefix(MOONCAKE_SCHEME), segment_bytes)
+    return DirectoryStore(pool, options.pool_bytes)
+
+
+def _open_transport(name: str, host: str) -> Transport:
+    try:
+        address = socket.gethostbyname(host)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"kv_host {host!r} is no IPv4 address or known host: {error}") from None
+    with naming_open_ports(f"The {name} transport", address):
+        return TRANSPORTS[name](address)

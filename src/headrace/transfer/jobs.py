@@ -1,4 +1,7 @@
-"""What the engine asks of a replica's ranks, and what each answers. A column is a page's place in its sequence."""
+"""What the engine asks of a replica's ranks, and what each answers.
+
+`first` and `end` are logical pages: places in a sequence's list of pages.
+"""
 
 from msgspec import Struct
 
@@ -17,29 +20,31 @@ class Endpoint(Struct):
 class Offer(Struct, tag=True):
     """A prefill instance's pages of one prompt."""
 
-    layout: ParallelConfig
+    parallel_config: ParallelConfig
     endpoints: list[Endpoint]  # of the replica's ranks
     pages: list[int]
 
 
 class LoadPages(Struct, tag=True):
-    """From the pool, starting at column `first`."""
+    """Fill pages from the pool."""
 
     fingerprint: bytes
     hashes: list[bytes]
     pages: list[int]
     first: int
-    seconds_per_page: float  # A load that falls behind this pace is slower than computing, and stops.
+    seconds_per_page: float | None  # what computing would take, once that has been measured
 
 
 class SavePages(Struct, tag=True):
+    """Put pages in the pool."""
+
     fingerprint: bytes
     hashes: list[bytes]
     pages: list[int]
 
 
 class PullPages(Struct, tag=True):
-    """From a prefill instance, starting at column `first`."""
+    """Fill pages from a prefill instance."""
 
     offer: Offer
     pages: list[int]
@@ -53,7 +58,7 @@ class Describe(Struct, tag=True):
 class JobResult(Struct):
     """Once this is sent, the job reads and writes no page."""
 
-    end: int = 0  # the first column of which this rank lacks a part
+    end: int = 0  # the first page of which this rank lacks a part
     moved_bytes: int = 0
     failure: str | None = None
     endpoint: Endpoint | None = None

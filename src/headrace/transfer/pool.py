@@ -1,132 +1,161 @@
-"""One rank's loads from the pool and saves to it, and the format of what is stored."""
+"""One rank's loads from the pool and saves to it."""
 
-import math
-import struct
 import threading
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from hashlib import sha256
+from functools import partial
+from itertools import takewhile
 from typing import Protocol
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
 from headrace.kv_cache.cache_bytes import CacheBytes
 from headrace.kv_cache.shard_map import ShardMap, Unit
-from headrace.transfer.copy_queue import CopyQueue, Gate
-from headrace.transfer.fingerprint import FORMAT_VERSION
+from headrace.transfer.copy_queue import CopyQueue, Gate, Pace
 from headrace.transfer.jobs import JobResult, LoadPages, SavePages
+from headrace.transfer.stored_format import TRAILER, is_sound, key_of, seal
 
-# Follows a unit's bytes: a mark, the version, their length, their checksum, and the key.
-TRAILER = struct.Struct("<4sIQ16s32s")
 _REST_S = 1.0  # between probes of a pool that has failed
+_PROBE_KEY = "0" * 64
 _SAVE_PATIENCE = 10  # Nobody waits for a save, so it gets this many of a load's timeouts.
+_LEAST_BYTES_PER_S = 2**25  # A load must keep this pace until that of computing has been measured.
 
 
 class Store(Protocol):
     """A pool's back end. Any call may block, or raise an OSError."""
 
     def register(self, staging: np.ndarray) -> None:
-        """Its rows will be passed to `get` and `put`."""
+        """Announce a buffer whose rows will be passed to `get` and `put`."""
 
     def holds(self, keys: list[str]) -> list[bool]:
-        """Also marks them as used, the first most recently."""
+        """Look keys up, and mark them as used, the first most recently."""
 
     def get(self, keys: list[str], rows: np.ndarray) -> list[int | None]:
-        """Each value's size, or None if it is missing."""
+        """Read a value into each row. Returns each one's size, or None if it is missing."""
 
-    def put(self, keys: list[str], rows: np.ndarray) -> None: ...
+    def put(self, keys: list[str], rows: np.ndarray) -> int:
+        """Store the rows. Returns how many leading ones there was room for."""
 
     def discard(self, key: str) -> None: ...
 
 
-def _key(job: LoadPages | SavePages, unit: Unit) -> str:
-    return sha256(job.fingerprint + job.hashes[unit.logical_page] + unit.head.to_bytes(4, "little")).hexdigest()
-
-
-def _trailer(key: str, payload: np.ndarray) -> bytes:
-    return TRAILER.pack(b"HRKV", FORMAT_VERSION, len(payload), xxh3_128_digest(payload.data), bytes.fromhex(key))
+def count_leading(flags: Iterable[bool]) -> int:
+    return len(list(takewhile(bool, flags)))
 
 
 class Pool:
-    def __init__(self, store: Store, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
-        self._store, self._shard_map, self._timeout, self._size = store, shard_map, timeout, cache.unit_bytes
-        self._loads, self._saves = (CopyQueue(cache, self._size + TRAILER.size, store.register) for _ in range(2))
+    def __init__(self, *, store: Store, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
+        self._store = store
+        self._shard_map = shard_map
+        self._timeout = timeout
+        self._unit_bytes = cache.unit_bytes
+        self._loads = CopyQueue(cache, cache.unit_bytes + TRAILER.size, store.register)
+        self._saves = CopyQueue(cache, cache.unit_bytes + TRAILER.size, store.register)
+        self._seconds_saved = 0.0  # of computing, by all loads so far
         self._resting: set[CopyQueue] = set()
         self._closed = threading.Event()
 
     def submit(self, job: LoadPages | SavePages) -> Future[JobResult]:
-        lane = self._loads if isinstance(job, LoadPages) else self._saves
-        return lane.jobs.submit(self._guarded, lane, job)
+        if isinstance(job, SavePages):
+            return self._submit(self._saves, partial(self._save, job))
+        load = partial(self._load, job, queued_at=time.monotonic(), saved_before=self._seconds_saved)
+        return self._submit(self._loads, load)
 
     def close(self) -> None:
         self._closed.set()
         self._loads.close()
         self._saves.close()
 
-    def _guarded(self, lane: CopyQueue, job: LoadPages | SavePages) -> JobResult:
-        """After a failure, jobs end at once until the pool answers again: only one request waits out a timeout."""
-        if lane in self._resting:
-            return JobResult()
-        try:
-            return self._load(job) if isinstance(job, LoadPages) else self._save(job)
-        except OSError as error:
-            self._rest(lane)
-            return JobResult(failure=str(error))
+    def _submit(self, queue: CopyQueue, work: Callable[[], JobResult]) -> Future[JobResult]:
+        def run() -> JobResult:
+            if queue in self._resting:
+                return JobResult()
+            try:
+                return work()
+            except OSError as error:
+                self._rest(queue)
+                return JobResult(failure=str(error))
 
-    def _rest(self, lane: CopyQueue) -> None:
+        return queue.jobs.submit(run)
+
+    def _rest(self, queue: CopyQueue) -> None:
+        """End the queue's jobs at once until the pool answers again, so that only one waits out a timeout."""
+
         def probe() -> None:
-            while lane in self._resting and not self._closed.wait(_REST_S):
+            while not self._closed.wait(_REST_S):
                 with suppress(OSError):
-                    self._store.holds(["probe"])
-                    self._resting.discard(lane)
+                    self._store.holds([_PROBE_KEY])
+                    self._resting.discard(queue)
+                    return
 
-        self._resting.add(lane)
+        self._resting.add(queue)
         threading.Thread(target=probe, name="kv probe", daemon=True).start()
 
-    def _load(self, job: LoadPages) -> JobResult:
+    def _load(self, job: LoadPages, queued_at: float, saved_before: float) -> JobResult:
         units = self._shard_map.units(job.pages, job.first)
-        keys, damaged = [_key(job, unit) for unit in units], []
-        held = [*self._loads.call(lambda: self._store.holds(keys), self._timeout), False].index(False)
+        if not units:
+            return JobResult(end=len(job.pages))
+        keys = _keys(job, units)
+        # Time in the queue counts, but for the computing that the loads ahead have saved:
+        # without a pool, this prompt would have waited for that.
+        deadline = queued_at + self._timeout + self._seconds_saved - saved_before
+        lookup_timeout = min(self._timeout, deadline - time.monotonic())
+        held = self._loads.call(partial(self._store.holds, keys), lookup_timeout)
+        damaged: list[str] = []
 
-        def fetch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
-            sound = []
-            for key, row, size in zip(keys[batch], rows, self._store.get(keys[batch], rows)):
-                sound.append(size == len(row) and row[self._size :].tobytes() == _trailer(key, row[: self._size]))
-                if size is not None and not sound[-1]:
-                    damaged.append(key)
-                    self._store.discard(key)  # or else no save would replace it
-            good = [*sound, False].index(False)
-            gate.write(units[batch][:good], rows)
-            return good
+        def load_batch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
+            count = self._read(keys[batch], rows, damaged)
+            gate.write(units[batch][:count], rows)
+            return count
 
-        per_unit = job.seconds_per_page * self._shard_map.config.context_size / len(self._shard_map.heads)
-        done, failure = self._loads.move(held, fetch, self._timeout, per_unit)
+        pace = Pace(deadline, self._seconds_per_unit(job, len(units)))
+        done, failure = self._loads.move(count_leading(held), load_batch, timeout=self._timeout, pace=pace)
+        self._seconds_saved += done * pace.seconds_per_unit
         if failure:
             self._rest(self._loads)
+        elif damaged:
+            failure = f"the value {damaged[0]} is damaged"
         end = units[done].logical_page if done < len(units) else len(job.pages)
-        return JobResult(end, done * self._size, failure or (f"the value {damaged[0]} is damaged" if damaged else None))
+        return JobResult(end=end, moved_bytes=done * self._unit_bytes, failure=failure)
+
+    def _seconds_per_unit(self, job: LoadPages, num_units: int) -> float:
+        if job.seconds_per_page is None:
+            return self._unit_bytes / _LEAST_BYTES_PER_S
+        return job.seconds_per_page * (len(job.pages) - job.first) / num_units
+
+    def _read(self, keys: list[str], rows: np.ndarray, damaged: list[str]) -> int:
+        """Read values, and return how many leading ones are sound. Damaged keys are added to the list."""
+        sound = []
+        for key, row, size in zip(keys, rows, self._store.get(keys, rows)):
+            sound.append(size == len(row) and is_sound(key, row))
+            if size is not None and not sound[-1]:
+                damaged.append(key)
+                self._store.discard(key)  # or else no save would replace it
+        return count_leading(sound)
 
     def _save(self, job: SavePages) -> JobResult:
-        units, timeout = (
-            list(filter(self._shard_map.has_turn, self._shard_map.units(job.pages))),
-            _SAVE_PATIENCE * self._timeout,
-        )
-        all_keys = [_key(job, unit) for unit in units]
-        held = self._saves.call(lambda: self._store.holds(all_keys), timeout)
-        units = [unit for unit, there in zip(units, held) if not there]
-        keys = [key for key, there in zip(all_keys, held) if not there]
+        timeout = _SAVE_PATIENCE * self._timeout
+        own_units = list(filter(self._shard_map.has_turn, self._shard_map.units(job.pages)))
+        look_up = partial(self._store.holds, _keys(job, own_units))
+        held = self._saves.call(look_up, timeout)
+        units = [unit for unit, is_held in zip(own_units, held) if not is_held]
+        keys = _keys(job, units)
 
-        def put(batch: slice, rows: np.ndarray, gate: Gate) -> int:
+        def save_batch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
             gate.read(units[batch], rows)
             for key, row in zip(keys[batch], rows):
-                row[self._size :] = np.frombuffer(_trailer(key, row[: self._size]), np.uint8)
-            self._store.put(keys[batch], rows)
-            return len(rows)
+                seal(key, row)
+            return self._store.put(keys[batch], rows)
 
-        done, failure = self._saves.move(len(units), put, timeout, math.inf)
+        done, failure = self._saves.move(len(units), save_batch, timeout=timeout)
         if failure:
             self._rest(self._saves)
         elif done:  # A prefix is useless without its start, so that should be evicted last.
-            self._saves.call(lambda: self._store.holds(all_keys), timeout)
-        return JobResult(moved_bytes=done * self._size, failure=failure)
+            self._saves.call(look_up, timeout)
+        return JobResult(moved_bytes=done * self._unit_bytes, failure=failure)
+
+
+def _keys(job: LoadPages | SavePages, units: list[Unit]) -> list[str]:
+    return [key_of(job.fingerprint, job.hashes[unit.logical_page], unit.head) for unit in units]

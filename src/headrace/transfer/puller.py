@@ -1,9 +1,9 @@
-"""One decode rank's reads from the prefill ranks that hold its heads and pages, whatever their layout."""
+"""One decode rank's reads from the prefill ranks that hold its heads and pages, however they are sharded."""
 
-import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,40 +14,68 @@ from headrace.transfer.jobs import JobResult, PullPages
 from headrace.transfer.transports import Transport
 
 
+class _Location(NamedTuple):
+    """Where a prefill instance keeps a unit."""
+
+    rank: int
+    address: int
+
+
 class Puller:
-    def __init__(self, transport: Transport, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
-        self._transport, self._shard_map, self._timeout, self._size = transport, shard_map, timeout, cache.unit_bytes
-        self._lane = CopyQueue(cache, self._size, lambda rows: transport.register(rows.ctypes.data, rows.nbytes, None))
-        self._failed: tuple[str, float] = "", 0.0
+    def __init__(self, *, transport: Transport, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
+        self._transport = transport
+        self._shard_map = shard_map
+        self._timeout = timeout
+        self._unit_bytes = cache.unit_bytes
+        self._queue = CopyQueue(
+            cache,
+            row_bytes=cache.unit_bytes,
+            register=lambda rows: transport.register(rows.ctypes.data, rows.nbytes, gpu=None),
+        )
+        self._failed_peer = ""
+        self._failed_at = 0.0
 
     def submit(self, job: PullPages) -> Future[JobResult]:
-        return self._lane.jobs.submit(self._pull, job, time.monotonic())
+        return self._queue.jobs.submit(self._pull, job, queued_at=time.monotonic())
 
     def close(self) -> None:
-        self._lane.close()
+        self._queue.close()
 
     def _pull(self, job: PullPages, queued_at: float) -> JobResult:
-        offer, units = job.offer, self._shard_map.units(job.pages, job.first)
-        if self._failed[0] == offer.endpoints[0].name and queued_at < self._failed[1]:
+        endpoints = job.offer.endpoints
+        peer = endpoints[0].name
+        if peer == self._failed_peer and queued_at < self._failed_at:
             return JobResult(failure="the pull before this one, from the same peer, has just failed")
-        sources = {}  # (column, head) -> the prefill rank to read, and the address there
-        for rank, endpoint in enumerate(offer.endpoints):
-            theirs = ShardMap(offer.layout, self._shard_map.kv_heads, rank)
-            for unit in filter(theirs.has_turn, theirs.units(offer.pages, job.first)):
-                sources[unit.logical_page, unit.head] = rank, endpoint.address + unit.row * self._size
+        units = self._shard_map.units(job.pages, job.first)
+        locations = self._locate(job)
 
-        def fetch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
-            reads = defaultdict(list)
+        def pull_batch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
+            local = defaultdict(list)  # addresses, by the rank to read from
+            remote = defaultdict(list)
             for unit, row in zip(units[batch], rows):
-                rank, address = sources[unit.logical_page, unit.head]
-                reads[rank].append((row.ctypes.data, address))
-            for rank, pairs in reads.items():
-                local, remote = map(list, zip(*pairs))
-                self._transport.read(offer.endpoints[rank], local, remote, self._size)
+                rank, address = locations[unit.logical_page, unit.head]
+                local[rank].append(row.ctypes.data)
+                remote[rank].append(address)
+            for rank in local:
+                self._transport.read(endpoints[rank], local[rank], remote[rank], self._unit_bytes)
             gate.write(units[batch], rows)
             return len(rows)
 
-        done, failure = self._lane.move(len(units), fetch, self._timeout, math.inf)
+        done, failure = self._queue.move(len(units), pull_batch, timeout=self._timeout)
+        moved_bytes = done * self._unit_bytes
         if failure:
-            self._failed = offer.endpoints[0].name, time.monotonic()
-        return JobResult(0 if failure else len(job.pages), done * self._size, failure)
+            self._failed_peer = peer
+            self._failed_at = time.monotonic()
+            return JobResult(moved_bytes=moved_bytes, failure=failure)
+        return JobResult(end=len(job.pages), moved_bytes=moved_bytes)
+
+    def _locate(self, job: PullPages) -> dict[tuple[int, int], _Location]:
+        """Find each offered unit, by its logical page and head."""
+        offer = job.offer
+        locations = {}
+        for rank, endpoint in enumerate(offer.endpoints):
+            theirs = ShardMap(offer.parallel_config, self._shard_map.kv_heads, rank)
+            for unit in filter(theirs.has_turn, theirs.units(offer.pages, job.first)):
+                address = endpoint.address + unit.row * self._unit_bytes
+                locations[unit.logical_page, unit.head] = _Location(rank, address)
+        return locations

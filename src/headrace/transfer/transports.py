@@ -1,4 +1,4 @@
-"""The engines that read a prefill instance's memory. Each is a thin adapter."""
+"""The libraries that read a prefill instance's memory. Each is a thin adapter."""
 
 import os
 import threading
@@ -6,9 +6,11 @@ import time
 import uuid
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Protocol
 
 from headrace.errors import UserError
+from headrace.network import interface_of
 from headrace.transfer.copy_queue import StillWriting
 from headrace.transfer.extras import import_extra
 from headrace.transfer.jobs import Endpoint
@@ -19,7 +21,8 @@ _FORGET_S = 300  # a peer that has not been read from, and has perhaps restarted
 
 
 class Transport(Protocol):
-    def register(self, address: int, size: int, gpu: int | None) -> None: ...
+    def register(self, address: int, size: int, gpu: int | None) -> None:
+        """Announce memory that a peer will read, or that a read will fill."""
 
     def identify(self) -> tuple[str, bytes]:
         """A name that no restart reuses, and whatever else a reader needs."""
@@ -32,21 +35,33 @@ def _memory_kind(gpu: int | None) -> str:
     return "DRAM" if gpu is None else "VRAM"
 
 
+def _ucx_devices(host: str) -> str:
+    """The devices to confine UCX to. It listens on each network interface that it uses."""
+    if ip_address(host).is_loopback:
+        return "lo"
+    interface = interface_of(host)
+    if interface is None:
+        return "all"
+    rdma_ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))  # These open no TCP port.
+    devices = [f"{port.parents[1].name}:{port.name}" for port in rdma_ports]
+    return ",".join([interface.partition(":")[0], *devices])  # An alias is named as "eth0:1".
+
+
 class Nixl:
     def __init__(self, host: str) -> None:
-        if ip_address(host).is_loopback:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        os.environ.setdefault("UCX_NET_DEVICES", _ucx_devices(host))
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         nixl = import_extra("nixl", "nixl")
-        self._agent = agent = nixl.nixl_agent(uuid.uuid4().hex, nixl.nixl_agent_config(False, backends=[]))
-        # The Python class fixes the progress thread's delay at zero, which keeps a core busy even when idle.
+        self._agent = nixl.nixl_agent(uuid.uuid4().hex, nixl.nixl_agent_config(False, backends=[]))
+        # The Python class fixes the progress thread's delay at zero, which keeps an idle core busy.
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_DELAY_US
         config.syncMode = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT.value
-        agent.agent = nixl.nixlAgent(agent.name, config)
-        agent.create_backend("UCX", {})
+        self._agent.agent = nixl.nixlAgent(self._agent.name, config)
+        self._agent.create_backend("UCX", {})
         self._last_used: dict[str, float] = {}
-        self._peers = threading.Lock()
+        self._peers_lock = threading.Lock()
 
     def register(self, address: int, size: int, gpu: int | None) -> None:
         self._agent.register_memory([(address, size, gpu or 0, "")], _memory_kind(gpu))
@@ -55,11 +70,14 @@ class Nixl:
         return self._agent.name, self._agent.get_agent_metadata()
 
     def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
-        agent, deadline = self._agent, time.monotonic() + _GIVE_UP_S
+        agent = self._agent
+        deadline = time.monotonic() + _GIVE_UP_S
+        local_spans = [(address, size, 0) for address in local]
+        remote_spans = [(address, size, peer.gpu or 0) for address in remote]
         self._meet(peer)
         try:
-            here = agent.get_xfer_descs([(address, size, 0) for address in local], "DRAM")
-            there = agent.get_xfer_descs([(address, size, peer.gpu or 0) for address in remote], _memory_kind(peer.gpu))
+            here = agent.get_xfer_descs(local_spans, "DRAM")
+            there = agent.get_xfer_descs(remote_spans, _memory_kind(peer.gpu))
             handle = agent.initialize_xfer("READ", here, there, peer.name)
             state = agent.transfer(handle)
             while state == "PROC" and time.monotonic() < deadline:
@@ -69,12 +87,12 @@ class Nixl:
                 raise StillWriting(f"a NIXL read ended in the state {state}")
             agent.release_xfer_handle(handle)
         except Exception:
-            with self._peers:
+            with self._peers_lock:
                 self._forget(peer.name)
             raise
 
     def _meet(self, peer: Endpoint) -> None:
-        with self._peers:
+        with self._peers_lock:
             now = time.monotonic()
             for name in [name for name, used in self._last_used.items() if now - used > _FORGET_S]:
                 self._forget(name)
@@ -89,9 +107,12 @@ class Nixl:
 
 
 class MooncakeEngine:
+    """It listens on every interface, whatever host it is given."""
+
     def __init__(self, host: str) -> None:
         self._engine = import_extra("mooncake.engine", "mooncake").TransferEngine()
-        if code := self._engine.initialize(host, "P2PHANDSHAKE", os.environ.get("MOONCAKE_PROTOCOL", "tcp"), ""):
+        protocol = os.environ.get("MOONCAKE_PROTOCOL", "tcp")
+        if code := self._engine.initialize(host, "P2PHANDSHAKE", protocol, ""):
             raise UserError(f"Mooncake's transfer engine could not start on {host} (error {code})")
         self._session = f"{host}:{self._engine.get_rpc_port()}"
 
@@ -103,7 +124,8 @@ class MooncakeEngine:
         return uuid.uuid4().hex, self._session.encode()
 
     def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
-        if code := self._engine.batch_transfer_sync_read(peer.metadata.decode(), local, remote, [size] * len(local)):
+        session = peer.metadata.decode()
+        if code := self._engine.batch_transfer_sync_read(session, local, remote, [size] * len(local)):
             raise StillWriting(f"a Mooncake read failed (error {code})")
 
 

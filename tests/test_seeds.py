@@ -1,0 +1,25 @@
+"""The engine's `seed`, which stands in for that of a request without one."""
+
+from support.reference import greedy, load, random_prompts, tokens_of
+
+PROMPTS = random_prompts(5)
+
+
+def sampled_by_two_engines(folder, temperature, **options):
+    params = greedy(30, temperature=temperature)
+    return [tokens_of(load(folder, **options).generate(PROMPTS, params)) for _ in range(2)]
+
+
+def test_without_a_seed_each_engine_draws_other_noise(tiny):
+    first, second = sampled_by_two_engines(tiny("llama")[0], temperature=2.0)
+    assert first != second
+
+
+def test_a_seed_of_zero_repeats_the_noise(tiny):
+    first, second = sampled_by_two_engines(tiny("llama")[0], temperature=2.0, seed=0)
+    assert first == second
+
+
+def test_dummy_weights_are_the_same_without_a_seed(tiny):
+    first, second = sampled_by_two_engines(tiny("llama")[0], temperature=0, load_format="dummy")
+    assert first == second
