@@ -1,6 +1,6 @@
 """Perplexity under each quantization scheme, against bf16. It needs the `dev` extra, to write the checkpoints.
 
-Each text is scored in one step, which rounds the activations too.
+Each text is scored in one step. A GPU then rounds the activations too, and a CPU does not.
 """
 
 import argparse

@@ -31,12 +31,14 @@ def python_with_vllm(release, tmp_path, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_contract_holds(release, tmp_path):
     options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'checks'}"
     python_with_vllm(release, tmp_path, "-m", "pytest", *options, *sorted(HERE.glob("check_*.py")))
 
 
+@pytest.mark.slow
 def test_until_it_is_chosen_the_plugin_loads_neither_our_engine_nor_our_ops(tmp_path):
     script = """
 import sys, vllm.plugins

@@ -6,7 +6,9 @@ vLLM imports this file in each of its processes, whether or not Headrace is chos
 from headrace.errors import UserError
 
 ARCHITECTURE = "HeadraceForCausalLM"
-OLDEST, NEWEST = (0, 26), (0, 36)  # vLLM's extension points change from one release to the next.
+# vLLM's extension points change from one release to the next.
+OLDEST = (0, 26)
+NEWEST = (0, 36)
 
 
 def register() -> None:
@@ -17,8 +19,10 @@ def register() -> None:
 
 
 def check_version(version: str) -> None:
-    if not OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
-        oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))
+    release = tuple(map(int, version.split(".")[:2]))
+    if not OLDEST <= release <= NEWEST:
+        oldest = ".".join(map(str, OLDEST))
+        newest = ".".join(map(str, NEWEST))
         raise UserError(f"Headrace serves vLLM {oldest} to {newest}, and this is vLLM {version}")
 
 

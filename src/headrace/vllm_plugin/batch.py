@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.backends.copies import upload
 from headrace.ops import WHOLE_CONTEXT, Step, StepShape
 
 if TYPE_CHECKING:
@@ -28,16 +30,19 @@ class Batch(NamedTuple):
     token_order: Tensor | None = None  # where each token stands in vLLM's batch, if it had to be reordered
 
     def step(self, tokens: Tensor, positions: Tensor) -> Step:
-        """Part of the forward pass, so that a graph replays the conversions and all that `Step.shared` derives."""
-        shape, order = self.shape, self.token_order
-        by_token = (
-            (values[: shape.tokens] if order is None else values[order]).int()
-            for values in (tokens, positions, self.slots)
+        """Complete the step. This is part of the forward pass, so that a graph replays the conversions."""
+        step = Step(
+            shape=self.shape,
+            tokens=self._in_our_order(tokens),
+            positions=self._in_our_order(positions),
+            slots=self._in_our_order(self.slots),
+            query_starts=self.query_starts,
+            last_tokens=self.query_starts[1:] - 1,
+            lengths=self.lengths,
+            page_table=self.page_table,
+            starts=self.starts,
+            counts=self.counts,
         )
-        tokens, positions, slots = by_token
-        last_tokens = self.query_starts[1:] - 1
-        by_request = self.query_starts, last_tokens, self.lengths, self.page_table
-        step = Step(shape, tokens, positions, slots, *by_request, self.starts, self.counts)
         step.context = WHOLE_CONTEXT
         return step
 
@@ -45,7 +50,14 @@ class Batch(NamedTuple):
         """`rows` counts the padding that vLLM adds to the tokens even when the metadata has none."""
         if self.token_order is not None:
             hidden = torch.empty_like(hidden).index_copy_(0, self.token_order, hidden)
-        return hidden if len(hidden) == rows else torch.nn.functional.pad(hidden, (0, 0, 0, rows - len(hidden)))
+        if len(hidden) < rows:
+            hidden = F.pad(hidden, (0, 0, 0, rows - len(hidden)))
+        return hidden
+
+    def _in_our_order(self, by_token: Tensor) -> Tensor:
+        if self.token_order is None:
+            return by_token[: self.shape.tokens].int()
+        return by_token[self.token_order].int()
 
 
 def describe(common: "CommonAttentionMetadata") -> Batch:
@@ -54,7 +66,8 @@ def describe(common: "CommonAttentionMetadata") -> Batch:
 
 def for_graph(common: "CommonAttentionMetadata") -> Batch:
     """Decodes with their padding. A replay reads whatever vLLM has since put in the buffers."""
-    return _batch(common, StepShape(common.num_actual_tokens, common.num_reqs, 0), [], [])
+    shape = StepShape(tokens=common.num_actual_tokens, decodes=common.num_reqs, prefills=0)
+    return _in_vllms_order(common, shape, starts=[], counts=[])
 
 
 def decodes_only(common: "CommonAttentionMetadata") -> Batch | None:
@@ -62,16 +75,18 @@ def decodes_only(common: "CommonAttentionMetadata") -> Batch | None:
         return None
     requests = common.query_start_loc_cpu.numpy().item(-1)  # `num_reqs` counts padding too.
     starts = _lengths(common)[:requests] - 1
-    return _batch(common, StepShape(requests, requests, 0), starts.tolist(), [1] * requests)
+    return _in_vllms_order(common, StepShape.of_decodes(requests), starts=starts.tolist(), counts=[1] * requests)
 
 
 def prefills_only(common: "CommonAttentionMetadata") -> Batch | None:
     if common.max_seq_len != common.max_query_len:
         return None
-    counts, tokens = _lengths(common).tolist(), common.query_start_loc_cpu.numpy().item(-1)
+    counts = _lengths(common).tolist()
+    tokens = common.query_start_loc_cpu.numpy().item(-1)
     if sum(counts) != tokens or min(counts) < 2:
         return None
-    return _batch(common, StepShape(tokens, 0, len(counts)), [0] * len(counts), counts)
+    shape = StepShape(tokens=tokens, decodes=0, prefills=len(counts))
+    return _in_vllms_order(common, shape, starts=[0] * len(counts), counts=counts)
 
 
 def any_mix(common: "CommonAttentionMetadata") -> Batch:
@@ -79,27 +94,51 @@ def any_mix(common: "CommonAttentionMetadata") -> Batch:
     offsets = common.query_start_loc_cpu.numpy()
     counts = offsets[1:] - offsets[:-1]
     counts = counts[: np.count_nonzero(counts)]  # Padding comes last.
-    starts, is_decode = _lengths(common)[: len(counts)] - counts, counts == 1
+    starts = _lengths(common)[: len(counts)] - counts
+    is_decode = counts == 1
     decodes = int(np.count_nonzero(is_decode))
-    shape = StepShape(offsets.item(-1), decodes, len(counts) - decodes)
+    shape = StepShape(tokens=offsets.item(-1), decodes=decodes, prefills=len(counts) - decodes)
     if is_decode[:decodes].all():
-        return _batch(common, shape, starts.tolist(), counts.tolist())
+        return _in_vllms_order(common, shape, starts=starts.tolist(), counts=counts.tolist())
     # vLLM's first runner puts a one-token prompt among the prefills, and to the kernels that is a decode.
-    order = np.lexsort((starts == 0, ~is_decode))
-    starts, counts = starts[order], counts[order]
+    return _reordered(common, shape, starts=starts, counts=counts)
+
+
+def _in_vllms_order(
+    common: "CommonAttentionMetadata", shape: StepShape, *, starts: list[int], counts: list[int]
+) -> Batch:
+    return Batch(
+        shape=shape,
+        starts=starts,
+        counts=counts,
+        slots=common.slot_mapping,
+        query_starts=common.query_start_loc,
+        lengths=common.seq_lens,
+        page_table=common.block_table_tensor,
+    )
+
+
+def _reordered(common: "CommonAttentionMetadata", shape: StepShape, *, starts: np.ndarray, counts: np.ndarray) -> Batch:
+    """The batch in the order decode, extend, prefill."""
+    order = np.lexsort((starts == 0, counts > 1))
+    counts = counts[order]
     query_starts = np.concatenate([[0], counts.cumsum()])
-    token_order = np.arange(shape.tokens) + (offsets[order] - query_starts[:-1]).repeat(counts)
-    packed = torch.from_numpy(np.concatenate([order, query_starts, token_order]))
-    packed = packed.pin_memory() if common.seq_lens.is_cuda else packed
-    parts = packed.to(common.seq_lens.device, non_blocking=True).split([len(order), len(order) + 1, shape.tokens])
-    by_request = parts[1].int(), common.seq_lens[parts[0]], common.block_table_tensor[parts[0]]
-    return Batch(shape, starts.tolist(), counts.tolist(), common.slot_mapping, *by_request, parts[2])
+    shifts = common.query_start_loc_cpu.numpy()[order] - query_starts[:-1]
+    token_order = np.arange(shape.tokens) + shifts.repeat(counts)
+    parts = (order, query_starts, token_order)
+    uploaded = upload(torch.from_numpy(np.concatenate(parts)), common.seq_lens.device)
+    device_order, device_query_starts, device_token_order = uploaded.split([len(part) for part in parts])
+    return Batch(
+        shape=shape,
+        starts=starts[order].tolist(),
+        counts=counts.tolist(),
+        slots=common.slot_mapping,
+        query_starts=device_query_starts.int(),
+        lengths=common.seq_lens[device_order],
+        page_table=common.block_table_tensor[device_order],
+        token_order=device_token_order,
+    )
 
 
 def _lengths(common: "CommonAttentionMetadata") -> np.ndarray:
     return common.seq_lens_cpu_upper_bound.numpy()  # It is exact without speculation, which is refused.
-
-
-def _batch(common: "CommonAttentionMetadata", shape: StepShape, starts: list[int], counts: list[int]) -> Batch:
-    buffers = common.slot_mapping, common.query_start_loc, common.seq_lens, common.block_table_tensor
-    return Batch(shape, starts, counts, *buffers)

@@ -36,7 +36,8 @@ _REFUSED_VARIABLES = "VLLM_USE_BREAKABLE_CUDAGRAPH", "VLLM_BATCH_INVARIANT"
 
 
 def engine_options(config: VllmConfig) -> EngineConfig:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     refused = [name for name, (path, served) in _SERVED.items() if attrgetter(path)(config) != served]
     refused += [name for name in _REFUSED_VARIABLES if getattr(envs, name)]
     if getattr(config, "aux_output_config", model).enable_return_routed_experts:  # It moved between releases.
