@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from support.reference import assert_idle, greedy, load, random_prompts, reference_logprobs, tokens_of
@@ -63,6 +64,15 @@ def test_overlap_chunks_and_preemption_change_no_output(llm, chat_model, in_flig
     assert tokens_of(tight.generate(prompts, params)) == expected
     assert tight.engine.stats.preemptions > 0
     assert_idle(tight)
+
+
+def test_a_vocabulary_that_fills_its_last_word_of_bits(chat_model, tmp_path):
+    shutil.copytree(chat_model[0], tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 288}))
+    with load(tmp_path, skip_tokenizer_init=False, load_format="dummy") as llm:
+        (output,) = llm.generate("go", under({"regex": PATTERN}, n=2))
+    assert all(re.fullmatch(PATTERN, choice.text) for choice in output.outputs)
 
 
 @pytest.mark.parametrize("filler", [" ", "\n"])

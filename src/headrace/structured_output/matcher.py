@@ -24,7 +24,7 @@ class Vocabulary:
             self.tokenizer = LLTokenizer(backend.to_str(), source.size, list(source.eos_token_ids))
         except ValueError as error:
             raise UserError(f"structured output cannot use this model's tokenizer: {error}") from None
-        self._mask_bytes = 4 * -(-source.size // 32)
+        self.mask_bytes = 4 * -(-source.size // 32)
         texts = [self.token_bytes(token) for token in range(source.size)]
         self.whitespace_ids = {token for token, text in enumerate(texts) if not text.strip(b" \t\r\n")}
         self.whitespace = self._set_of(self.whitespace_ids)
@@ -36,7 +36,7 @@ class Vocabulary:
         return self.tokenizer.decode_bytes([token])
 
     def to_mask(self, tokens: int) -> bytes:
-        return tokens.to_bytes(self._mask_bytes, "little")
+        return tokens.to_bytes(self.mask_bytes, "little")
 
     def _set_of(self, token_ids: Iterable[int]) -> int:
         return sum(1 << token for token in token_ids)
@@ -61,6 +61,7 @@ def compile_grammar(vocabulary: Vocabulary, definition: str) -> LLMatcher:
 
 class SequenceMatcher:
     def __init__(self, start: LLMatcher, vocabulary: Vocabulary, *, reasoning: Reasoning | None, is_json: bool) -> None:
+        self.num_tokens = 0
         self._matcher = start.deep_copy()
         self._vocabulary = vocabulary
         self._is_json = is_json
@@ -73,6 +74,7 @@ class SequenceMatcher:
         self._recent = b""
 
     def advance(self, token: int) -> None:
+        self.num_tokens += 1
         if self._is_reasoning:  # By text, as the parser reads it: a model can spell the closer out.
             self._recent = self._recent[-len(self._closer) :] + self._vocabulary.token_bytes(token)
             self._is_reasoning = self._closer not in self._recent
@@ -91,7 +93,7 @@ class SequenceMatcher:
         vocabulary = self._vocabulary
         if self._is_reasoning:
             return vocabulary.all_but_eos
-        mask = self._matcher.compute_bitmask()
+        mask = self._matcher.compute_bitmask()[: vocabulary.mask_bytes]  # It has room for one token more.
         if self._matcher.is_error():  # llguidance would let the output end as if all were well.
             problem = self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]
             raise UserError(f"the grammar could not be followed: {problem}")

@@ -28,6 +28,7 @@ from headrace.wire import Channel, ChannelClosed
 logger = logging.getLogger(__name__)
 
 _COMPILER_STACK_BYTES = 2**27  # The compiler recurses along a chain of references.
+_BYTES_PER_TOKEN = 1024  # is allowed beyond the budget, since a matcher keeps its history
 _LOW_PRIORITY = 10  # as a nice value
 _REPLY_EVERY_S = 0.002
 _MEASURE_MEMORY_EVERY_S = 0.05
@@ -68,13 +69,16 @@ class _Worker:
         self._budget = grammar.budget
         self._matchers: dict[int, SequenceMatcher] = {}
         self._owed: dict[int, list[int]] = {}  # request -> its new tokens, oldest request first
+        self._num_tokens = 0  # that the matchers hold
+        self._most_tokens = 0
         self._allowance_s = _FIRST_ALLOWANCE_S
         self._memory = _MemoryGauge()
 
         threading.stack_size(_COMPILER_STACK_BYTES)
         with ThreadPoolExecutor(1) as thread:
             self._start = thread.submit(self._compile).result()
-        _allow_memory(self._budget.memory_bytes)
+        self._memory_limit = _allocated_bytes() + self._budget.memory_bytes
+        _limit_memory(self._memory_limit)
         channel.send(Compiled(self._memory.read()))
 
     def serve(self) -> NoReturn:
@@ -85,7 +89,7 @@ class _Worker:
 
     def _compile(self) -> LLMatcher:
         os.nice(_LOW_PRIORITY)  # On Linux, for this thread alone.
-        _allow_memory(self._budget.memory_bytes)
+        _limit_memory(_allocated_bytes() + self._budget.memory_bytes)
         with _cpu_limit(self._budget.compile_seconds):
             return compile_grammar(self._vocabulary, self._grammar.definition)
 
@@ -100,8 +104,11 @@ class _Worker:
             self._owed[request_id] = []
         self._owed.update(advance.tokens)
         for request_id in advance.ended:
-            self._matchers.pop(request_id, None)
+            self._num_tokens -= self._matchers.pop(request_id).num_tokens
             self._owed.pop(request_id, None)
+        if self._num_tokens > self._most_tokens:
+            self._most_tokens = self._num_tokens
+            _limit_memory(self._memory_limit + _BYTES_PER_TOKEN * self._most_tokens)
 
     def _next_masks(self) -> NextMasks:
         """As many of the masks that are owed as a moment allows, and at least one."""
@@ -114,6 +121,7 @@ class _Worker:
                 matcher = self._matchers[request_id]
                 for token in self._owed.pop(request_id):
                     matcher.advance(token)
+                    self._num_tokens += 1
                 try:
                     masks[request_id] = matcher.next_mask()
                 except UserError as error:
@@ -161,10 +169,14 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _allow_memory(more_bytes: int) -> None:
-    """Let the process grow by this much from now. Other systems than Linux do not enforce such a limit."""
+def _allocated_bytes() -> int:
+    """What `_limit_memory` limits."""
+    return psutil.Process().memory_info().data if sys.platform == "linux" else 0
+
+
+def _limit_memory(limit: int) -> None:
+    """Only Linux enforces such a limit."""
     if sys.platform == "linux":
-        limit = psutil.Process().memory_info().data + more_bytes
         _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
         if ceiling != resource.RLIM_INFINITY:
             limit = min(limit, ceiling)
