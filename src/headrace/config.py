@@ -9,11 +9,25 @@ from msgspec import Meta
 
 from headrace.errors import UserError
 
+MOONCAKE_SCHEME = "mooncake://"
+_MOONCAKE_URL = re.compile(rf"{MOONCAKE_SCHEME}[\w.-]+:(?P<port>\d{{1,5}})")
+_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])I?)?B?")
+_PREFIXES = {None: 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_MIN_DIRECTORY_BYTES = 2**16
+
+# Values that ask for what Headrace does anyway. A checkpoint's code never runs, trusted or not.
+_HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "distributed_executor_backend": ("mp",),
+    "pipeline_parallel_size": (1,),
+    "disable_log_stats": (False, True),
+    "enable_chunked_prefill": (True,),
+    "trust_remote_code": (False, True),
+}
+
 Count = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=3600)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-MOONCAKE_SCHEME = "mooncake://"
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 
 
@@ -22,14 +36,18 @@ def _help(text: str) -> Meta:
 
 
 class Speculation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The fields of `speculative_config`."""
+
     method: Literal["ngram", "mtp", "deepseek_mtp"]
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)]
-    prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] = 3  # N-gram drafts start after a repeat this long,
-    prompt_lookup_max: Annotated[int, Meta(ge=1, le=16)] = 5  # and follow the longest match up to this.
+    # N-gram drafts start after a repeat of the first length, and follow the longest up to the second.
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] = 3
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=16)] = 5
     disable_by_batch_size: Annotated[int, Meta(ge=1, le=256)] = 8  # Larger batches get no drafts.
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    # The model
     model: str
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
     dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
@@ -39,9 +57,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _help("type of the cache; auto is dtype")] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], _help("dummy draws random weights")] = "auto"
     skip_tokenizer_init: Annotated[bool, _help("work on token ids alone")] = False
+
+    # The device
     device: Annotated[str, _help("auto, cpu, cuda or cuda:N")] = "auto"
-    kernels: Annotated[Literal["auto", "torch"], _help("torch runs each op's PyTorch definition")] = "auto"
-    enforce_eager: Annotated[bool, _help("capture no CUDA graphs")] = False
+    kernels: Annotated[Literal["auto", "torch"], _help("torch runs each op's PyTorch reference")] = "auto"
+    enforce_eager: Annotated[bool, _help("capture no graphs")] = False
+
+    # Scheduling and the cache
     max_model_len: Annotated[Count | None, _help("most tokens in a prompt and its output together")] = None
     max_num_seqs: Annotated[int, Meta(ge=1, le=4096), _help("most sequences that run at once")] = 256
     max_num_batched_tokens: Annotated[
@@ -51,12 +73,16 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("share of the GPU's memory to use")] = 0.9
     num_gpu_blocks_override: Annotated[Count | None, _help("pages in the cache, on a CPU too")] = None
     enable_prefix_caching: Annotated[bool, _help("reuse the pages of prefixes seen before")] = True
+
+    # Sampling
     seed: Annotated[
         Seed | None, _help("seeds requests without a seed of their own (default: entropy), and dummy weights")
     ] = None
     speculative_config: Annotated[
         Speculation | None, _help('JSON such as {"method": "ngram", "num_speculative_tokens": 4}; method can be mtp')
     ] = None
+
+    # Parallelism
     tensor_parallel_size: Annotated[Ranks, _help("ranks that split each layer's heads and widths")] = 1
     data_parallel_size: Annotated[Ranks, _help("replicas, each with its own requests and cache")] = 1
     enable_expert_parallel: Annotated[bool, _help("deal whole experts out over all the ranks")] = False
@@ -67,11 +93,15 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     master_addr: Annotated[str, _help("the address of machine 0")] = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65534), _help("machine 0 listens on this port and the next")] = 29501
     rank_timeout: Annotated[float, Meta(ge=2, le=3600), _help("seconds of silence after which a rank is frozen")] = 30.0
+
+    # The KV pool
     kv_pool: Annotated[str | None, _help("share prefixes through a directory, or mooncake://HOST:PORT")] = None
     kv_pool_size: Annotated[
         int | str, _help("bytes, or a size such as 20G: a directory's limit, or the memory lent to Mooncake")
     ] = "4G"
-    kv_pool_timeout: Annotated[Seconds, _help("seconds that a lookup may take, or a load may fall behind")] = 0.5
+    kv_pool_timeout: Annotated[Seconds, _help("seconds that the pool may add to a first token")] = 0.5
+
+    # The prefill/decode handoff
     kv_role: Annotated[
         Literal["kv_producer", "kv_consumer"] | None, _help("compute prompts for other instances, or decode from them")
     ] = None
@@ -88,46 +118,43 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def pool_bytes(self) -> int:
-        if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", str(self.kv_pool_size).upper())):
-            raise UserError(f"kv_pool_size must be bytes, or a size such as 512M or 20G, not {self.kv_pool_size!r}")
-        return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
+        size = _SIZE.fullmatch(str(self.kv_pool_size).upper())
+        if not size:
+            wanted = "bytes, or a size such as 512M or 20G"
+            raise UserError(f"kv_pool_size must be {wanted}, not {self.kv_pool_size!r}")
+        return int(float(size["number"]) * _PREFIXES[size["prefix"]])
 
     def __post_init__(self) -> None:
         if self.kv_pool is not None:
-            is_mooncake = re.fullmatch(rf"{MOONCAKE_SCHEME}[\w.-]+:\d{{1,5}}", self.kv_pool)
-            if not self.kv_pool or ("://" in self.kv_pool and not is_mooncake):
-                raise UserError(f"kv_pool must be a directory or {MOONCAKE_SCHEME}HOST:PORT, not {self.kv_pool!r}")
-            if self.pool_bytes < 2**16 and not is_mooncake:
-                raise UserError(
-                    f"a kv_pool_size of {self.pool_bytes} bytes is too small; did you mean a size like 20G?"
-                )
-            if not self.enable_prefix_caching:
-                raise UserError("kv_pool needs enable_prefix_caching")
+            self._check_pool(self.kv_pool)
         if self.node_rank >= self.nnodes:
             raise UserError(f"node_rank ({self.node_rank}) must be below nnodes ({self.nnodes})")
+
+    def _check_pool(self, pool: str) -> None:
+        url = _MOONCAKE_URL.fullmatch(pool)
+        is_mooncake = url is not None and 0 < int(url["port"]) < 2**16
+        is_directory = bool(pool) and "://" not in pool
+        if not is_mooncake and not is_directory:
+            raise UserError(f"kv_pool must be a directory or {MOONCAKE_SCHEME}HOST:PORT, not {pool!r}")
+        size = self.pool_bytes
+        if is_directory and size < _MIN_DIRECTORY_BYTES:
+            raise UserError(f"a kv_pool_size of {size} bytes is too small; did you mean a size like 20G?")
+        if not self.enable_prefix_caching:
+            raise UserError("kv_pool needs enable_prefix_caching")
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Check a user's options. None stands for the default, as it does in vLLM."""
-        given = {name: value for name, value in options.items() if value is not None}
-        given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
-        for name in given.keys() - set(cls.__struct_fields__):
-            value, harmless = given.pop(name), _HARMLESS_VLLM_OPTIONS.get(name, ())
-            if value not in harmless:
+        given = {}
+        for name, value in options.items():
+            if value is None or value in _HARMLESS_VLLM_OPTIONS.get(name, ()):
+                continue
+            if name not in cls.__struct_fields__:
                 raise UserError(f"Headrace does not support the option {name}={value!r}")
+            given[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
         if "dtype" in given:
             given["dtype"] = str(given["dtype"]).removeprefix("torch.")
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise UserError(f"invalid option: {error}".replace("`$.", "`")) from None
-
-
-# Values that ask for what Headrace does anyway. A checkpoint's code never runs, trusted or not.
-_HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "distributed_executor_backend": ("mp",),
-    "pipeline_parallel_size": (1,),
-    "disable_log_stats": (False, True),
-    "enable_chunked_prefill": (True,),
-    "trust_remote_code": (False, True),
-}

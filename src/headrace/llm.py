@@ -30,6 +30,8 @@ PromptInput = str | dict[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Run = Generator[tuple[Choice, str], None, None]  # each choice that has advanced, with its new text
 
+_BUSY = "this LLM is already generating; pass all the prompts to one call"
+
 
 class LLM:
     """Generates text with one model. The options are the fields of `EngineConfig`."""
@@ -48,8 +50,8 @@ class LLM:
         checkpoint = Checkpoint(config)
         self._engine: Engine | None = Engine(checkpoint)
         self._input_processor = InputProcessor(checkpoint, self._engine.max_model_len)
-        self._last_run: weakref.ref[Run] | None = None
-        self._starting = threading.Lock()
+        self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
+        self._runs_lock = threading.RLock()
         self._needs_reset = False
         tokenizer = checkpoint.tokenizer
         decode = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
@@ -118,7 +120,7 @@ class LLM:
         """End any stream that is half read, and free the weights and the cache."""
         if self._engine is None or self._is_forked():  # A fork's engine is its parent's to close.
             return
-        if run := self._open_run():
+        for run in self._open_runs():
             run.close()
         engine = self._engine
         self._engine = None
@@ -178,9 +180,10 @@ class LLM:
     def _check_params(self, params: SamplingParams) -> CheckedParams:
         checked = self._input_processor.check_params(params)
         if checked.grammar:
-            with self._starting:
-                self._check_not_running()
-                grammars = self.engine.grammars
+            grammars = self.engine.grammars
+            with self._runs_lock:  # No run may start meanwhile.
+                if self._open_runs():
+                    raise RuntimeError(_BUSY)
                 try:
                     grammars.check(checked.grammar)
                 except KeyboardInterrupt:  # It may have cut a message short.
@@ -188,26 +191,21 @@ class LLM:
                     raise
         return checked
 
-    def _check_not_running(self) -> None:
-        if self._open_run():
-            raise RuntimeError("this LLM is already generating; pass all the prompts to one call")
-
-    def _open_run(self) -> Run | None:
-        """The call that is in progress. Unlike a lock, this is right wherever Ctrl-C has landed."""
-        run = self._last_run() if self._last_run else None
-        if run and inspect.getgeneratorstate(run) != inspect.GEN_CLOSED:
-            return run
-        return None
+    def _open_runs(self) -> list[Run]:
+        """The runs that have begun and not ended. Unlike a flag, this is right wherever Ctrl-C has landed."""
+        states = inspect.GEN_RUNNING, inspect.GEN_SUSPENDED
+        with self._runs_lock:
+            return [run for run in self._runs if inspect.getgeneratorstate(run) in states]
 
     def _start(self, choices: list[Choice]) -> Run:
-        engine = self.engine
-        with self._starting:
-            self._check_not_running()
-            run = self._run(engine, choices)
-            self._last_run = weakref.ref(run)
+        run = self._run(self.engine, choices)
+        with self._runs_lock:
+            self._runs.add(run)
         return run
 
     def _run(self, engine: Engine, choices: list[Choice]) -> Run:
+        if len(self._open_runs()) > 1:
+            raise RuntimeError(_BUSY)
         if self._needs_reset:  # A second Ctrl-C has cut short the recovery from the first.
             engine.reset()
         self._needs_reset = True

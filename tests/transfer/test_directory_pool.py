@@ -346,6 +346,7 @@ def test_models_whose_latent_norm_constant_is_1e_6_keep_their_keys(tmp_path, fam
     "options, cause",
     [
         ({"kv_pool": "redis://host:1"}, "directory or mooncake"),
+        ({"kv_pool": "mooncake://host:70000"}, "directory or mooncake"),
         ({"kv_pool": "/dev/null/pool"}, "cannot use /dev/null/pool"),
         ({"kv_pool_size": "lots"}, "kv_pool_size"),
         ({"kv_pool_size": 20}, "20 bytes is too small"),

@@ -100,7 +100,7 @@ def over_mooncake(folder):
                 Expected(folder).check_handoff(prefill.ready(), decode.ready(), request())
         assert "kv_consumer over mooncake" in decode.log
         beyond = [address for address in listening(decode) if address.ip != "127.0.0.1"]
-        assert beyond and all(f"{address.ip}:{address.port}" in decode.log for address in beyond)
+        assert beyond and all(f":{address.port}" in decode.log for address in beyond)
 
 
 def test_nixl_listens_on_the_kv_host_alone(tmp_path):

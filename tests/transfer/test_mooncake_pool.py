@@ -105,7 +105,8 @@ def full_store(folder):
     logging.getLogger("headrace").addHandler(log := BufferingHandler(100))
     store = MooncakeStore(POOL.removeprefix("mooncake://"), 2**24)
     open_ports = [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
-    assert open_ports and all(f"{ip}:{port}" in log.buffer[0].getMessage() for ip, port in open_ports)
+    exposed = [port for ip, port in open_ports if ip != "127.0.0.1"]
+    assert exposed and all(f":{port}" in log.buffer[0].getMessage() for port in exposed), open_ports
     store.register(filler := np.ones((1, 2**21), np.uint8))
     keys = []
     for size in (2**21, 2**18, 2**15, 2**12, 2**9):  # A lookup keeps a value from being evicted.

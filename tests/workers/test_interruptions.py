@@ -46,6 +46,8 @@ def interrupting_at_a_new_place(places):
     def profile(frame, event, _):
         place = frame.f_code, frame.f_lasti, event
         is_ours = frame.f_code.co_filename.startswith(INTERRUPTED)
+        # A generator expression is also entered by its finalizer, which would swallow the interrupt.
+        is_ours &= frame.f_code.co_name != "<genexpr>"
         if event in ("call", "c_return") and is_ours and place not in places:
             places.add(place)
             raise KeyboardInterrupt  # This also removes the profiler.
