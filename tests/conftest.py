@@ -50,8 +50,7 @@ def chat_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(chat_model):
     """The real engine on that checkpoint. It runs 4 sequences and queues 8."""
-    flags = "--max-num-seqs 4 --max-queued-seqs 8 --max-num-batched-tokens 16 --block-size 16 --dtype float32"
-    with servers.Server(chat_model[0], *flags.split(), "--served-model-name", "tiny", "org/alias") as started:
+    with servers.Server(chat_model[0], *servers.SMALL_SERVER_FLAGS) as started:
         yield started.ready()
 
 

@@ -8,11 +8,15 @@ import pydantic
 import pytest
 from support import chat_models
 from support.reference import reference_logprobs
-from support.servers import events
+from support.servers import events, with_and_without_overlap
 
 import headrace
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has retired /v1/completions; vLLM has not.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:deprecated"),  # OpenAI has retired /v1/completions; vLLM has not.
+    with_and_without_overlap,
+]
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOKENIZER = chat_models.make_tokenizer()
@@ -99,6 +103,29 @@ def test_prompt_logprobs_of_a_chat(server):
     first, *rest = response.prompt_logprobs
     assert first is None and len(rest) + 1 == len(response.prompt_token_ids) == response.usage.prompt_tokens
     assert all(str(token) in entry for token, entry in zip(response.prompt_token_ids[1:], rest))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_is_scored_once_and_every_choice_has_the_scores(server, stream):
+    def hits():
+        return server.metric("vllm:prefix_cache_hits_total")
+
+    # Scoring needs every position's logits, so only choices that do not score can skip the cached pages.
+    # These finish before the first choice has scored its prompt.
+    body = {"prompt": [8] * 100, "max_tokens": 1}
+    server.json("/v1/completions", body)
+    before = hits()
+    text = server.ask("/v1/completions", body | {"n": 3, "prompt_logprobs": 2, "stream": stream})[1]
+    responses = map(json.loads, events(text)[:-1] if stream else [text])
+    scores = [choice["prompt_logprobs"] for response in responses for choice in response["choices"]]
+    assert hits() - before == 2 * 96
+    assert len(scores[0]) == 100 and scores == [scores[0]] * 3
+
+
+def test_a_streamed_chat_gives_its_prompts_logprobs_once(server):
+    chunks = list(chat(server, n=3, stream=True, extra_body={"prompt_logprobs": 1}))
+    assert [hasattr(chunk, "prompt_logprobs") for chunk in chunks] == [True] + [False] * (len(chunks) - 1)
+    assert len(chunks[0].prompt_logprobs) == chat(server).usage.prompt_tokens
 
 
 def test_vllms_sampling_fields_reach_the_sampler(server):

@@ -10,6 +10,8 @@ from support.servers import KEY, ONE_THREAD, ROOT, Server
 
 from headrace import cli
 
+pytestmark = pytest.mark.slow
+
 
 def run(script, *arguments):
     command, environment = (

@@ -10,6 +10,8 @@ import pytest
 from support.scripted_engine import saying
 from support.servers import Server, events, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
 

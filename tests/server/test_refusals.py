@@ -4,14 +4,16 @@ import json
 import re
 import select
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 from support.chat_models import CONTEXT, POISON, TURN, VOCAB
-from support.servers import KEY, events, wait_until
+from support.servers import KEY, events, wait_until, with_and_without_overlap
 
-from headrace.server.bodies import MAX_BODY_BYTES
+from headrace.server.bodies import MAX_BODY_BYTES, MAX_JSON_ITEMS
+
+pytestmark = pytest.mark.slow
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -54,6 +56,13 @@ def schema(value):
         ({"prompt": ["a"] * 10**5}, "limit of 1024"),
         ({"prompt": "a" * 5 * 2**20}, "cannot fit"),
         ({"logprobs": 21}, "logprobs"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs"),
+        ({"prompt": [[9] * 60_000] * 4, "prompt_logprobs": 20}, "4,194,304 logprobs"),
+        ({"prompt": ["a"] * 9, "n": 128}, "limit of 1024"),
+        ({"prompt": [[1], 2]}, "prompt must be"),
+        ({"stop": "a" * 1025}, "1024 characters"),
+        ({"cache_salt": "a" * 1025}, "1024.*cache_salt"),
+        ({"request_id": "a" * 257}, "256.*request_id"),
         ({"best_of": 2}, "does not support the field best_of"),
         ({"kv_transfer_params": {"do_remote_decode": True}}, "--kv-role kv_producer"),
         ({"stream_options": {"include_everything": True}}, "include_everything"),
@@ -82,6 +91,8 @@ def test_a_bad_completion_is_refused_before_its_stream_starts(server, fields, ca
         ({"chat_template_kwargs": {"bos_token": "", "tokenize": True}}, "may not set bos_token, tokenize"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"top_logprobs": 2}, "needs logprobs"),
+        ({"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
+        ({"tools": tools({}) * 1025}, "1024"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": tools({}), "tool_choice": {"function": {"name": "g"}}}, "'g'"),
         ({"tools": tools({}) * 2}, "tools[1]: a function needs a name of its own"),
@@ -103,6 +114,9 @@ def test_a_bad_chat_is_refused(server, fields, cause):
         (b"[]", "JSON object"),
         (b'{"metadata": %b}' % (b"[" * 64 + b"]" * 64), "nested more than 64"),
         (b"[" * 10**6, "nested more than 64"),
+        (b'{"metadata": [%b[]]}' % (b"[]," * MAX_JSON_ITEMS), "524,288 strings, arrays and objects"),
+        (b'{"metadata": [%b""]}' % (b'"",' * MAX_JSON_ITEMS), "524,288 strings, arrays and objects"),
+        (b'{"seed": %b}' % (b"1" * 513), "512 digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -133,6 +147,29 @@ def test_choices_that_would_copy_too_much_are_refused(scripted):
     assert status == 400 and "128 MiB" in message
 
 
+def test_a_thousand_prompts_share_their_stop_ids(scripted):
+    body = {"prompt": ["a"] * 1024, "max_tokens": 1, "stop_token_ids": [5] * 100_000}
+    before = scripted.front.memory_info().rss
+    with closing(scripted.send(COMPLETIONS, body | {"stream": True})) as connection:
+        assert connection.getresponse().status == 200
+        assert scripted.front.memory_info().rss - before < 2**28  # A list for each would take 800 MiB.
+
+
+def test_clients_that_never_read_or_never_finish_sending_hold_no_place_in_the_queue(server):
+    def finished():
+        return server.metric("vllm:request_success_total")
+
+    # Each answer is several times what the connection's buffers hold.
+    body = {"prompt": [9] * 600, "n": 12, "max_tokens": 1, "prompt_logprobs": 20, "stream": True}
+    with ExitStack() as stack:
+        for _ in range(12):
+            expected = finished() + 12
+            stack.enter_context(closing(server.send(COMPLETIONS, body)))
+            wait_until(lambda: finished() == expected)  # noqa: B023
+            stack.enter_context(closing(server.send(COMPLETIONS, b"{", headers={"Content-Length": "2"})))
+        server.assert_idle()
+
+
 @pytest.mark.parametrize("declared", [True, False])
 def test_an_endless_body_is_cut_off(server, declared):
     with closing(server.connect()) as connection:
@@ -146,6 +183,7 @@ def test_an_endless_body_is_cut_off(server, declared):
         assert response.status == 413 and f"{MAX_BODY_BYTES >> 20} MiB" in response.read().decode()
 
 
+@with_and_without_overlap
 def test_a_full_queue_refuses_more_and_bad_requests_leave_live_ones_alone(server):
     with closing(server.send(COMPLETIONS, ENDLESS | {"n": 11})):
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 7)
@@ -158,6 +196,7 @@ def test_a_full_queue_refuses_more_and_bad_requests_leave_live_ones_alone(server
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
+@with_and_without_overlap
 def test_hanging_up_stops_every_choice_and_frees_its_pages(server, phase, stream):
     def sequences():
         return server.metric("vllm:num_requests_running"), server.metric("vllm:num_requests_waiting")
@@ -175,6 +214,7 @@ def test_hanging_up_stops_every_choice_and_frees_its_pages(server, phase, stream
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@with_and_without_overlap
 def test_a_row_whose_logits_are_nan_gets_a_500(server, stream):
     status, message = server.refusal(COMPLETIONS, {"prompt": [[9], [POISON]], "stream": stream, "max_tokens": 1})
     assert status == 500 and "not finite" in message

@@ -7,6 +7,8 @@ import pytest
 from support.scripted_engine import saying
 from support.servers import events
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object", "properties": {"code": {"type": "string"}, "count": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("find", "ping")]

@@ -13,12 +13,24 @@ from pathlib import Path
 
 import openai
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 KEY = "the-tests-key"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests"), *sys.path[1:]])}
 ONE_THREAD = ENVIRONMENT | {"OMP_NUM_THREADS": "1"}
+SMALL_SERVER_FLAGS = (
+    "--max-num-seqs=4",
+    "--max-queued-seqs=8",
+    "--max-num-batched-tokens=16",
+    "--block-size=16",
+    "--dtype=float32",
+    "--served-model-name=tiny",
+    "--served-model-name=org/alias",
+)
+
+with_and_without_overlap = pytest.mark.parametrize("steps_in_flight", [1, 2])
 
 
 def wait_until(condition, seconds=120):
@@ -88,13 +100,15 @@ class Server:
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
 
-    def send(self, path, body=None, key=KEY):
+    def send(self, path, body=None, key=KEY, *, headers=None):
         """Make a request, and return its connection without reading from it."""
-        connection, headers = self.connect(), {"Authorization": f"Bearer {key}"} if key else {}
-        data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(
-            "GET" if body is None else "POST", path, data, headers | {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        if isinstance(body, dict):
+            body = json.dumps(body)
+        connection = self.connect()
+        connection.request("GET" if body is None else "POST", path, body, headers)
         return connection
 
     def ask(self, path, body=None, key=KEY):
@@ -103,8 +117,15 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
-    def json(self, path, body=None):
-        status, text = self.ask(path, body)
+    def response(self, path, body=None, key=KEY, *, headers=None):
+        """A response whose body has been read and dropped, for its status and headers."""
+        with closing(self.send(path, body, key, headers=headers)) as connection:
+            response = connection.getresponse()
+            response.read()
+            return response
+
+    def json(self, path, body=None, key=KEY):
+        status, text = self.ask(path, body, key)
         assert status == 200, text
         return json.loads(text)
 

@@ -11,7 +11,12 @@ import pytest
 from support import REAL_MODEL, chat_models
 from support.handoff import PATH, Expected, assert_no_pages_held, instance, received, request
 from support.namespaces import in_namespace, require_module
-from support.servers import KEY, ROOT, Router, events, wait_until
+from support.servers import KEY, ROOT, Router, Server, events, wait_until
+
+pytestmark = pytest.mark.slow
+
+OTHER_KEY = "another-tenants-key"
+PAGE = "https://app.example"
 
 
 class Deployment:
@@ -20,7 +25,7 @@ class Deployment:
         self.prefills, self.decodes = ([self._start(role) for _ in range(2)] for role in ("producer", "consumer"))
         urls = [[server.ready().url for server in servers] for servers in (self.prefills, self.decodes)]
         self.router = stack.enter_context(
-            Router("--prefill", *urls[0], "--decode", *urls[1], "--health-timeout=5")
+            Router("--prefill", *urls[0], "--decode", *urls[1], "--health-timeout=5", f"--allowed-origins={PAGE}")
         ).ready()
         self.expected = Expected(folder)
 
@@ -34,7 +39,8 @@ class Deployment:
         return sum(map(received, self.decodes))
 
     def _start(self, role, *flags):
-        return self._stack.enter_context(instance(self._folder, role, {}, "--kv-lease-seconds=5", *flags))
+        flags += "--kv-lease-seconds=5", f"--api-key={OTHER_KEY}"
+        return self._stack.enter_context(instance(self._folder, role, {}, *flags))
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +67,36 @@ def test_other_routes_and_refusals_pass_through(deployment):
     assert router.refusal(PATH, request(), key="wrong")[0] == 401
     assert router.refusal(PATH, b"{")[0] == router.refusal(PATH, request(top_p=7))[0] == 400
     assert router.refusal("/nowhere")[0] == 404
+
+
+def test_the_router_has_the_servers_cors_and_stream_headers(deployment):
+    router = deployment.router
+    assert router.response(PATH, request(), headers={"Origin": "https://other.example"}).status == 403
+    response = router.response(PATH, request(stream=True), headers={"Origin": PAGE})
+    assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, PAGE)
+    assert response.headers["X-Accel-Buffering"] == "no"
+
+
+def test_keys_share_no_prefix_through_the_router(deployment):
+    def hits(key):
+        servers = *deployment.prefills, *deployment.decodes
+        before = sum(server.metric("vllm:prefix_cache_hits_total") for server in servers)
+        deployment.router.json(PATH, body, key)
+        return sum(server.metric("vllm:prefix_cache_hits_total") for server in servers) - before
+
+    body = request(200)
+    for server in (*deployment.prefills, *deployment.decodes):
+        server.json(PATH, body)
+    received_before = deployment.received()
+    assert hits(OTHER_KEY) == 0 and deployment.received() == received_before + 199
+    assert hits(OTHER_KEY) > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_answer_passes_through_whole(deployment, stream):
+    status, text = deployment.router.ask(PATH, request(400, prompt_logprobs=20, max_tokens=1, stream=stream))
+    (choice,) = json.loads(events(text)[0])["choices"]
+    assert status == 200 and len(text) > 2**18 and len(choice["prompt_logprobs"]) == 400
 
 
 def test_a_prefix_returns_to_its_instances_and_new_ones_spread_out(deployment):
@@ -103,6 +139,25 @@ def test_a_frozen_decode_instance_ends_its_stream_with_an_error_and_is_skipped(d
             busy.process.send_signal(signal.SIGCONT)
 
 
+def test_a_request_is_moved_from_a_frozen_engine_whose_front_still_answers(deployment):
+    body = request(200)
+    before = [server.metric("vllm:request_success_total") for server in deployment.prefills]
+    deployment.router.json(PATH, body)
+    (favourite,) = (
+        server
+        for server, count in zip(deployment.prefills, before)
+        if server.metric("vllm:request_success_total") > count
+    )
+    favourite.engine.suspend()
+    try:
+        deployment.expected.check(body, deployment.router.json(PATH, body))
+        status, message = favourite.refusal("/health")
+        assert status == 503 and "not responding" in message
+    finally:
+        favourite.engine.resume()
+    wait_until(lambda: favourite.ask("/health")[0] == 200)
+
+
 def test_a_thousand_requests_with_aborts_and_a_restart_of_each_side(deployment):
     rng, stems = random.Random(0), [request(24)["prompt"] for _ in range(20)]
     prompts = [rng.choice(stems)[: rng.randint(0, 24)] + request(rng.randint(1, 9))["prompt"] for _ in range(1000)]
@@ -125,6 +180,43 @@ def test_a_thousand_requests_with_aborts_and_a_restart_of_each_side(deployment):
     for prefill in deployment.prefills:
         for decode in deployment.decodes:
             deployment.expected.check_handoff(prefill, decode, request())
+
+
+@pytest.fixture(scope="module")
+def narrow(chat_model):
+    """A router, a prefill instance whose leases outlast any test, and a decode instance with room for one sequence."""
+    require_module("nixl")
+    with (
+        Server(chat_model[0], "--kv-role=kv_producer", "--kv-lease-seconds=3600") as prefill,
+        Server(chat_model[0], "--kv-role=kv_consumer", "--max-num-seqs=1", "--max-queued-seqs=0") as decode,
+        Router("--prefill", prefill.ready().url, "--decode", decode.ready().url, "--health-timeout=100") as router,
+    ):
+        yield router.ready(), prefill, decode
+
+
+@pytest.mark.parametrize("fields, status", [({}, 429), ({"n": 1000}, 400)])
+def test_a_refusal_on_decode_frees_the_prompts_pages_on_prefill(narrow, fields, status):
+    router, prefill, decode = narrow
+    prefilled = prefill.metric("vllm:request_success_total")
+    with closing(decode.send(PATH, {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True})):
+        wait_until(lambda: decode.metric("vllm:num_requests_running"))
+        assert router.refusal(PATH, {"prompt": "a" * 200} | fields)[0] == status
+        assert prefill.metric("vllm:request_success_total") == prefilled + 1
+        assert_no_pages_held(prefill)
+    assert_no_pages_held(decode)
+
+
+def test_a_hang_up_between_prefill_and_decode_frees_the_prompts_pages(narrow):
+    router, prefill, decode = narrow
+    prefilled = prefill.metric("vllm:request_success_total")
+    decode.front.suspend()
+    try:
+        with closing(router.send(PATH, {"prompt": "b" * 200, "user": "c" * 2**22})):
+            wait_until(lambda: prefill.metric("vllm:request_success_total") > prefilled)
+            assert prefill.metric("vllm:kv_cache_usage_perc") > 0
+    finally:
+        decode.front.resume()
+    assert_no_pages_held(prefill)
 
 
 def test_vllms_router_drives_our_instances(tmp_path):

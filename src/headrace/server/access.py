@@ -14,7 +14,7 @@ class ApiKeys:
     """Checks a request's bearer token. Each key is a tenant, with a prefix cache of its own."""
 
     def __init__(self, keys: list[str]) -> None:
-        self._tenants = [_tenant_of(key) for key in keys]
+        self._tenants = [tenant_of(key) for key in keys]
 
     def check(self, request: web.Request) -> None:
         if self._tenants:
@@ -32,7 +32,7 @@ class ApiKeys:
 
     def _find_tenant(self, request: web.Request) -> str:
         scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        tenant = _tenant_of(key)
+        tenant = tenant_of(key)
         # Digests have one length and all are compared, so the time taken shows nothing of a key.
         matches = [hmac.compare_digest(tenant, known) for known in self._tenants]
         if not any(matches) or scheme.lower() != "bearer":
@@ -40,8 +40,8 @@ class ApiKeys:
         return tenant
 
 
-def _tenant_of(key: str) -> str:
-    # Stored pool entries are found by this digest, so it must not change.
+def tenant_of(key: str) -> str:
+    """A digest of the key. Stored pool entries are found by it, so it must not change."""
     return hmac.digest(key.encode(errors="surrogateescape"), b"headrace cache salt", "sha256").hex()
 
 
