@@ -50,9 +50,7 @@ def _sampling_params(model: ServedModel, body: ChatBody) -> SamplingParams:
     max_tokens = body.output_limit
     if max_tokens is None:
         max_tokens = model.checkpoint.generation.get("max_new_tokens")
-    params = body.sampling_params(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
-    model.check_logprobs(params)
-    return params
+    return body.sampling_params(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
 
 
 def _callable_tools(model: ServedModel, body: ChatBody) -> Tools | None:

@@ -22,7 +22,6 @@ def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Even
         logprobs=body.logprobs,
         prompt_logprobs=_num_prompt_logprobs(body),
     )
-    model.check_logprobs(params)
     checked = model.input_processor.check_params(params)
     generation = Generation(body.n, body.stream)
     formatters = []

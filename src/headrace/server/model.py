@@ -10,7 +10,6 @@ from headrace.errors import UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.reply import THINK
 from headrace.frontend.tool_formats import FORMATS, format_of
-from headrace.sampling_params import SamplingParams
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError
 from headrace.server.handoff import Handoff
@@ -72,11 +71,6 @@ class ServedModel:
                 f"this model's maximum context length is {limit} tokens, and the request needs {length + max_tokens}: "
                 f"{length} for the prompt and {max_tokens} for max_tokens"
             )
-
-    def check_logprobs(self, params: SamplingParams) -> None:
-        """Refuse a request now if its tokens' bytes cannot be given later."""
-        if params.logprobs is not None or params.prompt_logprobs is not None:
-            self.token_bytes(0)
 
     def chat_prompt(self, body: ChatBody | TokenizeBody) -> Prompt:
         add_generation_prompt = body.add_generation_prompt
