@@ -1,10 +1,10 @@
-"""A GPU's sizing of its cache, with the real profile run on a CPU and only the two memory readings made up."""
+"""Sizing the cache. For a GPU the profile run is real, on a CPU, and only the two memory readings are made up."""
 
 import pytest
 from support import mtp
 from support.reference import assert_matches, greedy, load, random_prompts
 
-from headrace.backends import Backend
+from headrace.backends import Backend, cgroups
 from headrace.backends.cuda_graphs import CUDA_GRAPH_SIZES
 from headrace.backends.platform import CudaPlatform
 from headrace.runner.profile import CacheProfile
@@ -45,3 +45,19 @@ def test_the_cache_gets_what_two_profile_runs_and_the_margin_leave(sized):
 def test_no_room_for_a_cache_is_refused_with_the_remedies(sized):
     with pytest.raises(ValueError, match="raise gpu_memory_utilization"):
         sized[2](700 * MIB)
+
+
+@pytest.mark.parametrize(
+    "membership, file",
+    [("0::/pod/app", "pod/memory.max"), ("3:cpu:/\n4:memory:/pod/app", "memory/memory.limit_in_bytes")],
+    ids=["v2", "v1"],
+)
+def test_a_cpus_cache_takes_at_most_a_quarter_of_a_containers_memory(tiny, tmp_path, monkeypatch, membership, file):
+    for name, text in {"membership": membership, "pod/app/memory.max": "max", file: str(3000 * MIB)}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    assert cgroups.memory_limit() == 3000 * MIB
+    with load(tiny("llama")[0]) as llm:
+        assert 0 < llm.engine.ranks.runner.cache.nbytes <= 750 * MIB

@@ -22,6 +22,7 @@ def test_default_settings(tiny, family):
     assert [output.num_cached_tokens for output in again] == [0, 0, 0, 0, 64, 384, 64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_pages_odd_chunks_and_preemption(tiny, family):
     folder, model = tiny(family)

@@ -20,6 +20,8 @@ from headrace.models.mtp import MultiTokenPredictor
 from headrace.runner.speculation.mtp import MtpDrafter
 from headrace.scheduler import drafts as policy
 
+pytestmark = pytest.mark.slow
+
 K = 3
 NGRAM = {"method": "ngram", "num_speculative_tokens": K, "prompt_lookup_min": 1}
 MTP = {"method": "mtp", "num_speculative_tokens": K}

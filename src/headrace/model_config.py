@@ -235,7 +235,7 @@ def _rope_values(values: dict[str, Any]) -> dict[str, Any]:
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise msgspec.ValidationError("rope_parameters must be one object for all the layers")
-    rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
+    rope: dict[str, Any] = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
     rope |= _without_nulls(given)
     rope_type = rope.setdefault("rope_type", rope.get("type", "default"))
     if rope_type not in _ROPE_TYPES:

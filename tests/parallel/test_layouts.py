@@ -7,6 +7,8 @@ from support.reference import assert_idle, assert_matches, greedy, load, random_
 
 from headrace import SamplingParams
 
+pytestmark = pytest.mark.slow
+
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 
 
@@ -33,7 +35,7 @@ FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 def test_layout_gives_the_single_rank_result(tmp_path, family, overrides, layout):
     model = tiny_models.save(family, tmp_path, **overrides)
     # The shortest prompts leave ranks with no token and no page.
-    prompts = random_prompts(1, 2, 24, 70, 66, 5)
+    prompts = random_prompts(1, 2, 24, 70, 44, 44, 44, 5)
     seeded = SamplingParams(seed=1, top_p=0.9, frequency_penalty=0.5, max_tokens=6)
     with start(tmp_path, layout) as llm:
         llm.engine.max_in_flight = 2

@@ -6,6 +6,8 @@ from support import tiny_models
 from support.layouts import name_of, start
 from support.reference import assert_matches, greedy, random_prompts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "family, overrides, layout",

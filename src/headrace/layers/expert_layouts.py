@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from headrace.layers.weights import Weights
-from headrace.ops import Matrix
 from headrace.parallel import Shard
+from headrace.quantization import Unpacked
 
 
 class ExpertSlot(NamedTuple):
     """Room for one expert's matrices."""
 
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: Unpacked
+    up: Unpacked
+    down: Unpacked
     width: Shard  # this rank's part of the inner width
 
 

@@ -1,6 +1,7 @@
 """Linear layers."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
@@ -8,7 +9,8 @@ from headrace import ops
 from headrace.layers.weights import Dim, Weights, as_shard
 
 
-class Linear(NamedTuple):
+@dataclass(frozen=True)
+class Linear:
     weight: ops.Matrix
     bias: Tensor | None
     gated: bool  # whether the outputs are a gate and an up projection, joined by SwiGLU

@@ -3,6 +3,8 @@
 Every rank samples from the very same gathered logits, so no token has to be broadcast.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,7 @@ class Vocabulary:
         # As in transformers, a head in the file wins over a config that says tied.
         if not config.tie_word_embeddings or "lm_head.weight" in weights:
             head = self._load(weights, "lm_head.weight", config.hidden_size)
-        self.embedding: ops.Matrix = embedding
+        self.embedding: Any = embedding  # A tied one is read from the packed head.
         if config.tie_word_embeddings and (head is embedding or torch.equal(head, embedding)):
             self.embedding = weights.backend.pack_weight(embedding)
             self.head = self.embedding[: self._rows]

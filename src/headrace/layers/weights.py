@@ -10,9 +10,9 @@ from torch import Tensor
 from headrace import ops
 from headrace.backends import Backend
 from headrace.kv_cache.field import CacheField
-from headrace.ops import Matrix, Norm
+from headrace.ops import Norm
 from headrace.parallel import Mesh, Shard
-from headrace.quantization import WeightFormat
+from headrace.quantization import Unpacked, WeightFormat
 
 Dim = int | Shard  # a whole dimension, or part of one
 
@@ -48,7 +48,7 @@ class Weights:
         self.for_tensors()._fill(out, rows, *columns)
         return out
 
-    def matrix(self, rows: dict[str, Dim], columns: Dim) -> Matrix:
+    def matrix(self, rows: dict[str, Dim], columns: Dim) -> Unpacked:
         """As `stack`, for the weights of linear layers, which stay quantized if they all are. It is not yet packed."""
         weights = self.for_matrices(rows)
         out = weights.empty_matrix(next(iter(rows)), _height(rows), columns)
@@ -75,13 +75,13 @@ class Weights:
     def empty(self, *dims: Dim, dtype: torch.dtype | None = None) -> Tensor:
         return self.backend.new_weight([as_shard(dim).size for dim in dims], dtype or self.backend.dtype)
 
-    def empty_matrix(self, name: str, *dims: Dim, period: int = 0) -> Matrix:
+    def empty_matrix(self, name: str, *dims: Dim, period: int = 0) -> Unpacked:
         return self.format.empty(self.prefix + name, [as_shard(dim) for dim in dims], period)
 
-    def read_into(self, out: Matrix, name: str, *dims: Dim) -> None:
+    def read_into(self, out: Unpacked, name: str, *dims: Dim) -> None:
         self.format.read_into(self.prefix + name, [as_shard(dim) for dim in dims], out)
 
-    def _fill(self, out: Matrix, rows: dict[str, Dim], *columns: Dim) -> None:
+    def _fill(self, out: Unpacked, rows: dict[str, Dim], *columns: Dim) -> None:
         start = 0
         for name, dim in rows.items():
             stop = start + as_shard(dim).size

@@ -25,7 +25,7 @@ class MlaWeights(NamedTuple):
     key_up: Tensor  # [heads, latent, nope]
     value_up: Tensor  # [heads, value, latent]
     rope: Tensor
-    index_down: Tensor | None = None  # the indexer's rows, where a quantized `down` cannot hold them
+    index_down: Matrix | None = None  # the indexer's rows, where a quantized `down` cannot hold them
 
 
 class MlaQueries(NamedTuple):

@@ -13,6 +13,8 @@ from headrace.backends import Backend
 from headrace.errors import UserError
 from headrace.parallel import Shard
 
+Unpacked = Tensor | ops.Quantized  # a matrix whose rows can still be cut and filled
+
 
 class WeightSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
@@ -44,7 +46,7 @@ class WeightFormat(ABC):
         """The format for what is never run quantized."""
         return self
 
-    def empty(self, name: str, shards: Sequence[Shard], period: int = 0) -> ops.Matrix:
+    def empty(self, name: str, shards: Sequence[Shard], period: int = 0) -> Unpacked:
         """Room for this part of a matrix. `period` is for matrices whose columns lie that far apart in `name`."""
         return self.backend.new_weight([shard.size for shard in shards], self.backend.dtype)
 

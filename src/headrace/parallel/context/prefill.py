@@ -154,7 +154,7 @@ def _lay_out_scratch(plan: Plan, pages: list[list[int]], *, stripes: PageStripes
     distinct = sorted(set(chain.from_iterable(cached)))
     lent = [list(filter(stripes._replace(rank=rank).holds, distinct)) for rank in range(stripes.ranks)]
     most_lent = max(map(len, lent))
-    scratch_page = {}
+    scratch_page: dict[int, int] = {}
     for rank, held in enumerate(lent):
         scratch_page |= {page: rank * most_lent + index for index, page in enumerate(held)}
 
