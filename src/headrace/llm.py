@@ -54,7 +54,7 @@ class LLM:
         self._runs_lock = threading.RLock()
         self._needs_reset = False
         tokenizer = checkpoint.tokenizer
-        decode = functools.cache(lambda token: tokenizer and tokenizer.decode([token]))
+        decode = functools.cache(lambda token: tokenizer.decode([token]) if tokenizer else None)
         self._by_token = functools.partial(by_token, decode=decode)
 
     def generate(
