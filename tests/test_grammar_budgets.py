@@ -81,11 +81,24 @@ def test_a_compile_that_passes_its_budget_is_refused(llm, budget):
 
 
 def test_a_grammar_that_outgrows_its_budget_fails_openly_and_alone(llm, caplog):
-    llm.engine.grammars.pool.budget = Budget(mask_seconds=0.01)
+    llm.engine.grammars.pool.budget = Budget(mask_seconds=0.05, mean_mask_seconds=0.001)
     endless = under({"max_tokens": 2000, "logit_bias": {2: -100, 4: -100}}, grammar=AMBIGUOUS)
     failed, other = llm.generate(["go", "go"], [endless, under({"max_tokens": 60}, regex="[a-z]{99}")])
     assert (failed.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
     assert "grammar could not be followed" in caplog.text
+
+
+def test_reading_gbnf_is_within_the_budget(llm):
+    llm.engine.grammars.pool.budget = Budget(compile_seconds=0.005)
+    rules = "".join(f'r{index} ::= "a" r{index + 1} | "b"\n' for index in range(2000))
+    with pytest.raises(UserError, match="too costly"):
+        llm.generate("go", under(grammar=f'root ::= r0\n{rules}r2000 ::= "c"'))
+
+
+def test_costly_grammars_take_turns_and_all_finish(llm):
+    endless = {"max_tokens": 90, "logit_bias": {2: -100, 4: -100}}
+    outputs = llm.generate(["go"] * 3, [under(endless, grammar=AMBIGUOUS + " " * index) for index in range(3)])
+    assert [len(output.outputs[0].text) for output in outputs] == [90] * 3
 
 
 def test_a_grammar_that_leads_nowhere_is_the_users_error(llm):

@@ -1,7 +1,6 @@
 """A model's files, from a folder or the hub: its configuration, generation defaults and tokenizer."""
 
 import json
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -71,12 +70,17 @@ class Checkpoint:
         from huggingface_hub import snapshot_download, utils
 
         model = self.options.model
+        hides_progress = patterns is _SMALL_FILES and not utils.are_progress_bars_disabled()
         try:
+            if hides_progress:
+                utils.disable_progress_bars()
             revision = revision or self.options.revision
-            with utils.disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
-                return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             raise UserError(f"{model} is not a folder, and the hub did not supply it: {error}") from error
+        finally:
+            if hides_progress:
+                utils.enable_progress_bars()
 
     def _read_json(self, name: str) -> dict[str, Any]:
         try:

@@ -51,6 +51,7 @@ class Grammar(Struct, frozen=True):
     definition: str  # in llguidance's form
     is_json: bool = False
     reasoning: Reasoning | None = None
+    is_raw: bool = False  # `definition` is a user's Lark or GBNF, which is converted as it is compiled.
 
 
 class Source(Struct, frozen=True):

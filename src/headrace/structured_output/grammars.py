@@ -14,7 +14,6 @@ from headrace.structured_output.json_schema import close_objects
 
 MAX_DEFINITION_CHARACTERS = 2**20
 MAX_REGEX_CHARACTERS = 2**14
-# GBNF is converted here, in a time that can grow with the square of its size.
 MAX_GRAMMAR_CHARACTERS = 2**16
 MAX_GRAMMAR_LINES = 2048
 
@@ -30,7 +29,7 @@ def grammar_of(params: StructuredOutputsParams) -> Grammar:
     if params.regex is not None:
         return _regex_grammar(params.regex)
     if params.grammar is not None:
-        return _context_free_grammar(params.grammar)
+        return _raw_grammar(params.grammar)
     if params.choice is not None:
         return _choice_grammar(params.choice)
     return lark_grammar([f"start: {json_rule(schema_of(params))}"], is_json=True)
@@ -71,30 +70,31 @@ def literal(text: str) -> str:
 def lark_grammar(rules: list[str], is_json: bool = False) -> Grammar:
     definition = "\n".join([*rules, _NO_FORCING])
     # Closing a schema's objects makes it longer than the limit on what the user wrote.
-    _check_size("grammar of the schemas", len(definition), 4 * MAX_DEFINITION_CHARACTERS)
-    try:
-        definition.encode()
-    except UnicodeEncodeError:
-        raise UserError("the structured output holds a lone surrogate") from None
+    _check_size("whole grammar", len(definition), 4 * MAX_DEFINITION_CHARACTERS)
+    _check_unicode(definition)
     return Grammar(definition, is_json=is_json)
 
 
-def _regex_grammar(regex: str) -> Grammar:
-    _check_size("regex", len(regex), MAX_REGEX_CHARACTERS)
-    try:
-        return lark_grammar([f"start: /{regex_to_lark(regex, use_ascii='d')}/"])
-    except UnicodeError as error:
-        raise _invalid(error) from None
-
-
-def _context_free_grammar(text: str) -> Grammar:
-    _check_size("grammar", len(text), MAX_GRAMMAR_CHARACTERS)
-    _check_size("grammar", text.count("\n"), MAX_GRAMMAR_LINES, unit="lines")
+def convert_raw(text: str) -> Grammar:
+    """A user's Lark or GBNF in llguidance's form. The time can grow with the square of its size."""
     try:
         rules = any_to_lark(text)
     except Exception as error:  # The GBNF reader raises plain Exception.
         raise _invalid(error) from None
     return lark_grammar([rules])
+
+
+def _regex_grammar(regex: str) -> Grammar:
+    _check_size("regex", len(regex), MAX_REGEX_CHARACTERS)
+    _check_unicode(regex)
+    return lark_grammar([f"start: /{regex_to_lark(regex, use_ascii='d')}/"])
+
+
+def _raw_grammar(text: str) -> Grammar:
+    _check_size("grammar", len(text), MAX_GRAMMAR_CHARACTERS)
+    _check_size("grammar", text.count("\n"), MAX_GRAMMAR_LINES, unit="lines")
+    _check_unicode(text)
+    return Grammar(text, is_raw=True)
 
 
 def _choice_grammar(choices: list[str]) -> Grammar:
@@ -106,6 +106,13 @@ def _choice_grammar(choices: list[str]) -> Grammar:
 
 def _invalid(cause: Exception) -> UserError:
     return UserError(f"the structured output is not valid: {cause}")
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError("the structured output holds a lone surrogate") from None
 
 
 def _check_size(name: str, size: int, limit: int, unit: str = "characters") -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace.errors import UserError
-from headrace.messages import Reasoning
+from headrace.messages import Grammar, Reasoning
+from headrace.structured_output.grammars import convert_raw
 from headrace.structured_output.protocol import VocabularySource
 from headrace.tokenizer import Tokenizer
 
@@ -42,8 +43,10 @@ class Vocabulary:
         return sum(1 << token for token in token_ids)
 
 
-def compile_grammar(vocabulary: Vocabulary, definition: str) -> LLMatcher:
+def compile_grammar(vocabulary: Vocabulary, grammar: Grammar) -> LLMatcher:
     """A matcher at the grammar's start, for each sequence to copy."""
+    if grammar.is_raw:
+        grammar = convert_raw(grammar.definition)
     # llguidance's own limits on a mask fail ordinary schemas half way. The worker's budget replaces them.
     limits = LLParserLimits(
         max_items_in_row=_UNLIMITED,
@@ -52,7 +55,7 @@ def compile_grammar(vocabulary: Vocabulary, definition: str) -> LLMatcher:
         max_lexer_states=_UNLIMITED,
         verbose_errors=False,
     )
-    matcher = LLMatcher(vocabulary.tokenizer, definition, log_level=0, limits=limits)
+    matcher = LLMatcher(vocabulary.tokenizer, grammar.definition, log_level=0, limits=limits)
     matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
         raise UserError(f"the schema or grammar cannot be enforced: {problem[:_MAX_ERROR_CHARACTERS]}")

@@ -2,14 +2,15 @@
 
 from msgspec import Struct
 
-from headrace.messages import Reasoning
+from headrace.messages import Grammar, Reasoning
 
 
 class Budget(Struct, frozen=True):
     """What one grammar may use. Times are CPU time, so a busy machine refuses nothing more."""
 
     compile_seconds: float = 4.0
-    mask_seconds: float = 1.0
+    mask_seconds: float = 1.0  # for any one mask
+    mean_mask_seconds: float = 0.05
     memory_bytes: int = 192 * 2**20  # for compiling, and as much again for the masks
 
 
@@ -24,8 +25,7 @@ class VocabularySource(Struct, frozen=True):
 class Compile(Struct, tag=True):
     """A worker's first command."""
 
-    definition: str
-    is_json: bool
+    grammar: Grammar
     budget: Budget
 
 

@@ -3,6 +3,7 @@
 The kernel enforces the budget by ending the process, since a call into llguidance cannot be interrupted.
 """
 
+import fcntl
 import logging
 import os
 import resource
@@ -14,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NoReturn
 
 import psutil
@@ -29,26 +30,25 @@ logger = logging.getLogger(__name__)
 
 _COMPILER_STACK_BYTES = 2**27  # The compiler recurses along a chain of references.
 _BYTES_PER_TOKEN = 1024  # is allowed beyond the budget, since a matcher keeps its history
-_LOW_PRIORITY = 10  # as a nice value
+_NICENESS = 10  # The model comes first.
 _REPLY_EVERY_S = 0.002
 _MEASURE_MEMORY_EVERY_S = 0.05
-# A grammar that uses more than this for each mask, past a first allowance, yields the CPU to the model.
-_FAIR_SECONDS_PER_MASK = 0.002
-_FIRST_ALLOWANCE_S = 0.1
+_COSTLY_SECONDS_PER_MASK = 0.002  # Grammars that take longer share one core.
 
 
-def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError) -> NoReturn:
-    """`vocabulary` is the reason that there is none, if so."""
+def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError, turn: int) -> NoReturn:
+    """`vocabulary` may be the reason that there is none. `turn` is a file that costly grammars lock."""
     channel = Channel(connection, Command)
     try:
         channel.send(Forked())
+        os.nice(_NICENESS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         threading.Thread(target=_exit_on_hang_up, args=[connection], daemon=True).start()
         command = channel.receive()
         if isinstance(vocabulary, UserError):
             raise vocabulary
-        _Worker(channel, vocabulary, command).serve()
+        _Worker(channel, vocabulary, command).serve(turn)
     except (ChannelClosed, MemoryError):
         pass
     except Exception as error:
@@ -62,16 +62,16 @@ def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError) ->
 
 
 class _Worker:
-    def __init__(self, channel: Channel, vocabulary: Vocabulary, grammar: Compile) -> None:
+    def __init__(self, channel: Channel, vocabulary: Vocabulary, command: Compile) -> None:
         self._channel = channel
         self._vocabulary = vocabulary
-        self._grammar = grammar
-        self._budget = grammar.budget
+        self._grammar = command.grammar
+        self._budget = command.budget
         self._matchers: dict[int, SequenceMatcher] = {}
         self._owed: dict[int, list[int]] = {}  # request -> its new tokens, oldest request first
         self._num_tokens = 0  # that the matchers hold
         self._most_tokens = 0
-        self._allowance_s = _FIRST_ALLOWANCE_S
+        self._allowance_s = self._budget.mask_seconds  # Each mask draws on it, and adds the mean back.
         self._memory = _MemoryGauge()
 
         threading.stack_size(_COMPILER_STACK_BYTES)
@@ -81,17 +81,20 @@ class _Worker:
         _limit_memory(self._memory_limit)
         channel.send(Compiled(self._memory.read()))
 
-    def serve(self) -> NoReturn:
+    def serve(self, turn: int) -> NoReturn:
+        is_costly = False
         while True:
             while not self._owed or self._channel.poll():
                 self._take(self._channel.receive())
-            self._channel.send(self._next_masks())
+            with _locked(turn) if is_costly else nullcontext():
+                reply = self._next_masks()
+            self._channel.send(reply)
+            is_costly = reply.seconds_per_mask > _COSTLY_SECONDS_PER_MASK
 
     def _compile(self) -> LLMatcher:
-        os.nice(_LOW_PRIORITY)  # On Linux, for this thread alone.
         _limit_memory(_allocated_bytes() + self._budget.memory_bytes)
         with _cpu_limit(self._budget.compile_seconds):
-            return compile_grammar(self._vocabulary, self._grammar.definition)
+            return compile_grammar(self._vocabulary, self._grammar)
 
     def _take(self, advance: Advance) -> None:
         for request_id, reasoning in advance.started.items():
@@ -116,7 +119,7 @@ class _Worker:
         refusals = {}
         began = time.process_time()
         deadline = time.monotonic() + _REPLY_EVERY_S
-        with _cpu_limit(self._budget.mask_seconds):
+        with _cpu_limit(self._allowance_s):
             for request_id in list(self._owed):
                 matcher = self._matchers[request_id]
                 for token in self._owed.pop(request_id):
@@ -130,18 +133,14 @@ class _Worker:
                     break
         seconds = time.process_time() - began
         count = len(masks) + len(refusals)
-        self._charge(seconds - count * _FAIR_SECONDS_PER_MASK)
+        left = max(self._allowance_s - seconds, 0)
+        self._allowance_s = min(left + count * self._budget.mean_mask_seconds, self._budget.mask_seconds)
         return NextMasks(
             masks=masks,
             refusals=refusals,
             seconds_per_mask=seconds / count,
             memory_bytes=self._memory.read(),
         )
-
-    def _charge(self, excess_s: float) -> None:
-        self._allowance_s = min(self._allowance_s - excess_s, _FIRST_ALLOWANCE_S)
-        if self._allowance_s < 0 and os.nice(0) < _LOW_PRIORITY:
-            os.nice(_LOW_PRIORITY)
 
 
 class _MemoryGauge:
@@ -158,6 +157,16 @@ class _MemoryGauge:
             self._growth = self._process.memory_info().rss - self._at_start
             self._next_look = now + _MEASURE_MEMORY_EVERY_S
         return self._growth
+
+
+@contextmanager
+def _locked(descriptor: int) -> Iterator[None]:
+    """Unlike a semaphore, this is released if the process is ended."""
+    fcntl.lockf(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
 
 @contextmanager

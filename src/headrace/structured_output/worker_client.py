@@ -20,7 +20,7 @@ class WorkerClient:
         self.memory_bytes = 0
         self.is_worn = False  # It should get no more sequences.
         self._budget = budget
-        self._outbox = bytearray(pack(Compile(grammar.definition, grammar.is_json, budget)))
+        self._outbox = bytearray(pack(Compile(grammar, budget)))
         self._channel: Channel | None = None
         self._selector: selectors.BaseSelector | None = None
         self._has_forked = False
@@ -101,8 +101,10 @@ class WorkerClient:
         if not self._has_forked:
             return Ended("the process that starts grammars has failed", is_user_error=False)
         budget = self._budget
+        memory = f"{budget.memory_bytes >> 20} MiB"
         if self.is_compiled:
-            excess = f"could not be followed: one token's mask needs more than {budget.mask_seconds:g} s of CPU time"
+            time = f"{budget.mean_mask_seconds * 1000:g} ms of CPU time for each token"
+            cause = f"could not be followed: its masks need more than {time}, or more than {memory}"
         else:
-            excess = f"is too costly: compiling it needs more than {budget.compile_seconds:g} s of CPU time"
-        return Ended(f"the schema or grammar {excess} or {budget.memory_bytes >> 20} MiB", is_user_error=True)
+            cause = f"is too costly: compiling it needs more than {budget.compile_seconds:g} s of CPU time or {memory}"
+        return Ended(f"the schema or grammar {cause}", is_user_error=True)

@@ -2,6 +2,8 @@
 
 import selectors
 
+import msgspec
+
 from headrace.messages import Grammar
 from headrace.structured_output.fork_server import ForkServer
 from headrace.structured_output.protocol import Budget, VocabularySource
@@ -20,8 +22,8 @@ class WorkerPool:
         self.budget = Budget()
         self._fork_server = ForkServer(source)
         self._selector = selectors.DefaultSelector()
-        self._by_grammar: dict[tuple[str, bool], WorkerClient] = {}
-        self._grammar_of: dict[WorkerClient, tuple[str, bool]] = {}
+        self._by_grammar: dict[Grammar, WorkerClient] = {}
+        self._grammar_of: dict[WorkerClient, Grammar] = {}
         # Each of these is in the order of arrival.
         self._queued: dict[WorkerClient, None] = {}
         self._started: dict[WorkerClient, None] = {}
@@ -29,14 +31,14 @@ class WorkerPool:
 
     def acquire(self, grammar: Grammar) -> WorkerClient:
         """The grammar's worker, which may not have started yet."""
-        key = (grammar.definition, grammar.is_json)
+        key = msgspec.structs.replace(grammar, reasoning=None)
         worker = self._by_grammar.get(key)
         if worker in self._idle:
             worker.receive()  # It may have ended while nobody was listening.
             if worker.ending or worker.is_worn:
                 self.remove(worker)
         if worker is None or worker.ending or worker.is_worn:
-            worker = WorkerClient(grammar, self.budget)
+            worker = WorkerClient(key, self.budget)
             self._by_grammar[key] = worker
             self._grammar_of[worker] = key
             self._queued[worker] = None
