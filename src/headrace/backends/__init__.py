@@ -15,6 +15,13 @@ def create_backend(place: Place, dtype: torch.dtype, kernels: str = "auto") -> B
         from headrace.backends.triton.backend import TritonBackend
 
         return TritonBackend(place, dtype)
+    if kernels == "auto" and place.device.type == "cpu":
+        from headrace.backends.cpu.backend import CpuBackend
+        from headrace.backends.cpu.target import Target, pick_isa
+
+        target = Target(pick_isa(), dtype)
+        if target.compiles:
+            return CpuBackend(place, target)
     return Backend(place, dtype)
 
 

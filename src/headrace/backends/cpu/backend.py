@@ -1,0 +1,81 @@
+"""The CPU back end."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headrace import ops
+from headrace.backends.base import Backend, GraphSizes
+from headrace.backends.cpu import attention, projection, sampling, step
+from headrace.backends.cpu.launcher import Launcher
+from headrace.backends.cpu.library import PendingLibrary
+from headrace.backends.cpu.memory import Arena
+from headrace.backends.cpu.recording import RecordedSteps
+from headrace.backends.cpu.target import Target
+from headrace.backends.cpu.team import usable_processors
+from headrace.backends.cpu.weights import PanelMatrix
+from headrace.backends.platform import Place, Work
+
+# Each is named for its op, and takes a launcher before the op's arguments.
+_LAUNCHERS: list[Callable] = [
+    attention.gqa_attention,
+    attention.gqa_decode_part,
+    attention.gqa_write,
+    projection.add_rms_norm,
+    projection.linear,
+    projection.rms_norm,
+    projection.take_rows,
+    sampling.sample,
+    sampling.token_logprobs,
+    step.accept_drafts,
+    step.build_step,
+    step.propose_ngrams,
+    step.rebase_entries,
+]
+
+# A padding token costs as much as a real one, so the sizes are close together. Past them, Python's share is small.
+_RECORDED_SIZES = (*range(1, 33), *range(34, 65, 2), *range(68, 129, 4))
+
+
+def kernel_table(launcher: Launcher) -> ops.KernelTable:
+    return {function.__name__: partial(function, launcher) for function in _LAUNCHERS}
+
+
+class CpuBackend(Backend):
+    graph_sizes = GraphSizes(requests=_RECORDED_SIZES, tokens=_RECORDED_SIZES[1:], max_prefills=16)
+
+    def __init__(self, place: Place, target: Target) -> None:
+        super().__init__(place, target.dtype)
+        processors = usable_processors()
+        threads = max(min(self.host_threads, processors) // place.local_ranks, 1)
+        if threads < torch.get_num_threads():
+            torch.set_num_threads(threads)  # PyTorch does not see a container's quota.
+        self.launcher = Launcher(target, PendingLibrary(target, processors), threads)
+        self.kernels = kernel_table(self.launcher)
+        self.name = f"{target.isa.name} kernels on {threads} {'thread' if threads == 1 else 'threads'}"
+        self._weights = Arena()
+
+    def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
+        if isinstance(weight, Tensor) and weight.dtype is self.dtype and weight.numel():
+            return PanelMatrix.pack(weight, self._weights, gated=gated)
+        return weight
+
+    def pack_experts(self, weights: ops.Matrix, *, gated: bool = False) -> ops.Matrix | list[ops.Matrix]:
+        if isinstance(weights, Tensor):
+            return [self.pack_weight(expert, gated=gated) for expert in weights]
+        return weights
+
+    def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return Arena().empty(*shape, dtype=dtype)
+
+    def warm_up(self, dry_run: Work) -> None:
+        self.launcher.library.wait(show_progress=True)
+
+    def capture(self, work: Mapping[Hashable, Work]) -> RecordedSteps:
+        return RecordedSteps(self.launcher, self.kernels, work)
+
+    def close(self) -> None:
+        self.launcher.close()
+        super().close()

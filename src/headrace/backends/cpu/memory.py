@@ -1,0 +1,69 @@
+"""Memory on huge pages, which spare a kernel most of its page faults and TLB misses."""
+
+import math
+import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_CHUNK_BYTES = 256 * 2**20  # Only what is written takes memory.
+_LINE_BYTES = 64
+
+
+class Arena:
+    """Hands out memory in order, so that a step reads its weights as one stream. A chunk is freed with its last user."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def take(self, size: int) -> memoryview:
+        size = -(-max(size, 1) // _LINE_BYTES) * _LINE_BYTES
+        if size > len(self._free):
+            self._free = memoryview(_map_huge_pages(max(size, _CHUNK_BYTES)))
+        taken = self._free[:size]
+        self._free = self._free[size:]
+        return taken
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return _as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+
+class BufferPool:
+    """Buffers for activations. One is reused as soon as no tensor refers to it, while it is still in the CPU's cache."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._free: defaultdict[int, list[memoryview]] = defaultdict(list)  # by the logarithm of the size
+        self._leases: dict[int, tuple[weakref.ref, int, memoryview]] = {}
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        size_class = max(math.prod(shape) * dtype.itemsize - 1, _LINE_BYTES).bit_length()
+        free = self._free[size_class]
+        buffer = free.pop() if free else self._arena.take(1 << size_class)
+        lease = buffer[:]  # It lives as long as the tensor's storage does.
+        watch = weakref.ref(lease, self._give_back)
+        self._leases[id(watch)] = (watch, size_class, buffer)
+        return _as_tensor(lease, shape, dtype)
+
+    def _give_back(self, watch: weakref.ref) -> None:
+        _, size_class, buffer = self._leases.pop(id(watch))
+        self._free[size_class].append(buffer)
+
+
+def _as_tensor(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    flat = torch.frombuffer(memory, dtype=dtype)
+    strides = [1] * len(shape)
+    for index in range(len(shape) - 1, 0, -1):
+        strides[index - 1] = strides[index] * shape[index]
+    return flat.as_strided(shape, strides)
+
+
+def _map_huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not in every build.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
