@@ -1,6 +1,8 @@
 import functools
 import importlib
+import os
 import pkgutil
+from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
@@ -9,6 +11,9 @@ from support import chat_models, servers, tiny_models
 
 # The test models are too small to share out, and threads that wait for each other crawl on a busy machine.
 torch.set_num_threads(1)
+
+# Compiled CPU kernels are kept between runs, and out of the user's cache.
+os.environ.setdefault("HEADRACE_KERNEL_CACHE", str(Path(__file__).parents[1] / "build" / "kernels"))
 
 if not torch.cuda.is_available():
     # Triton decides between compiler and interpreter as each kernel is imported.

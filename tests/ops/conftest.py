@@ -1,8 +1,27 @@
-"""These tests run on the GPU if there is one, and otherwise in Triton's interpreter."""
+"""Each op's kernels against its reference.
+
+Triton's run on the GPU if there is one, and otherwise in its interpreter. A test that takes `kernels` runs on the
+CPU back end too, once for each instruction set and dtype.
+"""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support.backends import every_backend
+
+
+@pytest.fixture(params=every_backend())
+def kernels(request):
+    return request.param()
+
+
+def pytest_collection_modifyitems(items):
+    """The interpreter is slow, and it runs every test here that does not choose a back end."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent and "kernels" not in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 def patch_language_once_per_launch(monkeypatch):

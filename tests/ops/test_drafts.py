@@ -5,15 +5,14 @@ from support.reference import greedy, load, poison_cache, tokens_of
 from support.steps import DEVICE, Batch
 
 from headrace import SamplingParams, ops
-from headrace.backends.triton.backend import KERNELS
-from headrace.messages import Plan
+from headrace.messages import DROPPED, Plan, Sampling
 from headrace.runner.request_table import pack_batch
 
 WIDTH = 4
 
 
 @pytest.mark.parametrize("vocab, lengths", [(2, [1, 2, 3, 40]), (3, [9, 5000]), (1000, [6, 300])])
-def test_ngram_drafts(vocab, lengths):
+def test_ngram_drafts(kernels, vocab, lengths):
     batch = Batch([(length - 1, 1) for length in lengths], vocab=vocab)
     rows, starts = (
         [row for row in batch.plan.rows for _ in range(WIDTH)],
@@ -28,10 +27,30 @@ def test_ngram_drafts(vocab, lengths):
             for end in range(len(known))
         ]
         expected += [-1, *(known[max(ends)[1] :] * WIDTH)[: WIDTH - 1]]
-    for propose in (ops.propose_ngrams.reference, KERNELS["propose_ngrams"]):
+    for propose in (ops.propose_ngrams.reference, kernels.propose_ngrams):
         tokens = torch.full((len(rows) + WIDTH,), -1, dtype=torch.int32, device=DEVICE)
         propose(batch.rows, buffer, WIDTH, 3, tokens)
         assert tokens.tolist() == expected + [-1] * WIDTH
+
+
+def test_accepting_drafts_and_rebasing_the_next_step(kernels):
+    drafts = [[9, 1, 2, 3], [9, 1, 2, 3], [9, 1, 2, 3]]
+    drawn = [[1, 2, 3, 4], [1, 7, 3, 4], [7, 2, 3, 4]]
+    results = []
+    for accept, rebase in [
+        (ops.accept_drafts.reference, ops.rebase_entries.reference),
+        (kernels.accept_drafts, kernels.rebase_entries),
+    ]:
+        batch = Batch([(12, 1)] * 3, samplings=[Sampling(frequency_penalty=1.0)] * 3)
+        rows = [row for row in batch.plan.rows for _ in range(WIDTH)]
+        buffer = batch.buffer.new_zeros(1 + 4 * len(rows))
+        pack_batch(Plan(rows, [8, 9, 10, 11] * 3, [1] * len(rows), [0] * len(rows)), buffer)
+        inputs, sampled = (torch.tensor(each, dtype=torch.int32, device=DEVICE).flatten() for each in (drafts, drawn))
+        accept(batch.rows, buffer, WIDTH, inputs, sampled)
+        rebase(batch.rows, buffer)
+        results.append((sampled.tolist(), buffer.tolist(), batch.rows.seen[batch.plan.rows].tolist()))
+    assert results[0] == results[1]
+    assert results[0][0] == [1, 2, 3, 4, 1, 7, DROPPED, DROPPED, 7, DROPPED, DROPPED, DROPPED]
 
 
 @pytest.mark.parametrize("method", ["ngram", "mtp"])

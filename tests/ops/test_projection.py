@@ -1,43 +1,89 @@
 import pytest
 import torch
-from support.steps import DEVICE, DTYPES, assert_close, randn
+from support.steps import DEVICE, assert_accurate, assert_close, randn
 
 from headrace import ops
-from headrace.backends.triton.backend import KERNELS
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 3, 40, 70])
-@pytest.mark.parametrize("fused", ["", "bias", "norm gated", "residual", "norm bias gated residual"])
-def test_linear(dtype, tokens, fused):
-    n, k = 21, 1100 if tokens == 1 else 300
-    rows = 2 * n if "gated" in fused else n
-    x, weight = randn(tokens, k + 8, dtype=dtype)[:, :k], randn(rows, k, dtype=dtype, scale=k**-0.5)
-    options = {
+def linear_options(fused, tokens, outputs, inputs, dtype):
+    rows = 2 * outputs if "gated" in fused else outputs
+    weight = randn(rows, inputs, dtype=dtype, scale=inputs**-0.5)
+    return weight, {
         "bias": randn(rows, dtype=dtype) if "bias" in fused else None,
-        "norm": ops.Norm(randn(k, dtype=dtype), 1e-5) if "norm" in fused else None,
+        "norm": ops.Norm(randn(inputs, dtype=dtype), 1e-5) if "norm" in fused else None,
         "gated": "gated" in fused,
-        "residual": randn(tokens, n, dtype=dtype) if "residual" in fused else None,
+        "residual": randn(tokens, outputs, dtype=dtype) if "residual" in fused else None,
         "scale": 0.7 if fused else 1.0,
     }
-    assert_close(KERNELS["linear"](x, weight, **options), ops.linear.reference(x, weight, **options))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+def in_fp32(option):
+    if isinstance(option, ops.Norm):
+        return option._replace(weight=option.weight.float())
+    return option.float() if isinstance(option, torch.Tensor) else option
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40, 70])
+@pytest.mark.parametrize("fused", ["", "bias", "norm gated", "residual", "norm bias gated residual"])
+def test_linear(kernels, tokens, fused):
+    inputs = 1100 if tokens == 1 else 300
+    x = randn(tokens, inputs + 8, dtype=kernels.dtype)[:, :inputs]
+    weight, options = linear_options(fused, tokens, 21, inputs, kernels.dtype)
+    actual = kernels.linear(x, kernels.pack(weight, options["gated"]), **options)
+    assert_close(actual, ops.linear.reference(x, weight, **options))
+
+
+@pytest.mark.parametrize(
+    "tokens, outputs, inputs, fused",
+    [
+        (1, 1536, 576, "norm gated"),
+        (2, 2048, 8192, "residual"),
+        (16, 960, 576, "norm bias"),
+        (253, 576, 1536, "residual"),
+        (4, 65, 257, "norm bias gated"),
+        (5, 1, 1, "bias"),
+        (121, 33, 15, "gated residual"),
+    ],
+)
+def test_linear_at_real_and_awkward_sizes(kernels, tokens, outputs, inputs, fused):
+    if kernels.interpreted:
+        pytest.skip("too large for the interpreter")
+    x = randn(tokens, inputs, dtype=kernels.dtype)
+    weight, options = linear_options(fused, tokens, outputs, inputs, kernels.dtype)
+    exact = ops.linear.reference(x.float(), weight.float(), **{name: in_fp32(each) for name, each in options.items()})
+    wider = torch.zeros(tokens, outputs + 5, dtype=kernels.dtype, device=DEVICE)
+    kernels.linear(x, kernels.pack(weight, options["gated"]), **options, out=wider[:, :outputs])
+    assert_accurate(wider[:, :outputs], exact)
+    assert not wider[:, outputs:].any()
+
+
+def test_swiglu_of_extreme_gates(kernels):
+    gates = torch.tensor([[-60000.0], [-200.0], [-20.0], [0.0], [200.0], [60000.0]], device=DEVICE)
+    weight = torch.cat([gates, torch.ones_like(gates)]).to(kernels.dtype)
+    x = torch.ones(1, 1, dtype=kernels.dtype, device=DEVICE)
+    actual = kernels.linear(x, kernels.pack(weight, True), gated=True)
+    assert_close(actual, ops.linear.reference(x, weight, gated=True))
+
+
 @pytest.mark.parametrize("biased", [False, True])
-def test_add_rms_norm(dtype, biased):
-    x, residual = randn(5, 72, dtype=dtype), randn(5, 72, dtype=dtype)
-    x[2], residual[2] = 0, 0
+def test_add_rms_norm(kernels, biased):
+    dtype = kernels.dtype
+    x = randn(5, 72, dtype=dtype)
+    residual = randn(5, 72, dtype=dtype)
+    x[2] = residual[2] = 0
     norm = ops.Norm(randn(72, dtype=dtype), 1e-6, randn(72, dtype=dtype) if biased else None)
-    (normed, total), expected = (
-        KERNELS["add_rms_norm"](x, residual, norm),
-        ops.add_rms_norm.reference(x, residual, norm),
-    )
-    assert torch.equal(total, expected[1])
-    assert_close(normed, expected[0])
-    assert_close(KERNELS["rms_norm"](x, norm), ops.rms_norm.reference(x, norm))
+    normed, total = kernels.add_rms_norm(x, residual, norm)
+    expected_normed, expected_total = ops.add_rms_norm.reference(x, residual, norm)
+    assert torch.equal(total, expected_total)
+    assert_close(normed, expected_normed)
+    assert_close(kernels.rms_norm(x, norm), ops.rms_norm.reference(x, norm))
 
 
-def test_take_rows():
-    table, indices = randn(9, 72), torch.tensor([8, 0, 8, 3], dtype=torch.int32, device=DEVICE)
-    assert_close(KERNELS["take_rows"](table, indices, 1.5), ops.take_rows.reference(table, indices, 1.5))
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("width", [72, 7])
+def test_take_rows(kernels, packed, width):
+    table = randn(130, width, dtype=kernels.dtype)
+    indices = torch.tensor([129, 0, 129, 3, 64], dtype=torch.int32, device=DEVICE)
+    stored = kernels.pack(table) if packed else table
+    assert torch.equal(kernels.take_rows(stored, indices), table[indices])
+    assert_close(kernels.take_rows(stored, indices, 1.5), ops.take_rows.reference(table, indices, 1.5))

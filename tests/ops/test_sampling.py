@@ -5,7 +5,6 @@ import triton.language as tl
 from support.steps import DEVICE, Batch, randn
 
 from headrace import ops
-from headrace.backends.triton.backend import KERNELS
 from headrace.backends.triton.selection import top_k_bound
 from headrace.messages import FAILED, Masks, Sampling
 from headrace.runner.request_table import set_masks
@@ -41,21 +40,49 @@ def run(sample, logits, samplings, all_argmax=False):
 
 @pytest.mark.parametrize("vocab", [203, 9001])
 @pytest.mark.parametrize("seed", range(3))
-def test_every_option_gives_the_definitions_token(vocab, seed):
+def test_every_option_gives_the_references_token(kernels, vocab, seed):
     samplings = [Sampling(seed=(seed << 60) + 977 * index, **settings) for index, settings in enumerate(SETTINGS)]
     # Rounding makes ties; the two rows past the batch are a graph's padding.
-    logits = randn(len(SETTINGS) + 2, vocab + 5, scale=1 + seed).bfloat16().float()[:, :vocab]
-    assert run(KERNELS["sample"], logits, samplings) == run(ops.sample.reference, logits, samplings)
+    logits = randn(len(SETTINGS) + 2, vocab + 5, scale=1 + seed).bfloat16().to(kernels.dtype)[:, :vocab]
+    assert run(kernels.sample, logits, samplings) == run(ops.sample.reference, logits, samplings)
 
 
 @pytest.mark.parametrize("all_argmax", [False, True])
-@pytest.mark.parametrize("sample", [KERNELS["sample"], ops.sample.reference])
-def test_ties_go_to_the_lowest_token_and_broken_rows_fail_alone(sample, all_argmax):
-    logits = randn(5, 5000)
+def test_ties_go_to_the_lowest_token_and_broken_rows_fail_alone(kernels, all_argmax):
+    logits = randn(5, 5000, dtype=kernels.dtype)
     logits[0, [4500, 2100, 2101]] = 9
     logits[1, 4999], logits[2, 7], logits[3] = torch.nan, torch.inf, -torch.inf
     logits[4, :4999] = -torch.inf
-    assert run(sample, logits, [Sampling()] * 5, all_argmax)[0] == [2100, FAILED, FAILED, FAILED, 4999]
+    for sample in (kernels.sample, ops.sample.reference):
+        assert run(sample, logits, [Sampling()] * 5, all_argmax)[0] == [2100, FAILED, FAILED, FAILED, 4999]
+
+
+def test_a_real_vocabulary(kernels):
+    if kernels.interpreted:
+        pytest.skip("too large for the interpreter")
+    settings = [*SETTINGS, {"temperature": 1.0, "top_k": 100_000}, {"temperature": 0.7, "top_p": 0.95}]
+    samplings = [Sampling(seed=index, **each) for index, each in enumerate(settings)]
+    logits = randn(len(samplings), 151_936, scale=3, dtype=kernels.dtype)
+    assert run(kernels.sample, logits, samplings) == run(ops.sample.reference, logits, samplings)
+
+
+@pytest.mark.parametrize("vocab, real, top", [(203, 197, 0), (203, 197, 197), (17, 17, 5), (49_152, 49_152, 20)])
+def test_token_logprobs(kernels, vocab, real, top):
+    if "token_logprobs" not in kernels.table:
+        pytest.skip("this back end runs the reference")
+    logits = randn(4, vocab + 3, scale=4, dtype=kernels.dtype)[:, :vocab]
+    logits[:, real:] = 12  # Padding counts in the softmax, and nowhere else.
+    logits[1, 5] = -torch.inf
+    tokens = torch.tensor([3, 5, FAILED, real - 1], dtype=torch.int32, device=DEVICE)
+    rows = torch.tensor([3, 1, 2], dtype=torch.int32, device=DEVICE)
+    actual = kernels.token_logprobs(logits, tokens, rows, top, real)
+    expected = ops.token_logprobs.reference(logits, tokens, rows, top, real)
+    assert torch.equal(actual.tokens, expected.tokens) and torch.equal(actual.ranks, expected.ranks)
+    torch.testing.assert_close(actual.logprobs, expected.logprobs)
+    torch.testing.assert_close(actual.top_logprobs, expected.top_logprobs)
+    # Tied tokens may come in any order.
+    assert torch.equal(*(logits[rows].gather(1, each.top_tokens.long()) for each in (actual, expected)))
+    assert all(len(set(listed)) == top for listed in actual.top_tokens.tolist())
 
 
 @triton.jit

@@ -24,6 +24,15 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+def assert_accurate(actual, exact):
+    """Against an fp32 result: the error is a few roundings of `actual`'s dtype, relative to the values' size."""
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[actual.dtype]
+    error = (actual.float() - exact).abs()
+    size = exact.square().mean().sqrt()
+    assert error.square().mean().sqrt() <= tolerance * size
+    assert (error <= 10 * tolerance * (size + exact.abs())).all()
+
+
 def rope_table(positions, width):
     angles = torch.arange(positions, device=DEVICE)[:, None] * torch.rand(width // 2, device=DEVICE)
     return torch.cat([angles.cos(), angles.sin()], 1)
@@ -60,13 +69,14 @@ class Batch:
     def step(self):
         return ops.build_step.reference(self.rows, self.buffer, self.shape, self.plan)
 
-    def kernel_step(self, padded=False):
+    def kernel_step(self, padded=False, kernels=None):
         """Padded, it is what a graph sees: larger bounds, and no plan."""
+        build_step = kernels.build_step if kernels else KERNELS["build_step"]
         tokens, decodes, prompts = self.shape
         if not padded:
-            return KERNELS["build_step"](self.rows, self.buffer, self.shape, self.plan)
+            return build_step(self.rows, self.buffer, self.shape, self.plan)
         shape = ops.StepShape(tokens + 3, decodes + 3, prompts and prompts + 2)
-        return KERNELS["build_step"](self.rows, self.buffer, shape, Plan())
+        return build_step(self.rows, self.buffer, shape, Plan())
 
     def cache(self, heads, width, dtype):
         """The middle layer of three: random where tokens are cached, and NaN everywhere else."""

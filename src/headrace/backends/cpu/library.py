@@ -45,7 +45,7 @@ class PendingLibrary:
     def __init__(self, target: Target, processors: int) -> None:
         self._target = target
         self._compilers = min(processors, _MAX_COMPILERS)
-        self._folder = _cache_folder() / f"{target.name}-{_source_digest()}"
+        self._folder = _cache_folder() / f"{target.name}-{source_digest()}"
         self._object_files: Future[list[bytes]] = Future()
         self._library: Library | None = None
         if self._missing():
@@ -128,7 +128,7 @@ def _make_writable_folder(folder: Path) -> bool:
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Changes with anything that the machine code depends on."""
     package = Path(__file__).parent
     headrace = package.parents[1]

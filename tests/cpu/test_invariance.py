@@ -1,0 +1,74 @@
+"""On the CPU back end a request's logprobs do not depend on anything but the request."""
+
+import pytest
+import torch
+from support.reference import load, random_prompts
+
+from headrace import SamplingParams
+
+# Past two segments of keys, so that a decode is split between threads and a prefill is not.
+LENGTH = 1100
+PARAMS = SamplingParams(seed=5, top_p=0.9, max_tokens=6, ignore_eos=True, logprobs=3)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    import transformers
+
+    config = transformers.Qwen3Config(
+        vocab_size=203,
+        hidden_size=72,
+        intermediate_size=300,
+        num_hidden_layers=2,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        head_dim=24,
+        max_position_embeddings=1200,
+        initializer_range=0.2,
+    )
+    folder = tmp_path_factory.mktemp("long")
+    torch.manual_seed(0)
+    transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+def logprobs_of(output):
+    return [{token: entry.logprob for token, entry in step.items()} for step in output.outputs[0].logprobs]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, threads, dtype):
+    (prompt,) = random_prompts(LENGTH)
+    neighbours = random_prompts(3, 70, 600, 1, 9, 130, seed=1)
+
+    def run(prompts=(prompt,), **options):
+        with load(folder, dtype=dtype, **options) as llm:
+            first = llm.generate(list(prompts), PARAMS)[-1]
+            after_a_hit = llm.generate(prompt, PARAMS)[0]
+        assert after_a_hit.num_cached_tokens > 0 and logprobs_of(after_a_hit) == logprobs_of(first)
+        return logprobs_of(first)
+
+    alone = run()
+    assert run([*neighbours, prompt]) == alone
+    assert run([*neighbours, prompt], max_num_batched_tokens=37, block_size=7) == alone
+    assert run(enforce_eager=True) == alone
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    assert run(speculative_config=drafts) == alone
+    threads(2)
+    assert run([*neighbours, prompt], max_num_batched_tokens=500) == alone
+
+
+def test_a_decode_has_the_logprob_that_a_prefill_gives_the_same_token(folder):
+    with load(folder, dtype="bfloat16") as llm:
+        (decoded,) = llm.generate(random_prompts(LENGTH), PARAMS)
+        tokens = decoded.outputs[0].token_ids
+        whole = {"prompt_token_ids": decoded.prompt_token_ids + tokens}
+        (scored,) = llm.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    for token, from_decode, from_prefill in zip(tokens, decoded.outputs[0].logprobs, scored.prompt_logprobs[LENGTH:]):
+        assert from_decode[token].logprob == from_prefill[token].logprob
