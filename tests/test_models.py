@@ -71,7 +71,7 @@ def test_the_new_layout_is_the_only_copy_of_the_weights(tiny, family):
 
     folder, model = tiny(family)
     rope_table = 4 * 8 * model.config.qk_rope_head_dim
-    held = sum(storages(load(folder, max_model_len=8).engine.ranks.runner.model, {}).values())
+    held = sum(storages(load(folder, kernels="torch", max_model_len=8).engine.ranks.runner.model, {}).values())
     assert held == sum(tensor.nbytes for tensor in model.state_dict().values()) + rope_table
 
 

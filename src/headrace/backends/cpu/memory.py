@@ -15,7 +15,7 @@ _LINE_BYTES = 64
 
 
 class Arena:
-    """Hands out memory in order, so that a step reads its weights as one stream. A chunk is freed with its last user."""
+    """Hands out memory in order, so that a step reads its weights as one stream. A chunk goes with its last user."""
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
@@ -33,7 +33,7 @@ class Arena:
 
 
 class BufferPool:
-    """Buffers for activations. One is reused as soon as no tensor refers to it, while it is still in the CPU's cache."""
+    """Buffers for activations. One is reused as soon as no tensor refers to it, while it is still cached."""
 
     def __init__(self) -> None:
         self._arena = Arena()

@@ -1,6 +1,7 @@
 """Steps that are recorded once and then replayed with no Python between launches, as a GPU's graphs are."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,10 +36,8 @@ class RecordedSteps:
 
     def get(self, key: Hashable, /) -> Work | None:
         if key in self._work:
-            try:
+            with suppress(NotRecordable):  # It then runs eagerly, now and later.
                 self.replays[key] = record(self._launcher, self._kernels, self._work[key])
-            except NotRecordable:
-                pass  # It runs eagerly, now and later.
             del self._work[key]
         return self.replays.get(key)
 
