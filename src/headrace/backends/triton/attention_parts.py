@@ -5,36 +5,36 @@ A tile's rows run over tokens, and within a token over GROUP heads that share th
 
 import math
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from headrace.backends.triton.launch import stages_that_fit
-from headrace.backends.triton.work_list import Cut, item_queries, item_split
+from headrace.backends.triton.split_kv import item_queries, item_split
 
 LOG2_E = math.log2(math.e)
 _LN_2 = tl.constexpr(math.log(2))
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row with no keys yet subtracts no infinity from itself.
+_MERGED_AT_ONCE = tl.constexpr(8192)  # values; one program merges alone, and each load is a round trip
 
 
 @triton.jit
 def tile_rows(head_tile, tokens, ROWS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr):
     """Each row's token within the tile, its head, and whether it is real."""
     row = tl.arange(0, ROWS)
-    token, head = row // GROUP, head_tile * GROUP + row % GROUP
+    token = row // GROUP
+    head = head_tile * GROUP + row % GROUP
     return token, head, (token < tokens) & (head < HEADS)
 
 
 @triton.jit
 def cache_offsets(pages, positions, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    """Where a request's positions lie in the cache, given its row of the page table."""
     page = tl.load(pages + positions // PAGE, live, other=0)
     return page.to(tl.int64) * PAGE_STRIDE + positions % PAGE * WIDTH
 
 
 @triton.jit
 def tile_offsets(pages, first, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """For a tile of consecutive positions that starts on a multiple of its size."""
+    """The same for a tile of consecutive positions that starts on a multiple of its size."""
     lane = tl.arange(0, live.shape[0])
     if tl.constexpr(PAGE) % live.shape[0] == 0:
         offsets = cache_offsets(pages, first, True, PAGE, PAGE_STRIDE, WIDTH) + lane * WIDTH
@@ -56,7 +56,8 @@ def rotate_into(destinations, sources, angles, live, WIDTH: tl.constexpr, HALF_B
     HALF: tl.constexpr = WIDTH // 2
     x = load_columns(sources, live, HALF, HALF_BLOCK).to(tl.float32)
     y = load_columns(sources + HALF, live, HALF, HALF_BLOCK).to(tl.float32)
-    cos, sin = load_columns(angles, live, HALF, HALF_BLOCK), load_columns(angles + HALF, live, HALF, HALF_BLOCK)
+    cos = load_columns(angles, live, HALF, HALF_BLOCK)
+    sin = load_columns(angles + HALF, live, HALF, HALF_BLOCK)
     d = tl.arange(0, HALF_BLOCK)[None, :]
     tl.store(destinations[:, None] + d, x * cos - y * sin, live[:, None] & (d < HALF))
     tl.store(destinations[:, None] + HALF + d, y * cos + x * sin, live[:, None] & (d < HALF))
@@ -68,121 +69,116 @@ def slot_offset(slot, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.c
 
 
 @triton.jit
-def load_rotated(starts, live, gain, eps, angles, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Rows of WIDTH values from the pointers `starts`, RMS-normalised if `gain` is given, then under RoPE."""
+def load_rotated(starts, live, norm_weight, eps, angles, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Rows of WIDTH values from the pointers `starts`, under RMSNorm if it has a weight, and then RoPE."""
     HALF: tl.constexpr = WIDTH // 2
     d = tl.arange(0, BLOCK)
-    partner, mask = (d + HALF) % WIDTH, live[:, None] & (d < WIDTH)[None, :]
+    partner = (d + HALF) % WIDTH
+    mask = live[:, None] & (d < WIDTH)[None, :]
     x = tl.load(starts[:, None] + d[None, :], mask, other=0.0).to(tl.float32)
     y = tl.load(starts[:, None] + partner[None, :], mask, other=0.0).to(tl.float32)
-    if gain is not None:
-        inverse = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-        x *= inverse * tl.load(gain + d, d < WIDTH, other=0.0).to(tl.float32)[None, :]
-        y *= inverse * tl.load(gain + partner).to(tl.float32)[None, :]
-    cos, sin = tl.load(angles + d % HALF), tl.load(angles + HALF + d % HALF)
+    if norm_weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+        x *= inverse_rms * tl.load(norm_weight + d, d < WIDTH, other=0.0).to(tl.float32)[None, :]
+        y *= inverse_rms * tl.load(norm_weight + partner).to(tl.float32)[None, :]
+    cos = tl.load(angles + d % HALF)
+    sin = tl.load(angles + HALF + d % HALF)
     return x * cos[None, :] + y * tl.where(d < HALF, -sin, sin)[None, :]
 
 
 @triton.jit
 def start_softmax(ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """The running state: each row's top score, its sum of weights, and its weighted sum of values."""
-    return (
-        tl.full((ROWS,), _NO_SCORE, tl.float32),
-        tl.zeros((ROWS,), tl.float32),
-        tl.zeros((ROWS, BLOCK), tl.float32),
-    )
+    """The state of an online softmax: each row's top score, its sum of weights, and its weighted sum of values."""
+    row_max = tl.full((ROWS,), _NO_SCORE, tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    acc = tl.zeros((ROWS, BLOCK), tl.float32)
+    return row_max, row_sum, acc
 
 
 @triton.jit
-def update_softmax(top, total, acc, scores, scale, values):
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights, kept = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-    acc = tl.dot(weights.to(values.dtype), values, acc * kept[:, None], input_precision="ieee")
-    return new_top, total * kept + tl.sum(weights, 1), acc
+def update_softmax(row_max, row_sum, acc, scores, scale, values):
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit
-def end_softmax(top, total, acc):
+def end_softmax(row_max, row_sum, acc):
     """The output and its log-sum-exp: 0 and a hugely negative number for a row that saw no keys."""
-    total = tl.where(total == 0, 1.0, total)
-    return acc / total[:, None], top + tl.log2(total)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
 def _store_rows(
-    out, out_lses, item, head_tile, result, lse, column, GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr
+    out, out_lses, item, head_tile, result, lse, column,
+    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     tokens, _, first_token, _ = item_queries(item)
     token, head, live = tile_rows(head_tile, tokens, result.shape[0], GROUP, HEADS)
     row = (first_token + token) * HEADS + head
-    tl.store(out + row[:, None] * WIDTH + column[None, :], result, live[:, None] & (column < WIDTH)[None, :])
+    pointers = out + row[:, None] * WIDTH + column[None, :]
+    tl.store(pointers, result, live[:, None] & (column < WIDTH)[None, :])
     if out_lses is not None:  # Outside the kernels they are natural logarithms.
         tl.store(out_lses + row, lse * _LN_2, live)
 
 
 @triton.jit
 def finish_item(
-    out, out_lses, partials, partial_lses, arrivals, item, head_tile, top, total, acc,
+    out, out_lses, partials, partial_lses, arrivals, item, head_tile, row_max, row_sum, acc,
     GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, LIVE_ROWS: tl.constexpr,
 ):  # fmt: skip
     """Write a tile's output to [tokens, HEADS, WIDTH], by way of scratch if its keys were split."""
     BLOCK: tl.constexpr = acc.shape[1]
     HEAD_TILES: tl.constexpr = (HEADS + GROUP - 1) // GROUP
-    result, lse = end_softmax(top, total, acc)
-    part, parts, slot = item_split(item)
+    result, lse = end_softmax(row_max, row_sum, acc)
+    split, num_splits, slot = item_split(item)
     d = tl.arange(0, BLOCK)
-    if parts == 1:
+    if num_splits == 1:
         _store_rows(out, out_lses, item, head_tile, result, lse, d, GROUP, HEADS, WIDTH)
     else:
-        first, row = slot * HEAD_TILES + head_tile, tl.arange(0, acc.shape[0])
-        at = (first + part * HEAD_TILES) * LIVE_ROWS + row
+        first = slot * HEAD_TILES + head_tile
+        row = tl.arange(0, acc.shape[0])
+        at = (first + split * HEAD_TILES) * LIVE_ROWS + row
         tl.store(partials + at[:, None] * BLOCK + d[None, :], result, (row < LIVE_ROWS)[:, None])
         tl.store(partial_lses + at, lse, row < LIVE_ROWS)
         tl.debug_barrier()  # All this program's stores come before the one thread that announces them.
-        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == parts - 1:
+        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == num_splits - 1:
             tl.store(arrivals + first, 0)
-            _merge_parts(
-                out, out_lses, partials, partial_lses, item, head_tile, first, parts,
+            _merge_splits(
+                out, out_lses, partials, partial_lses, item, head_tile, first, num_splits,
                 GROUP, HEADS, WIDTH, LIVE_ROWS, BLOCK,
             )  # fmt: skip
 
 
 @triton.jit
-def _merge_parts(
-    out, out_lses, partials, partial_lses, item, head_tile, first, parts,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+def _merge_splits(
+    out, out_lses, partials, partial_lses, item, head_tile, first, num_splits,
+    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Loads 8,192 values at a time, since one program does this alone and each load is a round trip."""
+    """Merge a tile's splits by their log-sum-exps, and write its output."""
     HEAD_TILES: tl.constexpr = (HEADS + GROUP - 1) // GROUP
-    COLUMNS: tl.constexpr = min(BLOCK, 8192 // ROWS)
-    PARTS: tl.constexpr = min(32, 8192 // (ROWS * COLUMNS))
+    COLUMNS: tl.constexpr = min(BLOCK, _MERGED_AT_ONCE // ROWS)
+    SPLITS: tl.constexpr = min(32, _MERGED_AT_ONCE // (ROWS * COLUMNS))
     for first_column in range(0, BLOCK, COLUMNS):
         column = first_column + tl.arange(0, COLUMNS)
-        top, total, acc = start_softmax(ROWS, COLUMNS)
-        for first_part in range(0, parts, PARTS):
-            part = first_part + tl.arange(0, PARTS)
-            at = (first + part * HEAD_TILES)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
-            live = (part < parts)[:, None]
-            # Other processors wrote these, so this one's L1 cache must not answer.
+        row_max, row_sum, acc = start_softmax(ROWS, COLUMNS)
+        for first_split in range(0, num_splits, SPLITS):
+            split = first_split + tl.arange(0, SPLITS)
+            at = (first + split * HEAD_TILES)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
+            live = (split < num_splits)[:, None]
+            # Other SMs wrote these, so this one's L1 cache must not answer.
             lses = tl.load(partial_lses + at, live, other=-float("inf"), cache_modifier=".cg")
             pointers = partials + at[:, :, None] * BLOCK + column[None, None, :]
             values = tl.load(pointers, live[:, :, None], other=0.0, cache_modifier=".cg")
-            new_top = tl.maximum(top, tl.max(lses, 0))
-            weights, kept = tl.exp2(lses - new_top[None, :]), tl.exp2(top - new_top)
-            acc = acc * kept[:, None] + tl.sum(weights[:, :, None] * values, 0)
-            top, total = new_top, total * kept + tl.sum(weights, 0)
-        result, lse = end_softmax(top, total, acc)
+            new_max = tl.maximum(row_max, tl.max(lses, 0))
+            weights = tl.exp2(lses - new_max[None, :])
+            rescale = tl.exp2(row_max - new_max)
+            acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * values, 0)
+            row_sum = row_sum * rescale + tl.sum(weights, 0)
+            row_max = new_max
+        result, lse = end_softmax(row_max, row_sum, acc)
         _store_rows(out, out_lses, item, head_tile, result, lse, column, GROUP, HEADS, WIDTH)
-
-
-def paged_stages(tile_bytes: int, other_bytes: int) -> int:
-    """`num_stages` for up to three key tiles in flight. Triton spends every other stage on the page table."""
-    return 2 * stages_that_fit(3, tile_bytes, other_bytes) - 1
-
-
-def split_scratch(cut: Cut, rows: int, block: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The `partials` and `partial_lses` of `finish_item`."""
-    size = cut.scratch_slots * cut.head_tiles * rows
-    return torch.empty(size * block, dtype=torch.float32, device=device), torch.empty(
-        size, dtype=torch.float32, device=device
-    )

@@ -17,35 +17,37 @@ _compile_only = ContextVar("compile_only", default=False)
 
 
 class Hardware(NamedTuple):
-    has_pdl: bool
-    processors: int
+    has_pdl: bool  # programmatic dependent launch
+    num_sms: int
     shared_memory: int  # bytes for one program
 
 
 @cache
 def hardware() -> Hardware:
     if triton.knobs.runtime.interpret:
-        return Hardware(has_pdl=False, processors=8, shared_memory=2**18)
+        return Hardware(has_pdl=False, num_sms=8, shared_memory=2**18)
     driver = triton.runtime.driver.active
-    target, properties = (
-        driver.get_current_target(),
-        driver.utils.get_device_properties(driver.get_current_device()),
+    target = driver.get_current_target()
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return Hardware(
+        has_pdl=target.backend == "cuda" and target.arch >= 90,
+        num_sms=properties["multiprocessor_count"],
+        shared_memory=properties["max_shared_mem"],
     )
-    has_pdl = target.backend == "cuda" and target.arch >= 90
-    return Hardware(has_pdl, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Every kernel takes `PDL`, and must call `wait_for_inputs` before it touches anything but weights."""
-    if pdl := hardware().has_pdl:
-        options["launch_pdl"] = True
+def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+    """Run a kernel. Each takes `PDL`, and must call `wait_for_inputs` before it touches anything but weights."""
+    has_pdl = hardware().has_pdl
+    if has_pdl:
+        arguments["launch_pdl"] = True
     else:
-        options.pop("maxnreg", None)  # Register budgets are chosen for Hopper.
+        arguments.pop("maxnreg", None)  # Register budgets are chosen for Hopper.
     if _compile_only.get():  # PyTorch ops may go on to index by what this kernel has not written.
-        for argument in args:
+        for argument in arguments.values():
             if isinstance(argument, torch.Tensor) and argument.dtype == torch.int32:
                 argument.zero_()
-    kernel.run(*args, grid=grid, warmup=_compile_only.get(), PDL=pdl, **options)
+    kernel.run(grid=grid, warmup=_compile_only.get(), PDL=has_pdl, **arguments)
 
 
 @contextmanager
@@ -59,12 +61,8 @@ def compile_only() -> Iterator[None]:
         _compile_only.reset(token)
 
 
-def stages_that_fit(most: int, stage_bytes: int, other_bytes: int = 0) -> int:
-    return max(1, min(most, (hardware().shared_memory - other_bytes - 4096) // stage_bytes))
-
-
 def padded(size: int, least: int = 16) -> int:
-    """A tile side that covers `size`. `tl.dot` needs at least 16."""
+    """A tile side, which is a power of two, that covers `size`. `tl.dot` needs at least 16."""
     return max(least, 1 << (size - 1).bit_length())
 
 

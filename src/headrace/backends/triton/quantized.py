@@ -1,3 +1,7 @@
+"""Quantizes activations to FP8 or int8, exactly as the reference does."""
+
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -6,14 +10,13 @@ from torch import Tensor
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.ops.quantized import LEAST_PEAK, WHOLE_ROW, Matrix, Quantized
 
-# Up to here a product waits on its weights, so quantizing the activations would gain nothing.
-FEW_TOKENS = 32
+_BLOCK = 2048  # values that a program handles at a time
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
 
 @triton.jit
 def magnitudes(x):
-    """As integers, which order as the floats do, except that a NaN wins a maximum and is not dropped."""
+    """Absolute values as integers, which order as the floats do, except that a NaN wins a maximum."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
@@ -35,8 +38,11 @@ def row_scales(sizes, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def narrow(x, scales, DTYPE: tl.constexpr):
-    """Rounds by adding and subtracting a large number, so that the cast is exact, in Triton's interpreter too."""
+def quantize_rows(x, scales, DTYPE: tl.constexpr):
+    """Divide each row by its scale, and round it to DTYPE.
+
+    Adding and subtracting a large number does the rounding, so that the cast is exact, in Triton's interpreter too.
+    """
     x *= (1 / scales)[:, None]
     if DTYPE.is_int():
         large = 1.5 * 2**23
@@ -48,40 +54,66 @@ def narrow(x, scales, DTYPE: tl.constexpr):
 @triton.jit
 def _quantize(
     x, values, scales,
-    K: tl.constexpr, X_STRIDE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    K: tl.constexpr, X_STRIDE: tl.constexpr, GROUP: tl.constexpr,
+    GROUPS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes GROUPS groups of one row, and reads them twice: for their peaks, and to round them."""
     DTYPE: tl.constexpr = values.dtype.element_ty
     ROW_GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     wait_for_inputs(PDL)
-    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
-    first, sizes = group[:, None] * GROUP + tl.arange(0, BLOCK)[None, :], tl.zeros((GROUPS, BLOCK), tl.int32)
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    first = group[:, None] * GROUP + tl.arange(0, BLOCK)[None, :]
+
+    sizes = tl.zeros((GROUPS, BLOCK), tl.int32)
     for offset in range(0, GROUP, BLOCK):
-        wide = tl.load(x + row * X_STRIDE + first + offset, first + offset < K, other=0.0).to(tl.float32)
-        sizes = tl.maximum(sizes, magnitudes(wide))
+        block = tl.load(x + row * X_STRIDE + first + offset, first + offset < K, other=0.0).to(tl.float32)
+        sizes = tl.maximum(sizes, magnitudes(block))
     scale = row_scales(sizes, DTYPE)
     tl.store(scales + row * ROW_GROUPS + group, scale, group < ROW_GROUPS)
+
     for offset in range(0, GROUP, BLOCK):
-        wide = tl.load(x + row * X_STRIDE + first + offset, first + offset < K, other=0.0).to(tl.float32)
-        tl.store(values + row * K + first + offset, narrow(wide, scale, DTYPE), first + offset < K)
+        block = tl.load(x + row * X_STRIDE + first + offset, first + offset < K, other=0.0).to(tl.float32)
+        tl.store(values + row * K + first + offset, quantize_rows(block, scale, DTYPE), first + offset < K)
 
 
-def empty_quantized(like: Tensor, rows: int, k: int, dtype: torch.dtype, group: int) -> Quantized:
-    scales = like.new_empty(rows, cdiv(k, group), dtype=torch.float32)
-    return Quantized(like.new_empty(rows, k, dtype=dtype), scales, group)
+def empty_quantized(rows: int, k: int, *, dtype: torch.dtype, group: int, device: torch.device) -> Quantized:
+    return Quantized(
+        values=torch.empty(rows, k, dtype=dtype, device=device),
+        scales=torch.empty(rows, cdiv(k, group), dtype=torch.float32, device=device),
+        group=group,
+    )
 
 
 def quantize(x: Tensor, dtype: torch.dtype, group: int) -> Quantized:
     rows, k = x.shape
-    out, groups = empty_quantized(x, rows, k, dtype, group), max(2048 // group, 1)
+    out = empty_quantized(rows, k, dtype=dtype, group=group, device=x.device)
+    groups_per_program = max(_BLOCK // group, 1)
     launch(
-        _quantize, (rows, cdiv(k, groups * group)), x, out.values, out.scales, K=k, X_STRIDE=x.stride(0),
-        GROUP=min(group, k), GROUPS=groups, BLOCK=min(padded(min(group, k)), 2048),
-    )  # fmt: skip
+        _quantize,
+        (rows, cdiv(k, groups_per_program * group)),
+        x=x,
+        values=out.values,
+        scales=out.scales,
+        K=k,
+        X_STRIDE=x.stride(0),
+        GROUP=min(group, k),
+        GROUPS=groups_per_program,
+        BLOCK=min(padded(min(group, k)), _BLOCK),
+    )
     return out
 
 
-def as_quantized(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
-    """The values, scales and group that a kernel takes for a matrix of either kind."""
-    return (matrix, None, WHOLE_ROW) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales, matrix.group)
+class Operand(NamedTuple):
+    """A matrix as a kernel takes it, whether or not it is quantized."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    group: int = WHOLE_ROW
+
+
+def as_operand(matrix: Matrix | list[Matrix]) -> Operand:
+    if isinstance(matrix, Quantized):
+        return Operand(matrix.values, matrix.scales, matrix.group)
+    assert isinstance(matrix, Tensor), "this back end packs no weights"
+    return Operand(matrix)

@@ -41,12 +41,19 @@ def top_k_bound(values, n, k, BLOCK: tl.constexpr):
         at = first + tl.arange(0, BLOCK)
         maxima = tl.maximum(maxima, tl.load(values + at, at < n, other=-float("inf")))
     highest = _to_key(tl.max(maxima))
-    low, high = _to_key(tl.full((), -float("inf"), tl.float32)), highest
+
+    # The k-th largest of the maxima.
+    low = _to_key(tl.full((), -float("inf"), tl.float32))
+    high = highest
     while low < high:
         middle = (low + high + 1) >> 1
         reached = tl.sum((maxima >= _from_key(middle)).to(tl.int32)) >= k
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-    high, middle = tl.where(n <= BLOCK, low, highest), low
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle - 1)
+
+    # From there, a bound on all the values. It is exact already if each group has only one.
+    high = tl.where(n <= BLOCK, low, highest)
+    middle = low
     while low < high:
         count = _count_at_least(values, n, _from_key(middle), BLOCK)
         low = tl.where(count >= k, middle, low)

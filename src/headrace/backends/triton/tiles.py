@@ -1,0 +1,212 @@
+"""Tile sizes for the matrix products and for attention, and the rules that choose among them.
+
+They are set for Hopper. Stages shrink to fit the shared memory of the GPU in use, and nothing is tuned at start-up.
+"""
+
+from typing import NamedTuple
+
+from headrace.backends.triton.launch import cdiv, hardware, padded
+from headrace.ops.quantized import NARROWEST_GROUP
+
+# Up to here a product waits on its weights, so quantizing the activations would gain nothing.
+FEW_TOKENS = 32
+_RESERVED_SHARED_BYTES = 4096
+
+
+class MatmulTile(NamedTuple):
+    """One program's part of a product. In a table, `block_k` and `num_stages` are upper limits."""
+
+    tokens: int
+    rows: int  # of the weight
+    block_k: int
+    num_warps: int = 4
+    num_stages: int = 4
+
+
+# A few tokens wait on the weights, so a tile is only as tall as still gives nearly every SM a program.
+LINEAR_FEW_TOKENS = (
+    MatmulTile(tokens=64, rows=64, block_k=128),
+    MatmulTile(tokens=64, rows=32, block_k=256),
+    MatmulTile(tokens=64, rows=16, block_k=256),
+)
+
+# With 8-bit inputs. A sum for each group of scales takes registers, and so do a residual and int32 sums.
+LINEAR_8_BIT = MatmulTile(tokens=128, rows=256, block_k=128, num_warps=8)
+LINEAR_8_BIT_FEW_REGISTERS = MatmulTile(tokens=128, rows=128, block_k=128, num_warps=8)
+LINEAR_8_BIT_GROUPED = MatmulTile(tokens=64, rows=128, block_k=128)
+LINEAR_8_BIT_SMALL = MatmulTile(tokens=64, rows=64, block_k=128)  # if a larger tile would leave SMs idle
+
+# A tile holds most experts' whole share of the tokens, until the work is bound by arithmetic.
+FEW_ROUTES = 12  # for each expert, on average
+SOME_ROUTES = 56
+EXPERTS_FEW_ROUTES = MatmulTile(tokens=16, rows=64, block_k=128)
+EXPERTS_SOME_ROUTES = MatmulTile(tokens=64, rows=128, block_k=64)
+EXPERTS_MANY_ROUTES = MatmulTile(tokens=128, rows=256, block_k=64, num_warps=8)
+EXPERTS_FP32 = MatmulTile(tokens=16, rows=64, block_k=64)
+EXPERTS_8_BIT_FEW_ROUTES = MatmulTile(tokens=16, rows=128, block_k=128)
+EXPERTS_8_BIT_SOME_ROUTES = MatmulTile(tokens=64, rows=128, block_k=128)
+EXPERTS_8_BIT_MANY_ROUTES = MatmulTile(tokens=128, rows=128, block_k=128, num_warps=8)
+EXPERTS_GEMV_DOWN = MatmulTile(tokens=1, rows=2, block_k=256, num_stages=1)  # rows of all the token's experts
+EXPERTS_GEMV_DOWN_GROUPED = MatmulTile(tokens=1, rows=4, block_k=256, num_stages=1)
+
+# MLA's matrix for each head. A few tokens wait on the weights, which small tiles spread over every SM.
+HEAD_LINEAR_FEW_TOKENS = MatmulTile(tokens=16, rows=32, block_k=128)
+HEAD_LINEAR = MatmulTile(tokens=64, rows=128, block_k=64)
+
+
+class AttentionTile(NamedTuple):
+    """One program's queries, and the keys of one turn of its loop."""
+
+    rows: int  # queries, over tokens and the heads that share their keys
+    keys: int
+    num_warps: int
+    programs_per_sm: int = 1  # Split-KV cuts contexts until there are about this many,
+    min_split_keys: int = 256  # but into splits no shorter than this.
+
+
+WIDE_HEAD_BYTES = 256  # A head that is larger than this is "wide".
+GQA_DECODE = AttentionTile(rows=16, keys=64, num_warps=4, programs_per_sm=2)
+GQA_DECODE_WIDE = AttentionTile(rows=16, keys=32, num_warps=4, programs_per_sm=2)
+GQA_PREFILL = AttentionTile(rows=128, keys=64, num_warps=8, min_split_keys=1024)
+GQA_PREFILL_WIDE = AttentionTile(rows=32, keys=32, num_warps=8, min_split_keys=1024)
+
+MLA_ABSORBED_SHORT = AttentionTile(rows=16, keys=32, num_warps=8)
+MLA_ABSORBED_TALL = AttentionTile(rows=64, keys=32, num_warps=8)
+MLA_ABSORBED_FP32_KEYS = 16
+
+MLA_EXPANDED = AttentionTile(rows=128, keys=64, num_warps=8)
+MLA_EXPANDED_WIDE = AttentionTile(rows=128, keys=32, num_warps=8)
+MLA_EXPANDED_FP32 = AttentionTile(rows=32, keys=32, num_warps=8)
+
+# The indexer's rows are tokens, which a program scores one after another.
+INDEXER = AttentionTile(rows=16, keys=128, num_warps=4, programs_per_sm=4, min_split_keys=128)
+INDEXER_FP32 = INDEXER._replace(keys=32)
+
+
+def stages_that_fit(most: int, stage_bytes: int, other_bytes: int = 0) -> int:
+    """How many pipeline stages, up to `most`, fit in shared memory beside `other_bytes`."""
+    free_bytes = hardware().shared_memory - other_bytes - _RESERVED_SHARED_BYTES
+    return max(1, min(most, free_bytes // stage_bytes))
+
+
+def paged_stages(tile_bytes: int, other_bytes: int) -> int:
+    """`num_stages` for up to three key tiles in flight. Triton spends every other stage on the page table."""
+    return 2 * stages_that_fit(3, tile_bytes, other_bytes) - 1
+
+
+def prefers_cublas(tokens: int, weight_bytes: int) -> bool:
+    """Every program of ours reads all the tokens, so past a few dozen cuBLAS wins, unless launches dominate."""
+    is_small = weight_bytes <= 2**24
+    return tokens > (64 if is_small else 32)
+
+
+def gemv_tile(rows: int, k: int, weight_itemsize: int) -> MatmulTile:
+    """For one token: many small programs, so that enough loads are in flight to fill the memory bus."""
+    block_k = min(padded(k), 1024)
+    most_weights = 8192 if weight_itemsize == 1 else 4096
+    even_share = padded(rows // (8 * hardware().num_sms), least=2)
+    return MatmulTile(tokens=1, rows=min(even_share, most_weights // block_k), block_k=block_k, num_stages=1)
+
+
+def linear_tile(*, tokens: int, rows: int, k: int, group: int, itemsize: int, weight_itemsize: int) -> MatmulTile:
+    """For a few tokens that are not quantized."""
+    filling = (tile for tile in LINEAR_FEW_TOKENS if rows >= 0.95 * tile.rows * hardware().num_sms)
+    tile = next(filling, LINEAR_FEW_TOKENS[-1])
+    max_block_k = min(padded(k), group)
+    if itemsize == 4:
+        max_block_k = min(max_block_k, 64)
+    if padded(tokens) >= tile.tokens:
+        max_block_k = min(max_block_k, 128)
+    else:
+        tile = tile._replace(tokens=padded(tokens))
+    if weight_itemsize == 1:  # 8-bit weights need twice the stages to keep as many bytes in flight.
+        tile = tile._replace(num_stages=2 * tile.num_stages)
+    return _fit(tile, max_block_k, itemsize=itemsize, weight_itemsize=weight_itemsize)
+
+
+def linear_8_bit_tile(*, tokens: int, rows: int, k: int, group: int, few_registers: bool) -> MatmulTile:
+    if group < k:
+        tile = LINEAR_8_BIT_GROUPED
+    elif few_registers:
+        tile = LINEAR_8_BIT_FEW_REGISTERS
+    else:
+        tile = LINEAR_8_BIT
+    if cdiv(tokens, tile.tokens) * cdiv(rows, tile.rows) < 0.7 * hardware().num_sms:
+        tile = LINEAR_8_BIT_SMALL
+    max_block_k = min(padded(k, least=NARROWEST_GROUP), group)
+    return _fit(tile, max_block_k, itemsize=1, weight_itemsize=1)
+
+
+def experts_tile(routes_per_expert: float, *, group: int, itemsize: int, weight_itemsize: int) -> MatmulTile:
+    """For tokens that are not quantized. If the weights are, the step has only a few."""
+    if itemsize == 4:
+        tile = EXPERTS_FP32
+    elif routes_per_expert <= FEW_ROUTES or weight_itemsize == 1:
+        tile = EXPERTS_FEW_ROUTES
+    elif routes_per_expert <= SOME_ROUTES:
+        tile = EXPERTS_SOME_ROUTES
+    else:
+        tile = EXPERTS_MANY_ROUTES
+    return _fit(tile, group, itemsize=itemsize, weight_itemsize=weight_itemsize)
+
+
+def experts_8_bit_tile(routes_per_expert: float, *, k: int, group: int, out_group: int | None) -> MatmulTile:
+    """`group` is the input's. With an `out_group` the SwiGLU's output is quantized, a group to each tile."""
+    if routes_per_expert <= FEW_ROUTES:
+        tile = EXPERTS_8_BIT_FEW_ROUTES
+    elif routes_per_expert <= SOME_ROUTES or group < k:  # A sum for each group needs registers of its own.
+        tile = EXPERTS_8_BIT_SOME_ROUTES
+    else:
+        tile = EXPERTS_8_BIT_MANY_ROUTES
+    if out_group:
+        tile = tile._replace(rows=2 * out_group)  # gate and up
+    if tile.rows > 128:
+        tile = tile._replace(num_warps=8)
+    return _fit(tile, group, itemsize=1, weight_itemsize=1)
+
+
+def experts_gemv_down_tile(k: int, group: int) -> MatmulTile:
+    tile = EXPERTS_GEMV_DOWN_GROUPED if group < k else EXPERTS_GEMV_DOWN
+    return tile._replace(block_k=min(tile.block_k, padded(k), group))
+
+
+def head_linear_tile(*, tokens: int, rows: int, k: int, itemsize: int) -> MatmulTile:
+    if tokens <= FEW_TOKENS:
+        tile = HEAD_LINEAR_FEW_TOKENS
+    else:
+        tile = HEAD_LINEAR._replace(rows=min(HEAD_LINEAR.rows, padded(rows)))
+    return _fit(tile, padded(k), itemsize=itemsize, weight_itemsize=itemsize)
+
+
+def gqa_tile(*, decode: bool, heads_per_kv_head: int, head_bytes: int) -> AttentionTile:
+    """A tile holds at least the heads of one token that share their keys."""
+    if head_bytes > WIDE_HEAD_BYTES:
+        tile = GQA_DECODE_WIDE if decode else GQA_PREFILL_WIDE
+    else:
+        tile = GQA_DECODE if decode else GQA_PREFILL
+    return tile._replace(rows=max(tile.rows, padded(heads_per_kv_head)))
+
+
+def absorbed_tile(*, short: bool, row_bytes: int, itemsize: int) -> AttentionTile:
+    """The tall tile needs shared memory for its queries, and for twice as many keys."""
+    tile = MLA_ABSORBED_TALL
+    if short or 3 * tile.rows * row_bytes > hardware().shared_memory:
+        tile = MLA_ABSORBED_SHORT
+    if itemsize == 4:
+        tile = tile._replace(keys=MLA_ABSORBED_FP32_KEYS)
+    return tile
+
+
+def expanded_tile(*, value_width: int, itemsize: int) -> AttentionTile:
+    if itemsize == 4:
+        return MLA_EXPANDED_FP32
+    if value_width * itemsize > WIDE_HEAD_BYTES:
+        return MLA_EXPANDED_WIDE
+    return MLA_EXPANDED
+
+
+def _fit(tile: MatmulTile, max_block_k: int, *, itemsize: int, weight_itemsize: int) -> MatmulTile:
+    """Cut a table's tile down to a product's depth or group of scales, and to the shared memory."""
+    block_k = min(tile.block_k, max_block_k)
+    stage_bytes = (tile.tokens * itemsize + tile.rows * weight_itemsize) * block_k
+    return tile._replace(block_k=block_k, num_stages=stages_that_fit(tile.num_stages, stage_bytes))
