@@ -248,7 +248,7 @@ def run_case(case, front, server, seconds):
             time.sleep(0.1)
             memory.append(memory_of(server))
         elapsed = time.monotonic() - started_at
-        wait_until(lambda: sequences_in(server) <= 1)  # Clearing up must not pause anyone either.
+        wait_until_cleared(server)  # Clearing up must not pause anyone either.
     passed = (
         max(bystander.stream_pause, bystander.health_pause) < MAX_PAUSE_S
         and len(outcomes) == case.clients
@@ -263,8 +263,10 @@ def run_case(case, front, server, seconds):
     return passed
 
 
-def sequences_in(server):
-    return server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting")
+def wait_until_cleared(server):
+    """Wait until only the bystander is left. A large request queues behind the case's, in the front and the engine."""
+    server.json(COMPLETIONS, {"prompt": "a", "max_tokens": 1, "user": "a" * 2**22})
+    wait_until(lambda: server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") <= 1)
 
 
 def save_model(folder):
