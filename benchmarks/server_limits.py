@@ -71,6 +71,10 @@ def user(content):
     return {"role": "user", "content": content}
 
 
+def call_with(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": json.dumps(arguments)}}]}
+
+
 def tools(count):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     return [{"type": "function", "function": {"name": f"f{index}", "parameters": schema}} for index in range(count)]
@@ -90,7 +94,7 @@ def body_cases() -> Iterator[Case]:
     for name, value in values.items():
         yield completion(f"4 bodies of {name}", lambda value=value: {"metadata": value()}, clients=4)
     yield completion("a body over the limit", lambda: {"user": "a" * MAX_BODY_BYTES})
-    yield completion("64 bodies of 1 MiB", lambda: {"metadata": [1] * 2**19}, clients=64)
+    yield completion("64 bodies of 1 MiB", lambda: {"metadata": [1] * ITEMS}, clients=64)
 
 
 def prompt_cases() -> Iterator[Case]:
@@ -107,6 +111,8 @@ def prompt_cases() -> Iterator[Case]:
     yield chat("100,000 messages", lambda: {"messages": [user("a")] * 100_000})
     yield chat("100,000 content parts", lambda: {"messages": [user([{"type": "text", "text": "a"}] * 100_000)]})
     yield chat("4 MiB of turn markers", lambda: {"messages": [user("<|im_end|>" * 400_000)]})
+    for name, count in {"most": ITEMS // 2, "too many": ROOM // 4}.items():
+        yield chat(f"{name} arguments", lambda count=count: {"messages": [call_with({"a": [[]] * count})]})
     yield chat("most template keywords", lambda: {"chat_template_kwargs": dict.fromkeys(map(str, range(ITEMS)), 0)})
     yield Case("tokenize 4 MiB", "/tokenize", lambda: {"prompt": "1" * 2**22, "return_token_strs": True})
     yield Case("detokenize 16 MiB", "/detokenize", lambda: {"tokens": [7] * (ROOM // 2)})
@@ -125,7 +131,7 @@ def sampling_cases() -> Iterator[Case]:
             "repetition_penalty": 2,
         },
         "stop strings": lambda: {"stop": [f"{index} ".ljust(1024, "e") for index in range(256)]},
-        "repeated stop ids": lambda: {"stop_token_ids": [5] * (ROOM // 2)},
+        "repeated stop ids": lambda: {"stop_token_ids": [5] * ITEMS},
         "every stop id": lambda: {"stop_token_ids": list(range(1, VOCAB)), "min_tokens": 4},
         "every bias": lambda: {"logit_bias": dict.fromkeys(map(str, range(VOCAB)), 1)},
         "logprobs": lambda: {"logprobs": 20, "max_tokens": 64, "return_token_ids": True},
@@ -154,7 +160,8 @@ def grammar_cases() -> Iterator[Case]:
     grammars = {
         "json_object": lambda: {"json_object": True},
         "1 MiB schema": lambda: {"json": {"properties": {f"p{index}": {"type": "string"} for index in range(25_000)}}},
-        "16 MiB schema": lambda: {"json": {"enum": [1] * (ROOM // 2)}},
+        "schema with the most values": lambda: {"json": {"enum": [1 / 3] * ITEMS}},
+        "16 MiB schema as text": lambda: {"json": f'{{"enum": {[[]] * (ROOM // 4)}}}'},
         "1 MiB of choices": lambda: {"choice": [f"choice {index}" for index in range(40_000)]},
         "longest regex": lambda: {"regex": r"\w" * 8192},
         "longest grammar": lambda: {

@@ -1,12 +1,13 @@
 """Stream an answer from a running `headrace serve`, then have the model call a tool. Needs `pip install openai`."""
 
 import argparse
+import os
 
 from openai import OpenAI
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--url", default="http://127.0.0.1:8000")
-parser.add_argument("--api-key", default="none")
+parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY") or "none")
 args = parser.parse_args()
 
 client = OpenAI(base_url=f"{args.url}/v1", api_key=args.api_key)

@@ -24,9 +24,17 @@ def start(stack, *arguments):
 def start_instance(stack, model, role, index):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    process = start(stack, "serve", model, f"--port={port}", f"--kv-role={role}", *device_flags(index))
+    return process, f"http://127.0.0.1:{port}"
+
+
+def device_flags(index):
     gpus = torch.cuda.device_count()
-    device = [f"--device=cuda:{index % gpus}", f"--gpu-memory-utilization={0.9 if gpus > 1 else 0.4}"] if gpus else []
-    return start(stack, "serve", model, f"--port={port}", f"--kv-role={role}", *device), f"http://127.0.0.1:{port}"
+    if gpus > 1:
+        return [f"--device=cuda:{index}"]
+    if gpus == 1:
+        return ["--gpu-memory-utilization=0.4"]
+    return []
 
 
 def wait_until_healthy(process, url):
@@ -45,11 +53,12 @@ def main():
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        roles = "kv_producer", "kv_consumer"
-        prefill, decode = (start_instance(stack, args.model, role, index) for index, role in enumerate(roles))
-        wait_until_healthy(*prefill)
-        wait_until_healthy(*decode)
-        sys.exit(start(stack, "route", "--prefill", prefill[1], "--decode", decode[1], "--port", args.port).wait())
+        prefill, prefill_url = start_instance(stack, args.model, "kv_producer", index=0)
+        decode, decode_url = start_instance(stack, args.model, "kv_consumer", index=1)
+        wait_until_healthy(prefill, prefill_url)
+        wait_until_healthy(decode, decode_url)
+        router = start(stack, "route", "--prefill", prefill_url, "--decode", decode_url, "--port", args.port)
+        sys.exit(router.wait())
 
 
 if __name__ == "__main__":

@@ -14,11 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 def run(script, *arguments):
-    command, environment = (
-        [sys.executable, ROOT / "examples" / script, *arguments],
-        ONE_THREAD | {"no_proxy": "127.0.0.1"},
-    )
-    return subprocess.check_output(command, env=environment, text=True)
+    command = [sys.executable, ROOT / "examples" / script, *arguments]
+    return subprocess.check_output(command, env=ONE_THREAD | {"no_proxy": "127.0.0.1"}, text=True)
 
 
 def test_the_client_example():

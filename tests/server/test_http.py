@@ -119,6 +119,11 @@ def test_brackets_and_escaped_quotes_in_strings_are_not_counted_as_items():
     assert bodies.load_object(json.dumps(fields).encode()) == fields
 
 
+def test_token_ids_are_not_counted_as_values():
+    fields = {"prompt": [[1] * bodies.MAX_JSON_ITEMS, [2]]}
+    assert bodies.load_object(json.dumps(fields).encode()) == fields
+
+
 def test_pieces_join_to_the_same_json():
     value = {"a": iter([None, {1: 2.5}]), "b": {"c": iter([]), "d": [1, "é"]}, "e": {}}
     expected = {"a": [None, {"1": 2.5}], "b": {"c": [], "d": [1, "é"]}, "e": {}}

@@ -86,6 +86,10 @@ def test_a_bad_completion_is_refused_before_its_stream_starts(server, fields, ca
         ({"messages": [{"role": "usr", "content": "a"}]}, "messages[0] has the role 'usr'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' part"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "JSON arguments"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": str([[]] * 2**17)}}] * 3}]},
+            "arguments have more than 524,288 values",
+        ),
         ({"chat_template": "{{ 1 }}"}, "field chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
         ({"chat_template_kwargs": {"bos_token": "", "tokenize": True}}, "may not set bos_token, tokenize"),
@@ -116,6 +120,7 @@ def test_a_bad_chat_is_refused(server, fields, cause):
         (b"[" * 10**6, "nested more than 64"),
         (b'{"metadata": [%b[]]}' % (b"[]," * MAX_JSON_ITEMS), "524,288 strings, arrays and objects"),
         (b'{"metadata": [%b""]}' % (b'"",' * MAX_JSON_ITEMS), "524,288 strings, arrays and objects"),
+        (b'{"stop_token_ids": [%b1]}' % (b"1," * MAX_JSON_ITEMS), "524,288 values"),
         (b'{"seed": %b}' % (b"1" * 513), "512 digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 KEY = "the-tests-key"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests"), *sys.path[1:]])}
+ENVIRONMENT.pop("VLLM_API_KEY", None)
 ONE_THREAD = ENVIRONMENT | {"OMP_NUM_THREADS": "1"}
 SMALL_SERVER_FLAGS = (
     "--max-num-seqs=4",

@@ -45,7 +45,8 @@ def _time_engine(args: argparse.Namespace) -> dict[str, Any]:
     for name in names:
         if name not in WORKLOADS:
             raise UserError(f"no workload is named {name}; choose from {', '.join(WORKLOADS)}")
-    options = given_options(args, EngineConfig) | {"skip_tokenizer_init": True}
+    options = given_options(args, EngineConfig)
+    options["skip_tokenizer_init"] = True
     started_at = time.perf_counter()
     with headrace.LLM(**options) as llm:
         bench = Bench(llm, SamplingParams, llm.engine.checkpoint.config.vocab_size)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -14,13 +14,15 @@ from headrace.server.errors import ApiError
 
 MAX_BODY_BYTES = 2**24
 MAX_NESTING = 64
-MAX_JSON_ITEMS = 2**19  # strings, arrays and objects, which `json` builds without once releasing the GIL
+# `json` builds this many strings, arrays and objects, or writes this many values, without once releasing the GIL.
+MAX_JSON_ITEMS = 2**19
 MAX_INTEGER_DIGITS = 512  # The time to convert an integer grows with the square of its length.
 MAX_HELD_BYTES = 2**30  # of all the bodies that are arriving, or waiting to be prepared
 BODY_TIMEOUT_S = 120
 
 _ALWAYS_READ_BYTES = 2**16  # A body this short is read even when the others have filled MAX_HELD_BYTES.
 _SCAN_BYTES = 2**16
+_TOKEN_FIELDS = ("prompt", "tokens")  # Their numbers reach no template or grammar, so only the body's size limits them.
 
 
 class BodyReader:
@@ -77,12 +79,18 @@ def load_object(data: bytes) -> dict[str, Any]:
         raise _too_deep() from None
     if not isinstance(fields, dict):
         raise UserError("the body must be a JSON object")
-    _check_nesting(fields)
+    _check_shape(fields)
     try:
         msgspec.json.encode(fields)
     except UnicodeEncodeError as error:
         raise UserError(f"the body holds the lone surrogate {error.object[error.start]!a}") from None
     return fields
+
+
+def check_embedded_json(name: str, texts: Iterable[str]) -> None:
+    """Hold strings that will be parsed as JSON to the limit on values. A comma within their own strings counts too."""
+    if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_JSON_ITEMS:
+        raise UserError(f"the {name} have more than {MAX_JSON_ITEMS:,} values in all")
 
 
 def _check_item_count(data: bytes) -> None:
@@ -114,12 +122,23 @@ def _parse_float(digits: str) -> float:
     return float(digits)
 
 
-def _check_nesting(fields: dict[str, Any]) -> None:
-    level: list[Any] = [fields]
+def _check_shape(fields: dict[str, Any]) -> None:
+    token_values = [fields.get(name) for name in _TOKEN_FIELDS]
+    other_values = [value for name, value in fields.items() if name not in _TOKEN_FIELDS]
+    _count_values(token_values)
+    if _count_values(other_values) > MAX_JSON_ITEMS:
+        raise UserError(f"the body has more than {MAX_JSON_ITEMS:,} values, apart from token ids")
+
+
+def _count_values(values: list[Any]) -> int:
+    """How many values are in the list at any depth. It refuses one that is nested too deeply."""
+    count = 0
+    level = [values]
     for _ in range(MAX_NESTING):
+        count += sum(map(len, level))
         level = [child for parent in level for child in _children(parent) if type(child) in (dict, list)]
         if not level:
-            return
+            return count
     raise _too_deep()
 
 

@@ -1,6 +1,7 @@
 """The served model as requests see it: its names, its chat template and its tokens."""
 
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from headrace.errors import UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.reply import THINK
 from headrace.frontend.tool_formats import FORMATS, format_of
+from headrace.server.bodies import check_embedded_json
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError
 from headrace.server.handoff import Handoff
@@ -73,6 +75,7 @@ class ServedModel:
             )
 
     def chat_prompt(self, body: ChatBody | TokenizeBody) -> Prompt:
+        check_embedded_json("tool calls' arguments", _arguments_in(body.messages or []))
         add_generation_prompt = body.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not body.continue_final_message
@@ -121,3 +124,13 @@ class ServedModel:
         if self.checkpoint.tokenizer is None:
             return b"token_id:%d" % token
         return self.checkpoint.tokenizer.token_bytes(token)
+
+
+def _arguments_in(messages: list[dict[str, Any]]) -> Iterator[str]:
+    """The arguments of earlier tool calls that are given as text. Calls of the wrong shape are refused later."""
+    for message in messages:
+        calls = message.get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(arguments)}}:
+                    yield arguments
