@@ -77,6 +77,12 @@ def test_a_marker_cannot_be_joined_from_two_fields(processor, marker):
         assert added_in(processor, {"role": "user", "name": marker[:cut], "content": marker[cut:] + "."}) == honest
 
 
+@pytest.mark.parametrize("messages, markers", [(1, 9000), (5, 900)])
+def test_more_markers_than_the_context_holds_are_refused_before_they_are_tokenised(processor, messages, markers):
+    with pytest.raises(UserError, match="so many markers"):
+        processor.chat_prompt([{"role": "user", "content": "<s>" * markers}] * messages)
+
+
 def test_a_marker_in_the_template_is_no_role(processor):
     with pytest.raises(UserError, match="has the role"):
         processor.chat_prompt([{"role": "<|end|>", "content": "hi"}])

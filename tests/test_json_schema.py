@@ -10,6 +10,7 @@ from support import chat_models
 from headrace import StructuredOutputsParams
 from headrace.errors import UserError
 from headrace.structured_output.grammars import grammar_of
+from headrace.structured_output.json_schema import close_objects
 
 VOCABULARY = LLTokenizer(chat_models.make_tokenizer().backend_tokenizer.to_str(), eos_token=chat_models.EOS)
 
@@ -55,6 +56,7 @@ INHERITING = {
         (INHERITING, {"child": AB}, {"child": AB | AZ}),
         ({"properties": {"a": {"const": 1}, "next": {"$ref": "#"}}}, {"next": {"next": A}}, {"next": {"next": AZ}}),
         ({"$ref": "#/components/a~1b", "components": {"a/b": having("a")}}, A, AZ),
+        ({"$ref": "#/parts/1", "parts": [having("z"), having("a")]}, A, AZ),
         ({"$id": "https://example.com/a", "$ref": "#/definitions/a", "definitions": {"a": having("a")}}, A, AZ),
     ],
 )
@@ -81,6 +83,12 @@ def test_an_object_gets_no_key_that_its_schema_does_not_name(schema, valid, inve
 )
 def test_a_schema_that_asks_for_other_keys_keeps_them(schema, value):
     assert allows(schema, value)
+
+
+def test_a_schema_that_closing_would_blow_up_is_left_as_it_is():
+    members = {str(index): {"allOf": [ref("large"), having("a")]} for index in range(2000)}
+    schema = {"properties": members, "$defs": {"large": having("x" * 100_000)}}
+    assert close_objects(schema) is schema
 
 
 @pytest.mark.parametrize("schema", ["[" * 100_000, '{"items":' * 900 + "{}" + "}" * 900, "[]", {"const": {1j}}])

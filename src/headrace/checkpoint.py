@@ -17,11 +17,14 @@ _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 class Checkpoint:
     def __init__(self, options: EngineConfig) -> None:
         self.options = options
-        self._is_local = Path(options.model).expanduser().is_dir()
-        self.folder = Path(options.model).expanduser() if self._is_local else self._download(_SMALL_FILES)
+        self.folder = Path(options.model).expanduser()
+        self._is_local = self.folder.is_dir()
+        if not self._is_local:
+            self.folder = self._download(_SMALL_FILES)
         self.architecture, self.config = read_model_config(self._read_json("config.json"), options.model)
-        has_generation = (self.folder / "generation_config.json").exists()
-        self.generation = self._read_json("generation_config.json") if has_generation else {}
+        self.generation: dict[str, Any] = {}
+        if (self.folder / "generation_config.json").exists():
+            self.generation = self._read_json("generation_config.json")
 
     def weight_files(self) -> dict[Path, set[str] | None]:
         """Each weight file with the tensors that the index assigns to it, or None for all that it holds."""

@@ -31,12 +31,14 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
 }
+_NUMBER_TYPES: dict[type, tuple[Any, str]] = {int: (numbers.Integral, "an integer"), float: (numbers.Real, "a number")}
 _OPTIONAL = {*NEUTRAL, "seed", "max_tokens", "logprobs", "prompt_logprobs"}
 
 
 def _checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral if kind is int else numbers.Real):
-        raise UserError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
+    expected, noun = _NUMBER_TYPES[kind]
+    if isinstance(value, bool) or not isinstance(value, expected):
+        raise UserError(f"{name} must be {noun}, not {value!r}")
     if not low <= value <= high:
         raise UserError(f"{name} must be between {low} and {high}, not {value}")
     return kind(value)
@@ -96,12 +98,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             raise UserError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         self._check_stops()
         if self.logit_bias is not None:
-            if not isinstance(self.logit_bias, dict):
-                raise UserError("logit_bias must map token ids to numbers")
-            self.logit_bias = {
-                _token_id("logit_bias", token): _checked_number("a logit_bias value", bias, float, -100, 100)
-                for token, bias in self.logit_bias.items()
-            }
+            self.logit_bias = _checked_bias(self.logit_bias)
 
     def _check_stops(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -123,6 +120,15 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         return SamplingParams(**fields)
 
 
+def _checked_bias(logit_bias: Any) -> dict[int, float]:
+    if not isinstance(logit_bias, dict):
+        raise UserError("logit_bias must map token ids to numbers")
+    checked = {}
+    for token, bias in logit_bias.items():
+        checked[_token_id("logit_bias", token)] = _checked_number("a logit_bias value", bias, float, low=-100, high=100)
+    return checked
+
+
 def _distinct_token_ids(field: str, tokens: Collection[Any]) -> list[int]:
     if set(map(type, tokens)) == {int}:  # Then repeats can go first, and cost no check each.
         tokens = dict.fromkeys(tokens)
@@ -133,4 +139,4 @@ def _token_id(field: str, token: Any) -> int:
     # JSON object keys are always strings.
     if isinstance(token, str) and token.isdecimal() and len(token) <= 10:
         token = int(token)
-    return _checked_number(f"a token id in {field}", token, int, 0, 2**31 - 1)
+    return _checked_number(f"a token id in {field}", token, int, low=0, high=2**31 - 1)

@@ -43,7 +43,7 @@ class Tokenizer:
         self.max_token_id: int = max(vocabulary.values())
         self.max_token_length: int = max(map(len, vocabulary))
         self.eos_token = self.special_tokens_map.get("eos_token")
-        self.eos_token_id: int | None = vocabulary.get(self.eos_token)
+        self.eos_token_id: int | None = vocabulary.get(self.eos_token or "")
 
     @property
     def chat_template(self) -> ChatTemplates:

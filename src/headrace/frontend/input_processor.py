@@ -107,7 +107,7 @@ class InputProcessor:
         else:
             has_tools = options.get("tools") is not None
             template = select_template(self.tokenizer.chat_template, options.get("chat_template"), has_tools)
-            escaper = self._escaper(template, every_token=bool(literal_markers))
+            escaper = self._escaper(template, every_token=bool(literal_markers), max_model_len=self.max_model_len)
 
             def escape(field: str) -> str:
                 return escaper.escape(self._checked_text(field))
@@ -189,10 +189,11 @@ class InputProcessor:
         added = self.tokenizer.added_tokens
         return frozenset(token for token, entry in added.items() if entry.special and entry.content not in markup)
 
-    def _new_escaper(self, template: str, every_token: bool) -> MarkerEscaper:
-        if every_token:
-            return MarkerEscaper(self.tokenizer, list(self.tokenizer.added_tokens.values()))
-        return MarkerEscaper(self.tokenizer, turn_markers(self.tokenizer, template))
+    def _new_escaper(self, template: str, every_token: bool, max_model_len: int) -> MarkerEscaper:
+        markers = list(self.tokenizer.added_tokens.values())
+        if not every_token:
+            markers = turn_markers(self.tokenizer, template)
+        return MarkerEscaper(self.tokenizer, markers, max_model_len)
 
     def _reasoning_after(self, prompt: str) -> Reasoning | None:
         tail = prompt.rstrip()

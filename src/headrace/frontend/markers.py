@@ -12,6 +12,7 @@ from bisect import bisect_right
 import tokenizers
 from tokenizers import AddedToken, models
 
+from headrace.errors import UserError
 from headrace.frontend.reply import END_THINK, THINK
 from headrace.frontend.tool_formats import FORMATS
 from headrace.tokenizer import Tokenizer
@@ -42,7 +43,8 @@ def turn_markers(tokenizer: Tokenizer, template: str) -> list[AddedToken]:
 
 
 class MarkerEscaper:
-    def __init__(self, tokenizer: Tokenizer, markers: list[AddedToken]) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: list[AddedToken], max_model_len: int) -> None:
+        self._max_model_len = max_model_len
         markers = [token for token in markers if len(token.content.strip()) > 1]
         texts = [token.content.strip() for token in markers]
         self._beginnings = {text[:length] for text in texts for length in range(1, len(text))}
@@ -67,6 +69,7 @@ class MarkerEscaper:
 
     def split(self, prompt: str) -> list[str]:
         """A rendered prompt without its marks, in the pieces that must be tokenised apart."""
+        self._check_count(prompt.count(_CUT))
         return [part for piece in prompt.split(_CUT) for part in self._split_at_field_ends(piece)]
 
     def _split_at_field_ends(self, piece: str) -> list[str]:
@@ -86,8 +89,13 @@ class MarkerEscaper:
         if not self._is_normalized and not any(first in text for first in self._first_characters):
             return []
         (encoding,) = self._finder.encode_batch([text])
+        self._check_count(len(encoding) // 2)  # Listing very many would hold the GIL.
         spans = (span for token, span in zip(encoding.ids, encoding.offsets) if token)
         return [(start, end) for start, end in spans if len(text[start:end].strip()) > 1]
+
+    def _check_count(self, num_markers: int) -> None:
+        if num_markers > self._max_model_len:
+            raise UserError(f"a prompt with so many markers cannot fit the limit of {self._max_model_len} tokens")
 
 
 def _cut_at(text: str, cuts: list[int]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.frontend.tools import Tools
 from headrace.messages import Grammar
-from headrace.structured_output.grammars import json_rule, lark_grammar, literal
+from headrace.structured_output.grammars import check_total_size, json_rule, lark_grammar, literal
 
 _TOKEN_PREFIX = "<["  # Lark names a token by its id, as <[7]>.
 _OPTIONAL_NEWLINE = r'"\n"?'
@@ -39,6 +39,7 @@ def tool_grammar(
 class _RuleWriter:
     def __init__(self, tools: Tools, added_tokens: dict[str, int]) -> None:
         self.rules: list[str] = []
+        self._characters = 0
         self._schemas = tools.schemas
         self._format = tools.format
         markup = self._format.markup
@@ -54,6 +55,8 @@ class _RuleWriter:
 
     def add(self, name: str, *body: str) -> None:
         self.rules.append(f"{name}: {' '.join(body)}")
+        self._characters += len(self.rules[-1])
+        check_total_size(self._characters)
 
     def add_calls(self, names: list[str], repeat: bool) -> None:
         """The rule `calls`: all that follows `opening`."""

@@ -69,10 +69,14 @@ def literal(text: str) -> str:
 
 def lark_grammar(rules: list[str], is_json: bool = False) -> Grammar:
     definition = "\n".join([*rules, _NO_FORCING])
-    # Closing a schema's objects makes it longer than the limit on what the user wrote.
-    _check_size("whole grammar", len(definition), 4 * MAX_DEFINITION_CHARACTERS)
+    check_total_size(len(definition))
     _check_unicode(definition)
     return Grammar(definition, is_json=is_json)
+
+
+def check_total_size(characters: int) -> None:
+    """For all of a grammar's rules. Closed and escaped, they are longer than what the user wrote."""
+    _check_size("whole grammar", characters, 4 * MAX_DEFINITION_CHARACTERS)
 
 
 def convert_raw(text: str) -> Grammar:

@@ -5,6 +5,8 @@ object (`allOf`, or a `$ref` or `anyOf` beside properties), closing each would f
 Those parts stay open, and the whole is closed over all their names.
 """
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -21,7 +23,8 @@ _ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedPrope
 _ON_THE_WHOLE = {"const", "enum"}
 _ON_KEYS = {"properties", "required", "minProperties", *_ON_OTHER_KEYS, *_ON_THE_WHOLE}
 _MAY_CLOSE = {"properties", "$ref", "items", "prefixItems", *_COMBINERS}
-_MAX_VISITS = 100_000  # Many combinations of one long chain of references would take quadratic time.
+# Many references to one large part would otherwise take time and room in the square of the schema's size.
+_MAX_COPIED_CHARACTERS = 2**21
 
 
 class _CannotClose(Exception):
@@ -43,11 +46,12 @@ def resolve_pointer(root: Schema, reference: Any) -> Any:
     target: Any = root
     for part in unquote(reference).split("/")[1:]:
         key = part.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        if not isinstance(target, dict):
+        if isinstance(target, dict):
+            target = target.get(key)
+        elif isinstance(target, list) and re.fullmatch("[0-9]{1,9}", key) and int(key) < len(target):
+            target = target[int(key)]
+        else:
             return None
-        target = target.get(key)
     return target
 
 
@@ -59,7 +63,7 @@ class _Closer:
         self._names: dict[tuple[int, bool], str] = {}
         self._to_copy: list[tuple[str, Any, bool]] = []
         self._targets: dict[str, Any] = {}
-        self._visits = 0
+        self._copied_characters = 0
 
     def run(self) -> Schema:
         result = self._copy(self._root, close=True)
@@ -67,6 +71,7 @@ class _Closer:
         while self._to_copy:  # A chain of references can be far longer than Python's stack.
             name, target, close = self._to_copy.pop()
             definitions[name] = self._copy(target, close)
+            self._charge_for(definitions[name])
         if definitions:
             result["$defs"] = definitions
         return result
@@ -74,7 +79,6 @@ class _Closer:
     def _copy(self, schema: Any, close: bool) -> Any:
         if not isinstance(schema, dict):
             return schema
-        self._count_visit()
         if "$id" in schema and schema is not self._root:  # It changes what references mean.
             raise _CannotClose
         is_combined = _count_descriptions(schema) > 1
@@ -118,9 +122,10 @@ class _Closer:
         stack: list[Any] = [schema]
         while stack:
             part = stack.pop()
-            self._count_visit()
             if not isinstance(part, dict) or id(part) in seen:
+                self._charge_for(None)
                 continue
+            self._charge_for([part.get("properties"), part.get("required")])
             seen.add(id(part))
             yield part
             for key in _COMBINERS:
@@ -128,9 +133,9 @@ class _Closer:
             if "$ref" in part:
                 stack.append(self._target(part["$ref"]))
 
-    def _count_visit(self) -> None:
-        self._visits += 1
-        if self._visits > _MAX_VISITS:
+    def _charge_for(self, value: Any) -> None:
+        self._copied_characters += len(json.dumps(value))
+        if self._copied_characters > _MAX_COPIED_CHARACTERS:
             raise _CannotClose
 
 
