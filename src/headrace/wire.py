@@ -1,6 +1,8 @@
 """Typed msgpack messages on a byte stream, each after its length."""
 
+import select
 import socket
+import time
 from collections import deque
 from typing import Any
 
@@ -32,6 +34,10 @@ class Unpacker:
         self._limit = limit
         self._decode = msgspec.msgpack.Decoder(incoming).decode
         self._buffer = bytearray()
+
+    @property
+    def is_within_message(self) -> bool:
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[Any]:
         """Return the messages that these bytes complete, or raise ProtocolError."""
@@ -73,13 +79,21 @@ class Channel:
             self._read(flags=0)
         return self._arrived.popleft()
 
-    def poll(self) -> bool:
-        """Whether a whole message has arrived, so that `receive` would not wait."""
-        try:
-            while not self._arrived:
+    def poll(self, deadline: float = 0.0) -> bool:
+        """Whether a whole message has arrived, so that `receive` would not wait.
+
+        One that has begun to arrive is waited for until `deadline`, by `time.monotonic`.
+        """
+        while not self._arrived:
+            try:
                 self._read(flags=socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
+            except BlockingIOError:
+                seconds = deadline - time.monotonic()
+                if seconds <= 0 or not self._unpacker.is_within_message:
+                    return False
+                readable = select.poll()
+                readable.register(self.connection, select.POLLIN)
+                readable.poll(1000 * seconds)
         return True
 
     def _read(self, flags: int) -> None:

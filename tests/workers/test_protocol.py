@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import random
 import socket
+import threading
 import time
 
 import pytest
@@ -63,6 +64,20 @@ def test_messages_survive_any_cut_and_an_oversized_one_is_not_read():
         assert unpacker.feed(data[:cut]) + unpacker.feed(data[cut:]) == messages
     with pytest.raises(ConnectionError, match="limit"):
         unpacker.feed(b"\xff" * 4)
+
+
+def test_a_poll_waits_for_a_message_that_is_larger_than_the_socket_but_not_for_one_that_has_not_begun():
+    message = process.Abort([2**30] * 2**19)
+    packed = wire.pack(message)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        channel = wire.Channel(ours, process.Command)
+        deadline = time.monotonic() + 3600
+        assert not channel.poll(deadline)
+        theirs.sendall(packed[:100])
+        assert not channel.poll()
+        threading.Timer(0.01, theirs.sendall, [packed[100:]]).start()
+        assert channel.poll(deadline) and channel.receive() == message
 
 
 @pytest.mark.parametrize("noise", NOISE)
@@ -142,7 +157,7 @@ def test_a_flood_of_commands_does_not_stop_the_steps():
             connection.shutdown(socket.SHUT_RDWR)
 
         def abort(self, _):
-            time.sleep(0.03)
+            time.sleep(process._MAX_COMMANDS_S + 0.01)
 
         def step(self):
             return []

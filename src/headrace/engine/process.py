@@ -14,7 +14,9 @@ from headrace.messages import Request, SchedulerStats, Source, Update
 from headrace.wire import ChannelClosed
 from headrace.workers import Worker
 
-_COMMANDS_S = 0.02  # Running requests wait this long, at most, while new ones are taken in.
+# Between two steps, commands are taken in for as long as the first step took, within these limits.
+_MIN_COMMANDS_S = 0.02
+_MAX_COMMANDS_S = 0.1
 
 
 class Add(Struct, tag=True):
@@ -74,16 +76,22 @@ def _serve(engine: Engine, worker: Worker) -> None:
     )
     worker.send(ready)
     while True:
+        started_at = time.monotonic()
         updates = engine.step()
+        step_seconds = time.monotonic() - started_at
         worker.send(Report(updates, engine.stats))
         if not engine.has_work and not worker.poll():
             with worker.asleep():
                 engine.idle(worker.connection)
-        deadline = time.monotonic() + _COMMANDS_S
-        while worker.poll():
-            _obey(engine, worker.receive())
-            if time.monotonic() > deadline:
-                break
+        _take_commands(engine, worker, min(max(step_seconds, _MIN_COMMANDS_S), _MAX_COMMANDS_S))
+
+
+def _take_commands(engine: Engine, worker: Worker, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while worker.poll(deadline):
+        _obey(engine, worker.receive())
+        if time.monotonic() > deadline:
+            return
 
 
 def _obey(engine: Engine, command: Command) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,7 @@ from headrace.wire import pack
 from headrace.workers import Supervisor, WorkerProcess
 from headrace.workers.protocol import HEARTBEAT_S
 
+_ENGINE = 0  # its index among the supervisor's workers
 _PROBE_S = 0.2
 _UNRESPONSIVE_S = 3 * HEARTBEAT_S
 
@@ -27,10 +29,12 @@ class EngineClient:
         self._process = process
         self._metrics = metrics
         self._reported = asyncio.Event()
+        self._sending: deque[Generation] = deque()  # those with sequences that the engine has yet to get
         self._supervisor = Supervisor(
             replies=Reply,
             on_reply=self._take_reply,
             on_failure=lambda failure: self._fail(failure.cause, status=500),
+            on_drain=self._send_sequences,
             reply_timeout=timeout,
             stuck_cause=f"the engine is stuck: it has not finished a step in {timeout:g} s (--engine-timeout)",
         )
@@ -44,12 +48,13 @@ class EngineClient:
         self.check_alive()
         for index, (choice, prompt_length) in enumerate(generation.choices):
             self.live[choice.request.id] = Sequence(generation, index, choice, prompt_length)
-        self._send(generation.commands)
-        generation.commands = bytearray()
+        if generation.unsent:
+            self._sending.append(generation)
+            self._send_sequences()
         try:
             yield
         finally:
-            self._abort([choice.request.id for choice, _ in generation.choices])
+            self._abort(generation)
 
     def decline(self, source: Source) -> None:
         """Free the prefill instance's pages of a request that is refused."""
@@ -106,16 +111,33 @@ class EngineClient:
             del self.live[update.id]
             self._metrics.finished(sequence, choice.finish_reason, now)
 
-    def _abort(self, request_ids: list[int]) -> None:
-        unfinished = [request_id for request_id in request_ids if request_id in self.live]
-        for request_id in unfinished:
-            self._metrics.finished(self.live.pop(request_id), "abort", time.monotonic())
-        if unfinished:
-            self._send(pack(Abort(unfinished)))
+    def _abort(self, generation: Generation) -> None:
+        running = []
+        for choice, _ in generation.choices:
+            request = choice.request
+            if sequence := self.live.pop(request.id, None):
+                self._metrics.finished(sequence, "abort", time.monotonic())
+                if generation.unsent.pop(request.id, None) is None:
+                    running.append(request.id)
+                elif request.source:
+                    self.decline(request.source)
+        if generation in self._sending:
+            self._sending.remove(generation)
+        if running:
+            self._send(pack(Abort(running)))
 
-    def _send(self, commands: bytes | bytearray) -> None:
+    def _send_sequences(self) -> None:
+        """Send one of each request in turn, only as fast as the engine reads, so that none waits for a large one."""
+        while self._sending and not self._supervisor.is_backed_up(_ENGINE):
+            generation = self._sending.popleft()
+            _, command = generation.unsent.popitem(last=False)
+            self._send(command)
+            if generation.unsent:
+                self._sending.append(generation)
+
+    def _send(self, command: bytes) -> None:
         if not self.failure.done():
-            self._supervisor.send(0, commands)
+            self._supervisor.send(_ENGINE, command)
             self._supervisor.expects_reply = True
 
     def _fail(self, cause: str, status: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -44,7 +45,8 @@ class Generation:
     def __init__(self, n: int, streamed: bool) -> None:
         self.arrived_at = time.monotonic()
         self.choices: list[tuple[Choice, int]] = []  # each with its prompt's length
-        self.commands = bytearray()
+        self.unsent: OrderedDict[int, bytes] = OrderedDict()  # packed `Add`s, by request id
+        self._command_bytes = 0
         self._n = n
         self._streamed = streamed
         self._num_unfinished = 0
@@ -61,8 +63,9 @@ class Generation:
         for choice in choices:
             self.choices.append((choice, prompt_length))
             self._num_unfinished += 1
-            self.commands += pack(Add(choice.request))
-            if len(self.commands) > MAX_COMMAND_BYTES:
+            self.unsent[choice.request.id] = command = pack(Add(choice.request))
+            self._command_bytes += len(command)
+            if self._command_bytes > MAX_COMMAND_BYTES:
                 raise UserError(f"the prompts and settings of all choices pass {MAX_COMMAND_BYTES >> 20} MiB; lower n")
 
     def advance(self, index: int, choice: Choice, text: str) -> None:

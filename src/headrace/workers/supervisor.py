@@ -29,12 +29,20 @@ class _Link(asyncio.Protocol):
     unpacker: Unpacker
     silent_for: float = 0.0
     has_failed: bool = False  # It has said why, so its exit is no news.
+    is_backed_up: bool = False
 
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
 
     def data_received(self, data: bytes) -> None:
         self.supervisor._receive(self, data)
+
+    def pause_writing(self) -> None:
+        self.is_backed_up = True
+
+    def resume_writing(self) -> None:
+        self.is_backed_up = False
+        asyncio.get_running_loop().call_soon(self.supervisor._on_drain)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.supervisor._lose(self)
@@ -56,12 +64,17 @@ class Supervisor:
         reply_timeout: float,
         stuck_cause: str,
         heartbeat_timeout: float = math.inf,
+        on_drain: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_reply` is given a worker's index and its message. `on_failure` is called at most once."""
+        """`on_reply` is given a worker's index and its message. `on_failure` is called at most once.
+
+        `on_drain` is called when a connection stops being backed up.
+        """
         self.heartbeat_timeout = heartbeat_timeout
         self._incoming = replies | Heartbeat | Failure
         self._on_reply = on_reply
         self._on_failure = on_failure
+        self._on_drain = on_drain
         self._reply_timeout = reply_timeout
         self._stuck_cause = stuck_cause
         self._loop = asyncio.get_running_loop()
@@ -83,11 +96,15 @@ class Supervisor:
         self._links.append(link)
         self._keep_ticking()
 
-    def send(self, index: int, packed: bytes | bytearray) -> None:
+    def send(self, index: int, packed: bytes) -> None:
         """Queue messages for a worker. This never waits, even for one that is frozen."""
         transport = self._links[index].transport
         if not transport.is_closing():
             transport.write(packed)
+
+    def is_backed_up(self, index: int) -> bool:
+        """Whether more is queued for a worker than its socket takes, so that a message sent now would wait."""
+        return self._links[index].is_backed_up
 
     @property
     def expects_reply(self) -> bool:
