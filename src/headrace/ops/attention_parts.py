@@ -32,8 +32,8 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, *, scale: float, position: i
     q = q.unflatten(1, (num_kv_heads, -1))
     keys = keys.float()
     values = values.float()
-    outs = []
-    lses = []
+    out = values.new_empty(num_tokens, num_heads, values.shape[2])
+    lses = values.new_empty(num_tokens, num_heads)
     for tile in query_tiles(slice(0, num_tokens), num_heads * length):
         visible = min(max(position + tile.stop, 0), length)
         query_positions = position + torch.arange(tile.start, tile.stop, device=q.device)
@@ -41,9 +41,9 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, *, scale: float, position: i
         # t: query, s: key, h: KV head, g: query head within its group, d: width
         scores = torch.einsum("thgd,shd->hgts", q[tile].float() * scale, keys[:visible])
         scores.masked_fill_(is_future, -torch.inf)
-        outs.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1), values[:visible]))
-        lses.append(scores.logsumexp(-1).permute(2, 0, 1))
-    return torch.cat(outs).flatten(1, 2), torch.cat(lses).flatten(1, 2)
+        out[tile] = torch.einsum("hgts,shd->thgd", scores.softmax(-1), values[:visible]).flatten(1, 2)
+        lses[tile] = scores.logsumexp(-1).flatten(0, 1).T
+    return out, lses
 
 
 def read_spans(step: Step) -> list[Span]:

@@ -31,16 +31,11 @@ def expanded_attention(
         out[span.tokens] = merged
 
 
-def expand(latents: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]:
-    """Rebuild every head's keys and values: [keys, latent] -> [heads, keys, nope] and [heads, keys, value]."""
-    shared = latents.expand(len(weights.key_up), -1, -1)
-    return torch.bmm(shared, weights.key_up), torch.bmm(shared, weights.value_up.mT)
-
-
 def _keys_and_values(rows: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]:
-    """[keys, latent | rope] -> [keys, heads, nope | rope] and [keys, heads, value]."""
+    """Expand cache rows in fp32: [keys, latent | rope] -> [keys, heads, nope | rope] and [keys, heads, value]."""
     num_heads, latent, _ = weights.key_up.shape
-    nope_keys, values = expand(rows[:, :latent], weights)
-    rope_keys = rows[:, latent:].expand(num_heads, -1, -1)
-    keys = torch.cat([nope_keys, rope_keys], dim=2)
-    return keys.transpose(0, 1), values.transpose(0, 1)
+    latents = rows[:, :latent].float()
+    nope_keys = torch.einsum("sc,hcd->shd", latents, weights.key_up.float())
+    values = torch.einsum("sc,hdc->shd", latents, weights.value_up.float())
+    rope_keys = rows[:, None, latent:].float().expand(-1, num_heads, -1)
+    return torch.cat([nope_keys, rope_keys], dim=2), values

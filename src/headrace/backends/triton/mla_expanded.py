@@ -19,7 +19,6 @@ from headrace.backends.triton.attention_parts import (
 )
 from headrace.backends.triton.cache_rows import cache_constants, load_part, rest_of
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
-from headrace.ops.mla_expanded import expand
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
 from headrace.ops.step import Step
 
@@ -177,6 +176,12 @@ def _expanded_attention(
         tl.store(lses + row, lse, live)
 
 
+def _expand(latents: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]:
+    """Rebuild every head's keys and values: [keys, latent] -> [heads, keys, nope] and [heads, keys, value]."""
+    shared = latents.expand(len(weights.key_up), -1, -1)
+    return torch.bmm(shared, weights.key_up), torch.bmm(shared, weights.value_up.mT)
+
+
 def expanded_attention(
     q: MlaQueries, cache: Tensor, weights: MlaWeights, scale: float, step: Step, first: int, chunk: int, out: Tensor
 ) -> None:
@@ -210,7 +215,7 @@ def expanded_attention(
             KEYS=_GATHERED_KEYS,
             num_warps=8,
         )
-        nope_keys, values = expand(latents[:, :latent], weights)
+        nope_keys, values = _expand(latents[:, :latent], weights)
         launch(
             _expanded_attention,
             (cdiv(most_tokens, tile.rows), heads, len(segments)),
