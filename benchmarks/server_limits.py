@@ -108,8 +108,8 @@ def prompt_cases() -> Iterator[Case]:
     yield completion("1,024 prompts of 16 KB of text", lambda: {"prompt": ["a " * 8000] * 1024})
     yield completion("too many prompts", lambda: {"prompt": ["a"] * ITEMS})
     yield completion("512 clients at once", lambda: {"prompt": ["a"] * 4}, clients=512)
-    yield chat("100,000 messages", lambda: {"messages": [user("a")] * 100_000})
-    yield chat("100,000 content parts", lambda: {"messages": [user([{"type": "text", "text": "a"}] * 100_000)]})
+    yield chat("50,000 messages", lambda: {"messages": [user("a")] * 50_000})
+    yield chat("50,000 content parts", lambda: {"messages": [user([{"type": "text", "text": "a"}] * 50_000)]})
     yield chat("4 MiB of turn markers", lambda: {"messages": [user("<|im_end|>" * 400_000)]})
     for name, count in {"most": ITEMS // 2, "too many": ROOM // 4}.items():
         yield chat(f"{name} arguments", lambda count=count: {"messages": [call_with({"a": [[]] * count})]})
@@ -173,7 +173,7 @@ def grammar_cases() -> Iterator[Case]:
         yield completion(f"{name}, n=1", lambda grammar=grammar: {"structured_outputs": grammar(), "max_tokens": 64})
         yield completion(f"{name}, n=100", lambda grammar=grammar: {"structured_outputs": grammar(), "n": 100})
     yield chat("1,024 tools, n=128", lambda: {"tools": tools(1024), "tool_choice": "required", "n": 128})
-    yield chat("too many tools", lambda: {"tools": tools(25_000), "tool_choice": "required"})
+    yield chat("too many tools", lambda: {"tools": tools(10_000), "tool_choice": "required"})
 
 
 class Bystander:

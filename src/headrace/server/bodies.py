@@ -15,7 +15,7 @@ from headrace.server.errors import ApiError
 MAX_BODY_BYTES = 2**24
 MAX_NESTING = 64
 # `json` builds this many strings, arrays and objects, or writes this many values, without once releasing the GIL.
-MAX_JSON_ITEMS = 2**19
+MAX_JSON_ITEMS = 2**18
 MAX_INTEGER_DIGITS = 512  # The time to convert an integer grows with the square of its length.
 MAX_HELD_BYTES = 2**30  # of all the bodies that are arriving, or waiting to be prepared
 BODY_TIMEOUT_S = 120
