@@ -113,6 +113,19 @@ def test_a_prefix_returns_to_its_instances_and_new_ones_spread_out(deployment):
     assert all(now > then for now, then in zip(served(), before))
 
 
+def test_a_burst_that_waits_for_prefill_is_spread_over_the_decode_instances(deployment):
+    before = [server.metric("vllm:request_success_total") for server in deployment.decodes]
+    with ExitStack() as connections:
+        with ExitStack() as frozen:
+            for server in deployment.prefills:
+                server.front.suspend()
+                frozen.callback(server.front.resume)
+            burst = [connections.enter_context(closing(deployment.router.send(PATH, request()))) for _ in range(8)]
+            deployment.router.ask("/health")  # By now it has read them all.
+        assert [connection.getresponse().status for connection in burst] == [200] * 8
+    assert all(server.metric("vllm:request_success_total") > count for server, count in zip(deployment.decodes, before))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_reaches_the_decode_instance(deployment, stream):
     def total(name, **labels):

@@ -93,10 +93,16 @@ class Router:
         handshake = await self._read(request)
         refusal = None
         lease = None
+        untried = list(self._decode)
         try:
-            for instance in by_preference(self._decode, handshake.hashes):
+            while by_preference(untried):
                 if handshake.needs_prefill and not lease:
                     lease = await self._hold_prompt(request, handshake)
+                # Chosen only now, since loads and health change during a prefill.
+                if not (candidates := by_preference(untried, handshake.hashes)):
+                    break
+                instance = candidates[0]
+                untried.remove(instance)
                 body = handshake.decode_body(lease)
                 with suppress(*UNREACHABLE):
                     async with self._ask(instance, request, body, hashes=handshake.hashes) as reply:
