@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace import ops
 from headrace.backends.cpu.arguments import Bytes, Elements, Floats, Ints
 from headrace.backends.cpu.launcher import Launcher
-from headrace.backends.cpu.target import LANES, PANEL
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
 
 KEY_BLOCK = PANEL
 SEGMENT = 8 * KEY_BLOCK
@@ -136,8 +136,8 @@ def gqa_decode_part(
 
 
 def _has_kernel(launcher: Launcher, qkv: Tensor, cache: Tensor, spec: ops.GqaSpec) -> bool:
-    """An FP8 cache has none."""
-    return launcher.reads(qkv, cache) and spec.rope.shape[1] >= _NARROWEST_HEAD
+    """An FP8 cache has none, nor has a head of a width that no model uses."""
+    return launcher.reads(qkv, cache) and _NARROWEST_HEAD <= spec.rope.shape[1] <= MAX_DEPTH
 
 
 def _write_cache(launcher: Launcher, qkv: Tensor, cache: Tensor, spec: ops.GqaSpec, step: ops.Step) -> None:
@@ -178,7 +178,7 @@ def _attend(
     state_floats = VALUES + padded_width
     parts = launcher.empty(_MAX_PARTS, spec.heads, state_floats, dtype=torch.float32)
     # A block's keys and its values; and for each query, itself and two states.
-    scratch_floats = 2 * KEY_BLOCK * padded_width + item_tokens * group * (padded_width + 2 * state_floats)
+    scratch_floats = 2 * KEY_BLOCK * padded_width + item_tokens * group * (LEFT_STRIDE + 2 * state_floats)
     scratch = launcher.empty(launcher.threads, 4 * scratch_floats, dtype=torch.uint8)
     out = launcher.empty(qkv.shape[0], spec.heads * width)
     attend = Attend(

@@ -7,10 +7,10 @@ from torch import Tensor
 from headrace import ops
 from headrace.backends.cpu.arguments import Elements, Ints, Operands
 from headrace.backends.cpu.launcher import Launcher
+from headrace.backends.cpu.target import LEFT_STRIDE, MAX_DEPTH
 from headrace.backends.cpu.weights import PanelMatrix
 from headrace.ops.packed import PackedMatrix
 
-DEPTH_BLOCK = 256  # input columns multiplied at a time, so that that much of a panel stays in the nearest caches
 MAX_ITEM_TOKENS = 120  # Their inputs are read again for each panel, from the second or third cache.
 STAGED_TOKENS = 8  # in one item of staging
 
@@ -39,7 +39,8 @@ class Project(NamedTuple):
     staged: Operands
     tokens: int
     item_tokens: int
-    panels: Elements
+    strips: Elements
+    strip_stride: int
     num_panels: int
     depth: int
     bias: Elements
@@ -65,13 +66,14 @@ class AddRmsNorm(NamedTuple):
 
 
 class TakeRows(NamedTuple):
-    """An item is an index. A `row_stride` of 0 says that the table is in panels."""
+    """An item is an index. `stride` is between a plain table's rows, or between a packed one's strips."""
 
     out: Elements
     out_stride: int
     table: Elements
+    is_packed: bool
+    stride: int
     rows: int
-    row_stride: int
     width: int
     indices: Ints
     scale: float
@@ -94,7 +96,7 @@ def linear(
     if not (isinstance(weight, PanelMatrix) and weight.gated == gated and readable):
         return ops.linear.reference(x, weight, bias, norm=norm, gated=gated, scale=scale, residual=residual, out=out)
     tokens, width = x.shape
-    num_panels, depth, _ = weight.panels.shape
+    _, num_panels, depth, _ = weight.strips.shape
     outputs = weight.rows // 2 if gated else weight.rows
     if out is None:
         out = launcher.empty(tokens, outputs)
@@ -103,7 +105,7 @@ def linear(
     if not tokens:
         return out
 
-    staged = launcher.empty(-(-depth // DEPTH_BLOCK), tokens, DEPTH_BLOCK, dtype=launcher.target.operand_dtype)
+    staged = launcher.empty(-(-depth // MAX_DEPTH), tokens, LEFT_STRIDE, dtype=launcher.target.operand_dtype)
     stage = StageInputs(
         staged=staged,
         x=x,
@@ -124,7 +126,8 @@ def linear(
         staged=staged,
         tokens=tokens,
         item_tokens=-(-tokens // chunks),
-        panels=weight.panels,
+        strips=weight.strips,
+        strip_stride=weight.strips.stride(0),
         num_panels=num_panels,
         depth=depth,
         bias=bias,
@@ -176,11 +179,9 @@ def take_rows(
     launcher: Launcher, table: Tensor | PackedMatrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None
 ) -> Tensor:
     if isinstance(table, PanelMatrix) and not table.gated:
-        memory = table.panels
-        row_stride = 0
-    elif isinstance(table, Tensor) and table.stride(0) and launcher.reads(table, out):
+        memory = table.strips
+    elif isinstance(table, Tensor) and launcher.reads(table, out):
         memory = table
-        row_stride = table.stride(0)
     else:
         return ops.take_rows.reference(table, indices, scale, out)
     rows, width = table.shape
@@ -191,8 +192,9 @@ def take_rows(
         out=out,
         out_stride=out.stride(0),
         table=memory,
+        is_packed=memory is not table,
+        stride=memory.stride(0),
         rows=rows,
-        row_stride=row_stride,
         width=width,
         indices=indices.int().contiguous(),
         scale=scale,

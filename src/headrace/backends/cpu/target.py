@@ -10,7 +10,10 @@ from headrace.errors import UserError
 
 ISA_VARIABLE = "HEADRACE_CPU_ISA"
 LANES = 16  # fp32 values in a kernel's vector. LLVM splits it into as many registers as it takes.
-PANEL = 64  # rows of a weight matrix that are stored, and multiplied, together
+STRIPS = 4  # in a panel, each a vector wide
+PANEL = STRIPS * LANES  # rows of a weight matrix that are multiplied together
+MAX_DEPTH = 256  # input columns in one product, so that that much of a panel stays in the nearest caches
+LEFT_STRIDE = MAX_DEPTH + LANES  # between rows of a product's left side. A power of two would crowd a few cache sets.
 
 
 class Isa(NamedTuple):

@@ -1,7 +1,8 @@
 """The one layout of a weight matrix, for every batch size.
 
-Rows are cut into panels of 64, and a panel is stored column by column, so a product reads it as one stream.
-In bf16 two neighbouring columns are interleaved, as the dot-product instruction takes them.
+Rows are cut into panels of 64, and a panel into four strips of 16. A strip is stored column by column; in bf16, two
+neighbouring columns are interleaved, as the dot-product instruction takes them. The first strips of all panels come
+first, then the second ones, and so on. A product so reads four long streams, which a core fetches faster than one.
 """
 
 import torch
@@ -9,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.backends.cpu.memory import Arena
-from headrace.backends.cpu.target import PANEL
+from headrace.backends.cpu.target import LANES, PANEL, STRIPS
 from headrace.ops.packed import PackedMatrix
 
 
 class PanelMatrix(PackedMatrix):
-    """`panels` is [panels, columns padded to an even number, 64], apart from the interleaving.
+    """`strips` is [4, panels, columns padded to an even number, 16], apart from the interleaving.
 
     A gated matrix is gate rows and then up rows. Each of its panels holds 32 gate rows and their 32 up rows.
     """
 
-    def __init__(self, panels: Tensor, rows: int, columns: int, gated: bool) -> None:
-        self.panels = panels
+    def __init__(self, strips: Tensor, rows: int, columns: int, gated: bool) -> None:
+        self.strips = strips
         self.rows = rows
         self.columns = columns
         self.gated = gated
@@ -33,11 +34,11 @@ class PanelMatrix(PackedMatrix):
         padding = (0, columns % 2, 0, -halves.shape[1] % rows_per_half)
         if any(padding):
             halves = F.pad(halves, padding)
-        count = halves.shape[1] // rows_per_half
-        panels = arena.empty(count, halves.shape[2], PANEL, dtype=matrix.dtype)
-        source = _as_units(halves.contiguous()).unflatten(1, (count, rows_per_half))  # [half, panel, row, column]
-        _units_by_half(panels, gated).copy_(source.permute(1, 3, 0, 2))
-        return cls(panels, rows, columns, gated)
+        panels = halves.shape[1] // rows_per_half
+        strips = arena.empty(STRIPS, panels, halves.shape[2], LANES, dtype=matrix.dtype)
+        in_row_order = _in_row_order(strips, gated)
+        in_row_order.copy_(_as_units(halves.contiguous()).view(in_row_order.shape))
+        return cls(strips, rows, columns, gated)
 
     @property
     def shape(self) -> torch.Size:
@@ -46,12 +47,11 @@ class PanelMatrix(PackedMatrix):
     def __getitem__(self, rows: slice) -> "PanelMatrix":
         start, stop, step = rows.indices(self.rows)
         assert start == 0 and step == 1 and not self.gated
-        return PanelMatrix(self.panels[: -(-stop // PANEL)], stop, self.columns, gated=False)
+        return PanelMatrix(self.strips[:, : -(-stop // PANEL)], stop, self.columns, gated=False)
 
     def unpack(self) -> Tensor:
-        units = _units_by_half(self.panels, self.gated).permute(2, 0, 3, 1)
-        halves = units.flatten(1, 2).contiguous().flatten().view(self.panels.dtype)
-        halves = halves.view(len(units), -1, self.panels.shape[1])
+        units = _in_row_order(self.strips, self.gated)
+        halves = units.contiguous().flatten().view(self.strips.dtype).view(len(units), -1, self.strips.shape[2])
         return halves[:, : self.rows // len(halves), : self.columns].flatten(0, 1)
 
 
@@ -60,7 +60,7 @@ def _as_units(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int32) if tensor.dtype is torch.bfloat16 else tensor
 
 
-def _units_by_half(panels: Tensor, gated: bool) -> Tensor:
-    """[panel, column, half, row]"""
-    halves = 2 if gated else 1
-    return _as_units(panels.flatten(1)).view(len(panels), -1, halves, PANEL // halves)
+def _in_row_order(strips: Tensor, gated: bool) -> Tensor:
+    """A view as [half, panel, strip, row, column]."""
+    units = _as_units(strips.flatten(2)).unflatten(2, (-1, LANES))
+    return units.unflatten(0, (2 if gated else 1, -1)).permute(0, 2, 1, 4, 3)

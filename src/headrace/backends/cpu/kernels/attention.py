@@ -3,7 +3,7 @@
 Each block of keys and values is laid out as panels in the nearest cache, and then both products are `multiply`.
 """
 
-from numba import types
+from numba import boolean, types
 
 from headrace.backends.cpu.attention import (
     END_KEY,
@@ -32,7 +32,6 @@ from headrace.backends.cpu.kernels.pointers import (
     LINE_BYTES,
     address_of,
     as_floats,
-    as_ints,
     copy,
     element_bytes,
     pointer_cast,
@@ -43,22 +42,25 @@ from headrace.backends.cpu.kernels.pointers import (
 from headrace.backends.cpu.kernels.softmax import merge, reset, weigh_block, write_result
 from headrace.backends.cpu.kernels.tiles import (
     ELEMENT,
-    INTERLEAVED,
     OPERAND,
     TILE_ROWS,
     TRANSPOSED_DEPTHS,
+    Panel,
+    Rows,
+    Streams,
+    copy_into_strip,
     multiply,
-    transpose_into_panel,
+    transpose_into_strip,
 )
-from headrace.backends.cpu.kernels.vectors import bits_of, load, store
-from headrace.backends.cpu.target import LANES, PANEL
+from headrace.backends.cpu.kernels.vectors import load, store
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, PANEL, STRIPS
 
 _QUERY_BATCH = 4 * TILE_ROWS  # whose scores are held at once
 _as_panel = pointer_cast(BFLOAT16 if ELEMENT is BFLOAT16 else types.float32)
 _as_operands = pointer_cast(OPERAND)
 _row_offsets = stack_buffer(types.int64, KEY_BLOCK)
 _scores = stack_buffer(types.float32, _QUERY_BATCH * KEY_BLOCK)
-_weights = stack_buffer(OPERAND, _QUERY_BATCH * KEY_BLOCK)
+_weights = stack_buffer(OPERAND, _QUERY_BATCH * LEFT_STRIDE)
 
 
 @Kernel
@@ -157,7 +159,7 @@ def attend(args: Attend, item, thread):
         token = work[FIRST_TOKEN] + row // group
         query = args.qkv + token * args.qkv_stride + (first_head + row % group) * args.width
         angles = args.rope + args.positions[token] * args.width
-        _rotate(queries + row * args.width, query, args.width, angles, args.norm_weight, args.eps)
+        _rotate(queries + row * LEFT_STRIDE, query, args.width, angles, args.norm_weight, args.eps)
 
     reset(states, rows, state_floats)
     for segment in range(work[FIRST_KEY], work[END_KEY], SEGMENT):
@@ -174,42 +176,49 @@ def attend(args: Attend, item, thread):
 
 
 @inlined
-def _attend_block(args, item, first_key, queries, states, key_panel):
+def _attend_block(args, item, first_key, queries, states, key_strips):
     work = args.work + item // args.kv_heads * WORK_WORDS
     group = args.heads // args.kv_heads
     width = args.width
     state_floats = args.state_floats
     keys = min(KEY_BLOCK, work[END_KEY] - first_key)
-    value_panels = key_panel + KEY_BLOCK * (state_floats - VALUES)
+    value_strips = key_strips + KEY_BLOCK * (state_floats - VALUES)
+    key_panel = Panel(key_strips, (state_floats - VALUES) * LANES, width)
 
     # Each of the four passes below fetches a quarter of the next block.
     ahead = _next_block(args, item, first_key)
     quarter = KEY_BLOCK * 2 * width * element_bytes(args.cache) // 4
     offsets = _row_offsets()
     _find_rows(offsets, args, item, first_key, keys)
-    _lay_out_keys(key_panel, args.cache, offsets, keys, width, ahead)
-    _lay_out_values(value_panels, args.cache + width, offsets, keys, width, ahead + quarter)
-    ahead += 2 * quarter
+    _lay_out_keys(key_panel, args.cache, offsets, keys, ahead)
+    _lay_out_values(value_strips, args.cache + width, offsets, keys, width, ahead + quarter)
 
-    scores = _scores()
+    scores = Rows(_scores(), KEY_BLOCK)
     weights = _weights()
     visible = work[VISIBLE_KEYS] - first_key  # to the first token
     end_row = work[TOKENS] * group
     for first_row in range(max(1 - visible, 0) * group, end_row, _QUERY_BATCH):
         rows = min(_QUERY_BATCH, end_row - first_row)
         batch_states = states + first_row * state_floats
-        multiply(scores, KEY_BLOCK, False, queries + first_row * width, width, rows, key_panel, width, ahead, quarter)
+        # Numba would compile `multiply` again for each literal flag.
+        batch_queries = queries + first_row * LEFT_STRIDE
+        multiply(scores, boolean(False), batch_queries, rows, key_panel, _one_run(ahead + 2 * quarter, quarter))
         for row in range(rows):
-            at = row * KEY_BLOCK
             seen = KEY_BLOCK if visible >= KEY_BLOCK else visible + (first_row + row) // group
             state = batch_states + row * state_floats
-            weigh_block(state, state_floats, weights + at, scores + at, args.scale * LOG2_E, seen)
+            row_scores = scores.first + row * KEY_BLOCK
+            weigh_block(state, state_floats, weights + row * LEFT_STRIDE, row_scores, args.scale * LOG2_E, seen)
         for column in range(0, width, PANEL):
-            sums = batch_states + VALUES + column
-            panel = value_panels + column * KEY_BLOCK
-            share = quarter * min(PANEL, width - column) // width
-            start = ahead + quarter + quarter * column // width
-            multiply(sums, state_floats, True, weights, KEY_BLOCK, rows, panel, keys + keys % 2, start, share)
+            sums = Rows(batch_states + VALUES + column, state_floats)
+            panel = Panel(value_strips + column * KEY_BLOCK, KEY_BLOCK * LANES, keys + keys % 2)
+            share = PANEL * KEY_BLOCK // 2 * element_bytes(args.cache)
+            last_quarter = _one_run(ahead + 3 * quarter + column // PANEL * share, share)
+            multiply(sums, boolean(True), weights, rows, panel, last_quarter)
+
+
+@inlined
+def _one_run(address, length):
+    return Streams(address, length // STRIPS, length // STRIPS)
 
 
 @inlined
@@ -252,32 +261,27 @@ def _find_rows(offsets, args, item, first_key, keys):
 
 
 @inlined
-def _lay_out_keys(panel, cache, offsets, keys, width, ahead):
+def _lay_out_keys(panel, cache, offsets, keys, ahead):
     """A key is a column of the panel. The last read may run on into the row's value, which is not used."""
     for key in range(0, keys, LANES):
-        for depth in range(0, width, TRANSPOSED_DEPTHS):
+        strip = panel.first + key // LANES * panel.strip_stride
+        for depth in range(0, panel.depth, TRANSPOSED_DEPTHS):
             for _ in range(LANES * TRANSPOSED_DEPTHS * element_bytes(cache) // 2 // LINE_BYTES):
                 prefetch(ahead)
                 ahead += LINE_BYTES
-            transpose_into_panel(panel + depth * PANEL + key * INTERLEAVED, cache + depth, offsets + key)
+            transpose_into_strip(strip + depth * LANES, cache + depth, offsets + key)
 
 
 @inlined
-def _lay_out_values(panels, cache, offsets, keys, width, ahead):
-    """A key is a depth of the panels, of which there is one for each 64 columns of a value."""
-    for key in range(0, keys, 2):
-        for column in range(0, width, LANES):
+def _lay_out_values(strips, cache, offsets, keys, width, ahead):
+    """A key is a depth of the strips, of which there is one for each 16 columns of a value."""
+    for column in range(0, width, LANES):
+        strip = strips + column * KEY_BLOCK
+        rows = cache + column
+        for key in range(0, keys, 2):
             prefetch(ahead)
             ahead += LANES * element_bytes(cache)
-            first = load(cache + offsets[key] + column, width - column)
-            second = load(cache + offsets[key + 1] + column, width - column)
-            within = column % PANEL
-            destination = panels + (column - within) * KEY_BLOCK + key * PANEL + within * INTERLEAVED
-            if INTERLEAVED == 2:
-                store(as_ints(destination), bits_of(first) >> 16 | bits_of(second))
-            else:
-                store(destination, first)
-                store(destination + PANEL, second)
+            copy_into_strip(strip + key * LANES, rows + offsets[key], rows + offsets[key + 1], width - column)
 
 
 @Kernel

@@ -141,7 +141,8 @@ def primitive(result: Any) -> Callable[[Callable], Callable]:
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 inlined: Callable[[Callable], Any] = njit(forceinline=True, **_OPTIONS)
-called: Callable[[Callable], Any] = njit(**_OPTIONS)  # LLVM decides whether to inline it.
+# It stays a function, with all the registers to itself.
+called: Callable[[Callable], Any] = njit(forceinline=False, **_OPTIONS)
 
 
 class Kernel:

@@ -7,10 +7,9 @@ from numba import types
 from headrace.backends.cpu.kernels.language import Kernel, inlined
 from headrace.backends.cpu.kernels.maths import inverse_rms, silu
 from headrace.backends.cpu.kernels.pointers import address_of, copy, element_bytes, present, stack_buffer
-from headrace.backends.cpu.kernels.tiles import multiply, panel_offset
+from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Panel, Rows, Streams, multiply, strip_offset
 from headrace.backends.cpu.kernels.vectors import full, load, store
 from headrace.backends.cpu.projection import (
-    DEPTH_BLOCK,
     MAX_ITEM_TOKENS,
     STAGED_TOKENS,
     AddRmsNorm,
@@ -18,9 +17,10 @@ from headrace.backends.cpu.projection import (
     StageInputs,
     TakeRows,
 )
-from headrace.backends.cpu.target import LANES, PANEL
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
 
 _item_sums = stack_buffer(types.float32, MAX_ITEM_TOKENS * PANEL)
+_SHORT_BLOCK = 32
 _GATES = PANEL // 2  # in a gated panel
 
 
@@ -30,6 +30,11 @@ def _normed(x, column, count, factor, weight, bias):
     if present(bias):
         values += load(bias + column, count)
     return values
+
+
+@inlined
+def _staged(args, token, column):
+    return args.staged + (column // MAX_DEPTH * args.tokens + token) * LEFT_STRIDE + column % MAX_DEPTH
 
 
 @Kernel
@@ -43,8 +48,7 @@ def stage_inputs(args: StageInputs, item, thread):
                 values = _normed(x, column, count, factor, args.norm_weight, args.norm_bias)
             else:
                 values = load(x + column, count)
-            block = column // DEPTH_BLOCK
-            store(args.staged + (block * args.tokens + token) * DEPTH_BLOCK + column % DEPTH_BLOCK, values)
+            store(_staged(args, token, column), values)
 
 
 @Kernel
@@ -56,14 +60,16 @@ def project(args: Project, item, thread):
         return
 
     sums = _item_sums()
-    for first in range(0, args.depth, DEPTH_BLOCK):
-        depth = min(DEPTH_BLOCK, args.depth - first)
-        inputs = args.staged + first * args.tokens + first_token * DEPTH_BLOCK
-        weights = args.panels + (panel_index * args.depth + first) * PANEL
-        # The next block follows in memory, even when it is the next item's.
-        ahead = address_of(weights + DEPTH_BLOCK * PANEL)
-        ahead_bytes = depth * PANEL * element_bytes(weights)
-        multiply(sums, PANEL, first > 0, inputs, DEPTH_BLOCK, tokens, weights, depth, ahead, ahead_bytes)
+    # Few tokens are bound by memory, which is fastest when it is asked only a little ahead.
+    block = _SHORT_BLOCK if tokens <= TILE_ROWS else MAX_DEPTH
+    for first in range(0, args.depth, block):
+        depth = min(block, args.depth - first)
+        inputs = _staged(args, first_token, first)
+        weights = Panel(args.strips + (panel_index * args.depth + first) * LANES, args.strip_stride, depth)
+        # The next block follows in each strip, even when it is the next item's.
+        size = element_bytes(args.strips)
+        ahead = Streams(address_of(weights.first + block * LANES), args.strip_stride * size, depth * LANES * size)
+        multiply(Rows(sums, PANEL), first > 0, inputs, tokens, weights, ahead)
 
     panel_outputs = _GATES if args.gated else PANEL
     first_output = panel_index * panel_outputs
@@ -115,12 +121,13 @@ def take_rows(args: TakeRows, item, thread):
         for column in range(0, args.width, LANES):
             store(out + column, full(math.nan), args.width - column)
         return
-    if args.row_stride:
-        copy(out, args.table + row * args.row_stride, args.width)
-    else:
-        panel = args.table + row // PANEL * PANEL * (args.width + args.width % 2)
+    if args.is_packed:
+        depth = args.width + args.width % 2
+        strip = args.table + row % PANEL // LANES * args.stride + row // PANEL * depth * LANES
         for column in range(args.width):
-            out[column] = panel[panel_offset(column, row % PANEL)]
+            out[column] = strip[strip_offset(column, row % LANES)]
+    else:
+        copy(out, args.table + row * args.stride, args.width)
     if args.scale != 1:
         for column in range(0, args.width, LANES):
             count = args.width - column

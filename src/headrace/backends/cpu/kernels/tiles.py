@@ -1,14 +1,15 @@
 """The one matrix product, which projections and attention share, and the layout of its right side.
 
-The right side is a panel: 64 output columns, stored one input column (one `depth`) after another. In bf16, two
-depths are interleaved. A tile of sums stays in registers while the panel streams past. Each sum takes its terms in
-order of depth, so its value does not depend on the tile's shape or on the other rows.
+The right side is a panel: four strips of 16 output columns. A strip is stored one input column (one `depth`) after
+another, and in bf16 two depths are interleaved. A tile of sums stays in registers while the panel streams past. Each
+sum takes its terms in order of depth, so its value does not depend on the tile's shape or on the other rows.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
+from numba import int64, types, uint32
 from numba.core import cgutils
 
 from headrace.backends.cpu.kernels.language import (
@@ -25,9 +26,9 @@ from headrace.backends.cpu.kernels.language import (
     primitive,
     size_of,
 )
-from headrace.backends.cpu.kernels.pointers import LINE_BYTES, address_of, element_bytes, prefetch
-from headrace.backends.cpu.kernels.vectors import BFloatType, emit_fma, stored_type, widen
-from headrace.backends.cpu.target import LANES, PANEL
+from headrace.backends.cpu.kernels.pointers import address_of, element_bytes, prefetch
+from headrace.backends.cpu.kernels.vectors import BFloatType, emit_fma, load_stored, stored_type, widen
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, PANEL, STRIPS
 
 ELEMENT = ELEMENT_TYPES[TARGET.dtype]
 OPERAND = ELEMENT_TYPES[TARGET.operand_dtype]
@@ -40,21 +41,41 @@ _REGISTER = ir.VectorType(F32, _REGISTER_LANES)
 _REGISTER_WORDS = ir.VectorType(I32, _REGISTER_LANES)
 
 
+class Rows(NamedTuple):
+    first: Any
+    stride: int
+
+
+class Panel(NamedTuple):
+    first: Any
+    strip_stride: int
+    depth: int  # even
+
+
+class Streams(NamedTuple):
+    """Four runs of memory that will be needed next. All are in bytes."""
+
+    address: int
+    stride: int
+    length: int
+
+
 @inlined
-def panel_offset(depth, column):
-    """Where an element lies in a panel."""
-    return (depth - depth % INTERLEAVED) * PANEL + column * INTERLEAVED + depth % INTERLEAVED
+def strip_offset(depth, column):
+    """Where an element lies in a strip."""
+    return (depth - depth % INTERLEAVED) * LANES + column * INTERLEAVED + depth % INTERLEAVED
 
 
-def _load_right(emit, panel, register, depth):
+def _load_right(emit, panel, strip_stride, register, depth):
     """One register of the panel's next two depths: the fp32 values of `depth`, or both as bf16 pairs."""
     element = panel.type.dtype
-    column = register * _REGISTER_LANES
+    strip_index, column = divmod(register * _REGISTER_LANES, LANES)
+    strip = emit.gep(panel.ir, [emit.mul(strip_stride.ir, I64(strip_index))])
     if element is not BFLOAT16:
         stored = stored_type(emit, panel, _REGISTER_LANES)
-        source = emit.at(panel.ir, (depth * PANEL + column) * size_of(element), stored)
+        source = emit.at(strip, (depth * LANES + column) * size_of(element), stored)
         return widen(emit, emit.load(source, align=size_of(element)), element)
-    pairs = emit.load(emit.at(panel.ir, 4 * column, _REGISTER_WORDS), align=4)
+    pairs = emit.load(emit.at(strip, 4 * column, _REGISTER_WORDS), align=4)
     if TARGET.multiplies_bf16:
         return pairs
     if depth == 0:
@@ -62,9 +83,9 @@ def _load_right(emit, panel, register, depth):
     return emit.bitcast(emit.and_(pairs, constant(_REGISTER_WORDS, -(1 << 16))), _REGISTER)
 
 
-def _load_left(emit, left, stride, row, depth):
+def _load_left(emit, left, row, depth):
     """One fp32 value of the left side, or one bf16 pair, in every lane."""
-    offset = emit.add(emit.mul(stride.ir, I64(row * size_of(OPERAND))), I64(4 * depth))
+    offset = row * LEFT_STRIDE * size_of(OPERAND) + 4 * depth
     scalar = emit.load(emit.at(left.ir, offset, I32 if TARGET.multiplies_bf16 else F32), align=4)
     return emit.splat(scalar, _REGISTER_LANES)
 
@@ -90,7 +111,6 @@ def _tile_product(rows: int) -> Callable:
     columns = registers * _REGISTER_LANES
     cells = [(row, register) for row in range(rows) for register in range(registers)]
     tile_type = types.UniTuple(Vector(types.float32, _REGISTER_LANES), len(cells))
-    prefetches = max(columns // LANES, 1)  # A line holds 16 columns of two 16-bit depths.
 
     def addresses(emit, sums, stride):
         for row, register in cells:
@@ -112,7 +132,7 @@ def _tile_product(rows: int) -> Callable:
             emit.store(value, address, align=4)
 
     @primitive(tile_type)
-    def add_two_depths(emit, tile, left, stride, panel):
+    def add_two_depths(emit, tile, left, panel, strip_stride):
         totals = dict(zip(cells, cgutils.unpack_tuple(emit.builder, tile.ir)))
         # The shorter side is loaded first and stays in registers, while the longer one passes through one.
         order = cells if registers <= rows else sorted(cells, key=lambda cell: cell[::-1])
@@ -120,28 +140,29 @@ def _tile_product(rows: int) -> Callable:
             lefts, rights = {}, {}
             for row, register in order:
                 if register not in rights:
-                    rights[register] = _load_right(emit, panel, register, depth)
+                    rights[register] = _load_right(emit, panel, strip_stride, register, depth)
                 if row not in lefts:
-                    lefts[row] = _load_left(emit, left, stride, row, depth)
+                    lefts[row] = _load_left(emit, left, row, depth)
                 totals[row, register] = _accumulate(emit, totals[row, register], lefts[row], rights[register])
             _keep_order(emit)
         return emit.context.make_tuple(emit.builder, tile_type, [totals[cell] for cell in cells])
 
     @inlined
-    def product(sums, sums_stride, adds, left, left_stride, panel, depth, ahead, pace):
-        next_left = address_of(left + rows * left_stride)
+    def product(sums, adds, left, panel, ahead):
+        pace = _divide_up(ahead.length, PANEL // columns * (panel.depth // 2))
+        fetched = ahead.address
+        next_left = address_of(left + rows * LEFT_STRIDE)
         for column in range(0, PANEL, columns):
-            tile = load_tile(sums + column, sums_stride) if adds else zero_tile()
-            right = panel + column * INTERLEAVED
-            for at in range(0, depth, 2):
-                for _ in range(prefetches):
-                    prefetch(ahead)
-                    ahead += pace
+            tile = load_tile(sums.first + column, sums.stride) if adds else zero_tile()
+            right = panel.first + column // LANES * panel.strip_stride + column % LANES * INTERLEAVED
+            for depth in range(0, panel.depth, 2):
+                for stream in range(STRIPS):
+                    prefetch(fetched + stream * ahead.stride)
+                fetched += pace
                 if rows == TILE_ROWS:
-                    prefetch(next_left + at * rows * element_bytes(left))
-                tile = add_two_depths(tile, left + at, left_stride, right + at * PANEL)
-            store_tile(sums + column, sums_stride, tile)
-        return ahead
+                    prefetch(next_left + depth * rows * element_bytes(left))
+                tile = add_two_depths(tile, left + depth, right + depth * LANES, panel.strip_stride)
+            store_tile(sums.first + column, sums.stride, tile)
 
     return product
 
@@ -149,43 +170,67 @@ def _tile_product(rows: int) -> Callable:
 _product_1, _product_2, _product_3, _product_4, _product_5, _product_6 = map(_tile_product, range(1, TILE_ROWS + 1))
 
 
-@called
-def multiply(sums, sums_stride, adds, left, left_stride, rows, panel, depth, ahead, ahead_bytes):
-    """sums[rows, 64] = left[rows, depth] @ panel[depth, 64], added to what is there if `adds`. `depth` is even.
+@inlined
+def _divide_up(count, divisor):
+    return int64(uint32(count + divisor - 1) // uint32(divisor))  # Unsigned division is much the quickest.
 
-    Meanwhile it fetches `ahead_bytes` from the address `ahead` at an even pace, so that memory is never idle.
+
+@called
+def multiply(sums, adds, left, rows, panel, ahead):
+    """sums[rows, 64] = left[rows, depth] @ panel[depth, 64], added to what is there if `adds`.
+
+    Rows of `left` are LEFT_STRIDE apart. Meanwhile it fetches `ahead` at an even pace, so that memory is never idle.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    prefetches = tiles * (depth // 2) * (PANEL // LANES)
-    pace = min((ahead_bytes + prefetches - 1) // prefetches, LINE_BYTES)
-    for remaining in range(tiles, 0, -1):
-        height = TILE_ROWS if rows > (TILE_ROWS - 1) * remaining else (rows + remaining - 1) // remaining
-        arguments = (sums, sums_stride, adds, left, left_stride, panel, depth, ahead, pace)
+    share = _divide_up(ahead.length, tiles)
+    row = 0
+    for tile in range(tiles):
+        height = _divide_up(rows - row, tiles - tile)
+        arguments = (
+            Rows(sums.first + row * sums.stride, sums.stride),
+            adds,
+            left + row * LEFT_STRIDE,
+            panel,
+            Streams(ahead.address + tile * share, ahead.stride, share),
+        )
         if height == 6:
-            ahead = _product_6(*arguments)
+            _product_6(*arguments)
         elif height == 5:
-            ahead = _product_5(*arguments)
+            _product_5(*arguments)
         elif height == 4:
-            ahead = _product_4(*arguments)
+            _product_4(*arguments)
         elif height == 3:
-            ahead = _product_3(*arguments)
+            _product_3(*arguments)
         elif height == 2:
-            ahead = _product_2(*arguments)
+            _product_2(*arguments)
         else:
-            ahead = _product_1(*arguments)
-        sums += height * sums_stride
-        left += height * left_stride
-        rows -= height
+            _product_1(*arguments)
+        row += height
+
+
+@primitive(types.void)
+def copy_into_strip(emit, strip, first, second, count):
+    """Fills two depths of a strip from 16 elements of two rows, or from `count` and then zeros.
+
+    The strip is bf16 if the rows are, and otherwise fp32.
+    """
+    element = first.type.dtype
+    rows = [load_stored(emit, row, count) for row in (first, second)]
+    if element is BFLOAT16:
+        both = emit.shuffle(*rows, [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
+    else:
+        both = emit.shuffle(*(widen(emit, row, element) for row in rows), range(2 * LANES))
+    emit.store(both, emit.at(strip.ir, 0, both.type), align=4)
 
 
 TRANSPOSED_DEPTHS = 4 * INTERLEAVED
 
 
 @primitive(types.void)
-def transpose_into_panel(emit, panel, source, offsets):
-    """Fills `TRANSPOSED_DEPTHS` depths of 16 columns, from the 16 rows that start at `source + offsets[i]`.
+def transpose_into_strip(emit, strip, source, offsets):
+    """Fills `TRANSPOSED_DEPTHS` depths of a strip, from the 16 rows that start at `source + offsets[i]`.
 
-    The panel is bf16 if the rows are, and otherwise fp32. Either way a row gives four 32-bit words.
+    The strip's type is as above. Either way a row gives four 32-bit words.
     """
     element = source.type.dtype
 
@@ -212,5 +257,5 @@ def transpose_into_panel(emit, panel, source, offsets):
             upper = mixed(a, b, interleave)
             lower = mixed(c, d, interleave)
             for index, pairs in enumerate([(0, 1, 4, 5), (2, 3, 6, 7)]):
-                destination = emit.at(panel.ir, 4 * ((2 * half + index) * PANEL + first), _REGISTER)
+                destination = emit.at(strip.ir, 4 * ((2 * half + index) * LANES + first), _REGISTER)
                 emit.store(mixed(upper, lower, pairs), destination, align=4)

@@ -221,20 +221,24 @@ def _is_short(emit, count):
 @primitive(lambda pointer, *count: INTS if pointer.dtype == types.int32 else FLOATS)
 def load(emit, pointer, count=None):
     """16 elements. If `count` is less, memory past it is not touched, and zeros stand for it."""
-    element = pointer.type.dtype
+    return widen(emit, load_stored(emit, pointer, count), pointer.type.dtype)
+
+
+def load_stored(emit, pointer, count):
+    size = size_of(pointer.type.dtype)
     stored = stored_type(emit, pointer)
     source = emit.at(pointer.ir, 0, stored)
     if count is None:
-        return widen(emit, emit.load(source, align=size_of(element)), element)
+        return emit.load(source, align=size)
     loaded = cgutils.alloca_once(emit.builder, stored)
     with emit.if_else(_is_short(emit, count), likely=False) as (short, whole):
         with short:  # Few CPUs can mask a load of 16-bit elements.
             padded = cgutils.alloca_once_value(emit.builder, stored(None))
-            cgutils.raw_memcpy(emit.builder, padded, source, emit.cast(count, types.int64), size_of(element))
+            cgutils.raw_memcpy(emit.builder, padded, source, emit.cast(count, types.int64), size)
             emit.store(emit.load(padded), loaded)
         with whole:
-            emit.store(emit.load(source, align=size_of(element)), loaded)
-    return widen(emit, emit.load(loaded), element)
+            emit.store(emit.load(source, align=size), loaded)
+    return emit.load(loaded)
 
 
 @primitive(types.void)
