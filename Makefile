@@ -5,13 +5,17 @@ BIN := .venv/bin
 export PROMPT
 VLLM := build/vllm/imports/installed build/vllm/0.26.0/installed build/vllm/0.36.0/installed
 
-.PHONY: chat test lint test-gpu
+.PHONY: chat test test-fast lint test-gpu
 
 chat: .venv/installed
 	$(BIN)/headrace chat $(MODEL) --prompt "$$PROMPT"
 
 test: .venv/installed $(if $(filter Linux,$(shell uname)),$(VLLM))
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Leaves out real models, servers, extra processes and Triton's interpreter.
+test-fast: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ from headrace.backends.cpu.kernels.language import (
     primitive,
     size_of,
 )
-from headrace.backends.cpu.kernels.pointers import address_of, element_bytes, prefetch
+from headrace.backends.cpu.kernels.pointers import prefetch
 from headrace.backends.cpu.kernels.vectors import BFloatType, emit_fma, load_stored, stored_type, widen
 from headrace.backends.cpu.target import LANES, LEFT_STRIDE, PANEL, STRIPS
 
@@ -151,7 +151,6 @@ def _tile_product(rows: int) -> Callable:
     def product(sums, adds, left, panel, ahead):
         pace = _divide_up(ahead.length, PANEL // columns * (panel.depth // 2))
         fetched = ahead.address
-        next_left = address_of(left + rows * LEFT_STRIDE)
         for column in range(0, PANEL, columns):
             tile = load_tile(sums.first + column, sums.stride) if adds else zero_tile()
             right = panel.first + column // LANES * panel.strip_stride + column % LANES * INTERLEAVED
@@ -159,8 +158,6 @@ def _tile_product(rows: int) -> Callable:
                 for stream in range(STRIPS):
                     prefetch(fetched + stream * ahead.stride)
                 fetched += pace
-                if rows == TILE_ROWS:
-                    prefetch(next_left + depth * rows * element_bytes(left))
                 tile = add_two_depths(tile, left + depth, right + depth * LANES, panel.strip_stride)
             store_tile(sums.first + column, sums.stride, tile)
 
