@@ -13,6 +13,7 @@ from support.reference import assert_matches, greedy, load, random_prompts, toke
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from headrace import SamplingParams
+from headrace.backends.host_memory import HostMemory
 from headrace.models import sources
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -152,6 +153,19 @@ def test_the_file_does_not_stay_resident_beside_the_weights(tmp_path, monkeypatc
     assert_loads_as(model, tmp_path, max_num_seqs=1)
     assert 0 < max(resident) < file.stat().st_size / 5
     assert str(file) not in [each.path for each in psutil.Process().memory_maps()]
+
+
+def test_memory_for_a_weight_is_reused_only_once_no_view_of_it_is_left():
+    memory = HostMemory()
+    shape = (1024, 1024)
+    row = memory.empty(shape, torch.float32).fill_(1)[5]
+    other = memory.empty(shape, torch.float32).fill_(2)
+    assert (row == 1).all()
+    del row
+    assert (memory.empty(shape, torch.float32) == 1).all()
+    del other
+    memory.release()
+    assert (memory.empty(shape, torch.float32) == 0).all()
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):

@@ -1,9 +1,7 @@
 """What depends on the kind of device, whichever kernels run on it: memory, downloads and defaults."""
 
-import math
-import mmap
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -11,11 +9,11 @@ import torch
 from torch import Tensor
 
 from headrace.backends import cgroups
+from headrace.backends.host_memory import HostMemory
 from headrace.errors import UserError
 
 GIB = 2**30
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_HUGE_PAGE_BYTES = 2**21
 _CPU_CACHE_BYTES = GIB
 _LEAST_CPU_CACHE_BYTES = GIB // 16
 _MOST_CPU_PAGES = 2**20  # The scheduler keeps a record of each.
@@ -88,6 +86,7 @@ class Platform:
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        self._host_memory = HostMemory()
 
     def pick_dtype(self, name: str, stored: str | None) -> torch.dtype:
         """Interpret the `dtype` option, for a checkpoint of the type `stored`."""
@@ -106,14 +105,10 @@ class Platform:
         return "gloo"
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Memory that is about to be filled. On huge pages that is quicker, and freeing a mapping leaves no hole."""
-        size = math.prod(shape) * dtype.itemsize
-        if not self.is_cpu or size < _HUGE_PAGE_BYTES:
-            return torch.empty(tuple(shape), dtype=dtype, device=self.place.device)
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):  # Only Linux has this advice, and not in every build.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=dtype).view(*shape)
+        """Memory on the device for a weight."""
+        if self.is_cpu:
+            return self._host_memory.empty(shape, dtype)
+        return torch.empty(tuple(shape), dtype=dtype, device=self.place.device)
 
     def download(self, tensors: Iterable[Tensor]) -> Download:
         """Start copying tensors to the host. Later steps may overwrite them at once."""
@@ -132,6 +127,7 @@ class Platform:
 
     def release_memory(self) -> None:
         """Give back the memory that the allocator keeps for reuse."""
+        self._host_memory.release()
 
 
 class CudaPlatform(Platform):

@@ -82,6 +82,7 @@ class _MlaLoader:
         config = self._config
         q_norm = None
         q_up = None
+        first: ops.Matrix
         if config.q_lora_rank:
             first_name = "q_a_proj.weight"
             first = weights.matrix({first_name: config.q_lora_rank}, config.hidden_size)

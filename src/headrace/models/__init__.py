@@ -53,6 +53,7 @@ def load_model(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh: 
         decoder = FAMILIES[checkpoint.architecture](weights, config, rope)
         if needs_predictor:
             decoder.load_predictor(weights, config)
+    backend.platform.release_memory()
     return decoder
 
 
