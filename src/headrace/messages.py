@@ -78,14 +78,17 @@ class Request(Struct, frozen=True):
     source: Source | None = None
 
 
-class TokenLogprobs(Struct, array_like=True):
-    """One position's token with its logprob and rank, and the likeliest tokens there, best first."""
+class TokenLogprobs(Struct, array_like=True, gc=False):
+    """One position's token with its logprob and rank, and the likeliest tokens there, best first.
+
+    A server can hold millions, so they and their tuples are of kinds that the garbage collector does not walk.
+    """
 
     token: int
     logprob: float
     rank: int
-    top_tokens: list[int]
-    top_logprobs: list[float]
+    top_tokens: tuple[int, ...]
+    top_logprobs: tuple[float, ...]
 
 
 class Update(Struct, array_like=True):

@@ -26,7 +26,11 @@ class PendingLogprobs(NamedTuple):
         positions = zip(*self.download.wait())
         for (entry, top), (token, logprob, rank, top_tokens, top_logprobs) in zip(self.owners, positions):
             logprobs = TokenLogprobs(
-                token=token, logprob=logprob, rank=rank, top_tokens=top_tokens[:top], top_logprobs=top_logprobs[:top]
+                token=token,
+                logprob=logprob,
+                rank=rank,
+                top_tokens=tuple(top_tokens[:top]),
+                top_logprobs=tuple(top_logprobs[:top]),
             )
             yield entry, logprobs
 
