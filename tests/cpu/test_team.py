@@ -15,7 +15,7 @@ from headrace.backends.cpu.backend import kernel_table
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.library import PendingLibrary
 from headrace.backends.cpu.target import Target, pick_isa
-from headrace.backends.cpu.team import usable_processors
+from headrace.backends.cpu.processors import usable_processors
 
 
 @pytest.fixture
@@ -89,7 +89,6 @@ def test_threads_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, m
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
-    monkeypatch.setattr(psutil, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(6)))
     assert usable_processors() == expected
     try:
@@ -98,6 +97,22 @@ def test_threads_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, m
         assert backend.launcher.threads == torch.get_num_threads() == max(expected // 2, 1)
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.slow
+def test_binding_openmp_threads_does_not_confine_the_team_to_one_core():
+    program = f"""
+import os, threading, torch
+from headrace.backends import Place, create_backend
+backend = create_backend(Place(torch.device("cpu")), torch.float32)
+assert backend.launcher.team and len(os.sched_getaffinity(0)) == 1
+(worker,) = (thread for thread in threading.enumerate() if thread.name.startswith("headrace-cpu"))
+assert len(os.sched_getaffinity(worker.native_id)) >= 2
+"""
+    if usable_processors() < 2:
+        pytest.skip("one processor")
+    binding = {"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false", "OMP_PROC_BIND": "true", "OMP_PLACES": "threads"}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | binding, check=True)
 
 
 def test_a_token_outside_the_table_gives_nan_and_reads_nothing():

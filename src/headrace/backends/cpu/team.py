@@ -20,6 +20,7 @@ import torch
 from headrace.backends.cgroups import cgroup_folders
 from headrace.backends.cpu.arguments import Packer, Words
 from headrace.backends.cpu.library import Library
+from headrace.backends.cpu.processors import affinity_mask
 from headrace.backends.cpu.target import Target
 
 # A launch on a tape is these words, and then its kernel's arguments.
@@ -65,8 +66,11 @@ class Team:
             for thread in range(1, threads)
         ]
         self.close = weakref.finalize(self, _stop, shared, workers, library)
+        mask = affinity_mask()
         for worker in workers:
             worker.start()
+            if mask and worker.native_id:
+                os.sched_setaffinity(worker.native_id, mask)  # It inherits this thread's, which may be one core.
 
     def run(self, tape: array) -> None:
         """Returns when every launch is done. Other Python threads run meanwhile."""
@@ -84,18 +88,3 @@ def _stop(shared: torch.Tensor, workers: list[threading.Thread], library: Librar
             worker.join()
     os.close(words[WAKE_WRITER])
     os.close(words[WAKE_READER])
-
-
-def usable_processors() -> int:
-    """The processors that this process may run on, or its container's quota if that is less."""
-    counts = [psutil.cpu_count()]
-    if hasattr(os, "sched_getaffinity"):
-        counts.append(len(os.sched_getaffinity(0)))
-    for folder in cgroup_folders("cpu"):
-        # cgroup v2 has the quota and its period in one file, and v1 in two.
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError):
-                quota, period = " ".join((folder / name).read_text() for name in names).split()
-                if quota.isdecimal():
-                    counts.append(math.ceil(int(quota) / int(period)))
-    return min(counts)
