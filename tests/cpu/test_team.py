@@ -14,8 +14,8 @@ from headrace.backends import Place, cgroups, create_backend
 from headrace.backends.cpu.backend import kernel_table
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.library import PendingLibrary
-from headrace.backends.cpu.target import Target, pick_isa
 from headrace.backends.cpu.processors import usable_processors
+from headrace.backends.cpu.target import Target, pick_isa
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_threads_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, m
 
 @pytest.mark.slow
 def test_binding_openmp_threads_does_not_confine_the_team_to_one_core():
-    program = f"""
+    program = """
 import os, threading, torch
 from headrace.backends import Place, create_backend
 backend = create_backend(Place(torch.device("cpu")), torch.float32)

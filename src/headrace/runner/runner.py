@@ -150,7 +150,7 @@ class Runner:
         prefills = _part_of(plan, slice(plan.num_decodes, None))
         hidden = []
         if decodes.rows or any(peer.decodes for peer in peers):
-            sizes = [replace(size, tokens=size.decodes, prefills=0) for size in (plan.batch_size, *peers)]
+            sizes = [replace(size, tokens=size.decodes, prefills=0) for size in peers]
             hidden.append(self._forward(decodes, sizes))
         if prefills.rows:
             self._speculator.upload_batch(prefills)

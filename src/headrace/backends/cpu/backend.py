@@ -12,9 +12,9 @@ from headrace.backends.cpu import attention, projection, sampling, step
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.library import PendingLibrary
 from headrace.backends.cpu.memory import Arena
+from headrace.backends.cpu.processors import usable_processors
 from headrace.backends.cpu.recording import RecordedSteps
 from headrace.backends.cpu.target import Target
-from headrace.backends.cpu.processors import usable_processors
 from headrace.backends.cpu.weights import PanelMatrix
 from headrace.backends.platform import Place, Work
 

@@ -39,13 +39,16 @@ class BufferPool:
         self._arena = Arena()
         self._free: defaultdict[int, list[memoryview]] = defaultdict(list)  # by the logarithm of the size
         self._leases: dict[int, tuple[weakref.ref, int, memoryview]] = {}
+        self._ended: list[weakref.ref] = []
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        while self._ended:
+            self._give_back(self._ended.pop())
         size_class = max(math.prod(shape) * dtype.itemsize - 1, _LINE_BYTES).bit_length()
         free = self._free[size_class]
         buffer = free.pop() if free else self._arena.take(1 << size_class)
         lease = buffer[:]  # It lives as long as the tensor's storage does.
-        watch = weakref.ref(lease, self._give_back)
+        watch = weakref.ref(lease, self._ended.append)  # A callback in Python could swallow a Ctrl-C.
         self._leases[id(watch)] = (watch, size_class, buffer)
         return _as_tensor(lease, shape, dtype)
 

@@ -1,6 +1,8 @@
 """Steps that are recorded once and then replayed with no Python between launches, as a GPU's graphs are."""
 
+from array import array
 from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,9 +46,16 @@ class RecordedSteps:
 
 def record(launcher: Launcher, kernels: ops.KernelTable, work: Work) -> Work:
     """Returns a function that repeats the launches of `work`. Nothing runs until it is called."""
-    with launcher.recording() as tape, ops.using_kernels(_NoReferences(kernels)), _OnlyViews(launcher):
-        work()
-    return partial(launcher.team.run, tape)
+
+    def write_tape() -> array:
+        with launcher.recording() as tape, torch.inference_mode():
+            with ops.using_kernels(_NoReferences(kernels)), _OnlyViews(launcher):
+                work()
+            return tape
+
+    # Ctrl-C does not reach another thread, so it cannot leave the launcher or PyTorch in the middle of a recording.
+    with ThreadPoolExecutor(1) as thread:
+        return partial(launcher.team.run, thread.submit(write_tape).result())
 
 
 class _NoReferences(dict):

@@ -1,6 +1,6 @@
 """Launches the step builder, and the bookkeeping of drafts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ class AcceptDrafts(NamedTuple):
 
 
 def build_step(launcher: Launcher, rows: ops.RequestTable, batch: Tensor, shape: ops.StepShape, plan: Plan) -> ops.Step:
-    fields = {
+    fields: dict[str, Any] = {
         "tokens": launcher.empty(shape.tokens, dtype=torch.int32),
         "positions": launcher.empty(shape.tokens, dtype=torch.int32),
         "slots": launcher.empty(shape.tokens, dtype=torch.int32),

@@ -5,19 +5,15 @@ over those that another thread has not begun. So a thread that is asleep, or off
 """
 
 import ctypes
-import math
 import os
 import struct
 import threading
 import weakref
 from array import array
-from contextlib import suppress
 from typing import NamedTuple
 
-import psutil
 import torch
 
-from headrace.backends.cgroups import cgroup_folders
 from headrace.backends.cpu.arguments import Packer, Words
 from headrace.backends.cpu.library import Library
 from headrace.backends.cpu.processors import affinity_mask
