@@ -11,7 +11,7 @@ from support.servers import has_ended, wait_until
 from headrace import SamplingParams, StructuredOutputsParams
 from headrace.errors import UserError
 from headrace.frontend.input_processor import Prompt
-from headrace.structured_output import worker_pool
+from headrace.structured_output import worker_client, worker_pool
 from headrace.structured_output.protocol import Budget
 
 pytestmark = pytest.mark.slow
@@ -88,6 +88,80 @@ def test_a_grammar_that_outgrows_its_budget_fails_openly_and_alone(llm, caplog):
     assert "grammar could not be followed" in caplog.text
 
 
+def test_a_sequence_that_outgrows_its_budget_spares_those_with_the_same_grammar(llm):
+    llm.engine.grammars.pool.budget = Budget(mask_seconds=0.05, mean_mask_seconds=0.001)
+    grammar = 'start: "0" e | "1" /[a-z]{1,2000}/\ne: e e | /[a-z]/'
+
+    def beginning_with(digit):
+        (token,) = llm._input_processor.encode(digit, add_special_tokens=False)
+        return under({"max_tokens": 2000, "logit_bias": {2: -100, 4: -100, token: 100}}, grammar=grammar)
+
+    costly = submit(llm, beginning_with("0"))
+    cheap = submit(llm, beginning_with("1"))
+    step_until(llm, [costly, cheap], lambda: costly.finish_reason)
+    assert costly.is_user_error and "its masks need more" in costly.error
+    length = len(cheap.token_ids)
+    step_until(llm, [cheap], lambda: cheap.finish_reason or len(cheap.token_ids) > length + 5)
+    assert cheap.finish_reason != "error"
+    llm.engine.abort(cheap.request.id)
+    step_until(llm, [], lambda: not llm.engine.has_work)
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_sequences_that_lose_a_shared_process_go_on_with_the_same_tokens(llm, workers, in_flight):
+    params = [under({"seed": seed}, regex="[a-f]{9}[0-9]{9}[g-z]{9}") for seed in range(3)]
+    expected = tokens_of(llm.generate([{"prompt_token_ids": [9]}] * 3, params))
+    (worker,) = workers()
+    llm.engine.max_in_flight = in_flight
+    choices = [submit(llm, each) for each in params]
+    step_until(llm, choices, lambda: len(choices[0].token_ids) >= 5)
+    worker.kill()
+    step_until(llm, choices, lambda: not llm.engine.has_work)
+    assert [choice.token_ids for choice in choices] == expected
+
+
+def test_a_request_does_not_join_a_process_whose_masks_are_slow(llm, workers, monkeypatch):
+    monkeypatch.setattr(worker_client, "_SLOW_SECONDS_PER_MASK", -1)
+    first = submit(llm, under(regex="[a-f]{25}"))
+    step_until(llm, [first], lambda: first.token_ids)
+    (worker,) = workers()
+    worker.suspend()
+    try:
+        second = submit(llm, under(regex="[a-f]{25}"))
+        step_until(llm, [first, second], lambda: second.finish_reason)
+    finally:
+        worker.resume()
+    step_until(llm, [first], lambda: not llm.engine.has_work)
+    assert first.text == second.text
+
+
+def test_a_cheap_grammar_passes_those_that_queue_for_a_full_compile(llm, monkeypatch):
+    monkeypatch.setattr(worker_pool, "MAX_COMPILING", 0)
+    monkeypatch.setattr(worker_pool, "MAX_TRIALS", 1)
+    costly = submit(llm, under(regex=QUADRATIC))
+    cheap = submit(llm, under(regex="ok"))
+    step_until(llm, [costly, cheap], lambda: cheap.finish_reason)
+    assert cheap.text == "ok" and not costly.finish_reason
+    llm.engine.abort(costly.request.id)
+
+
+def test_a_grammar_that_outruns_its_trial_gets_the_full_budget(llm):
+    llm.engine.grammars.pool.budget = Budget(trial_seconds=1e-6)
+    choice = submit(llm, under(choice=[str(number) for number in range(20_000)]))
+    step_until(llm, [choice], lambda: not llm.engine.has_work)
+    assert int(choice.text) < 20_000
+
+
+def test_a_refusal_is_repeated_without_compiling(llm, monkeypatch):
+    llm.engine.grammars.pool.budget = Budget(compile_seconds=0.01)
+    with pytest.raises(UserError, match="too costly"):
+        llm.generate("go", under(regex=QUADRATIC))
+    monkeypatch.setattr(worker_pool, "MAX_WORKERS", 0)
+    choice = submit(llm, under(regex=QUADRATIC))
+    (update,) = llm.engine.step()
+    assert update.id == choice.request.id and update.is_user_error and "too costly" in update.error
+
+
 def test_reading_gbnf_is_within_the_budget(llm):
     llm.engine.grammars.pool.budget = Budget(compile_seconds=0.005)
     rules = "".join(f'r{index} ::= "a" r{index + 1} | "b"\n' for index in range(2000))
@@ -154,7 +228,7 @@ def test_a_late_mask_delays_only_its_own_request_and_changes_no_token(llm, worke
 
 
 def test_an_abort_stops_the_compile(llm, workers):
-    llm.engine.grammars.pool.budget = Budget(compile_seconds=3600, memory_bytes=2**32)
+    llm.engine.grammars.pool.budget = Budget(compile_seconds=3600, trial_seconds=3600, memory_bytes=2**32)
     choice = submit(llm, under(regex=QUADRATIC))
     step_until(llm, [choice], workers)
     (worker,) = workers()

@@ -61,6 +61,7 @@ def test_bad_sampling_params(settings):
         ({"prompt_token_ids": [1], "multi_modal_data": {}}, {}, "multi_modal_data"),
         ({"prompt_token_ids": [1]}, {"logit_bias": {VOCAB: 1}}, "in logit_bias"),
         ({"prompt_token_ids": [1]}, {"stop_token_ids": [VOCAB], "min_tokens": 1}, "in stop_token_ids"),
+        ({"prompt_token_ids": [1]}, {"stop_token_ids": list(range(VOCAB)), "min_tokens": 1}, "no token to sample"),
         ({"prompt_token_ids": [1]}, {"stop": "x"}, "need a tokenizer"),
         ("text", {}, "needs a tokenizer"),
         (7, {}, "not int"),

@@ -9,6 +9,9 @@ from support import chat_models
 
 from headrace import StructuredOutputsParams
 from headrace.errors import UserError
+from headrace.frontend.tool_formats import FORMATS
+from headrace.frontend.tool_grammar import tool_grammar
+from headrace.frontend.tools import Tools
 from headrace.structured_output.grammars import grammar_of
 from headrace.structured_output.json_schema import close_objects
 
@@ -24,9 +27,13 @@ def ref(name):
 
 
 def allows(schema, value):
-    matcher = LLMatcher(VOCABULARY, grammar_of(StructuredOutputsParams(json=schema)).definition, log_level=0)
+    return matches(grammar_of(StructuredOutputsParams(json=schema)), json.dumps(value))
+
+
+def matches(grammar, text):
+    matcher = LLMatcher(VOCABULARY, grammar.definition, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
-    return matcher.consume_tokens(VOCABULARY.greedy_tokenize(json.dumps(value))) and matcher.is_accepting()
+    return matcher.consume_tokens(VOCABULARY.greedy_tokenize(text)) and matcher.is_accepting()
 
 
 A = {"a": 1}
@@ -49,6 +56,9 @@ INHERITING = {
         ({"properties": {"properties": having("a")}}, {"properties": A}, {"properties": AZ}),
         ({"anyOf": [having("a"), having("b")]}, A, AB),
         ({"allOf": [having("a")]}, A, AZ),
+        ({"prefixItems": [having("a")], "items": having("b")}, [A, {"b": 2}], [AB]),
+        ({"allOf": [{"items": having("a")}, {"items": having("a"), "minItems": 1}]}, [A], [AZ]),
+        ({"allOf": [{"properties": {"a": {"enum": [1, 2]}}}, {"properties": {"a": {"const": 1}}}]}, A, AZ),
         ({"allOf": [having("a"), having("b")]}, AB, AB | AZ),
         (having("a", anyOf=[having("b"), {"required": ["a"]}]), AB, AB | AZ),
         (having("a", **ref("b"), **{"$defs": {"b": having("b")}}), AB, AB | AZ),
@@ -83,6 +93,48 @@ def test_an_object_gets_no_key_that_its_schema_does_not_name(schema, valid, inve
 )
 def test_a_schema_that_asks_for_other_keys_keeps_them(schema, value):
     assert allows(schema, value)
+
+
+@pytest.mark.parametrize("other", [having("b", required=["b"]), {"const": AB}, {"minProperties": 2}])
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ("items", "items"),
+        ("prefixItems", "prefixItems"),
+        ("prefixItems", "items"),
+        ("properties", "additionalProperties"),
+        ("additionalProperties", "additionalProperties"),
+        ("properties", "patternProperties"),
+        ("patternProperties", "additionalProperties"),
+    ],
+)
+def test_two_parts_that_describe_one_child_do_not_close_it_against_each_other(first, second, other):
+    def part(keyword, child):
+        forms = {"prefixItems": [child], "properties": {"x": child}, "patternProperties": {"^x": child}}
+        return {keyword: forms.get(keyword, child)}
+
+    schema = {"allOf": [part(first, having("a", required=["a"])), part(second, other)]}
+    assert close_objects(schema) is schema
+    assert allows(schema, [AB] if "items" in first.lower() else {"x": AB})
+
+
+@pytest.mark.parametrize(
+    "parameters, valid, invented",
+    [
+        (having(required=[]), {}, A),
+        (having(required=["a"]), A, AZ),
+        ({"properties": {"x": having()}}, {"x": {}}, {"x": A}),
+    ],
+)
+def test_a_tool_with_empty_properties_gets_no_invented_key(parameters, valid, invented):
+    tools = Tools([{"function": {"name": "f", "strict": True, "parameters": parameters}}], FORMATS["llama3_json"])
+    grammar = tool_grammar(tools, {}, only="f", required=True, parallel=False)
+
+    def allows_call(arguments):
+        return matches(grammar, tools.format.lead % "f" + json.dumps(arguments) + tools.format.tail)
+
+    assert allows_call(valid)
+    assert not allows_call(invented)
 
 
 def test_a_schema_that_closing_would_blow_up_is_left_as_it_is():

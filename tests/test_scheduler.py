@@ -6,6 +6,7 @@ So a wrong, stale or overwritten page gives a wrong token.
 import random
 from array import array
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 
@@ -184,8 +185,45 @@ class Harness:
         return self.cached[request]
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The scheduler's time, which moves only when a test sets `now`."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("headrace.scheduler.scheduler.time", clock)
+    return clock
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("penalty", [0.0, 1.0])
+def test_sequences_that_sit_out_for_their_masks_give_up_the_rows_that_others_need(clock, in_flight, penalty):
+    harness = Harness(max_seqs=3, in_flight=in_flight)
+    harness.late_masks = 1.0
+    for token in range(3):
+        harness.add([token], 6, sampling=Sampling(masked=True, presence_penalty=penalty))
+
+    def run_while_no_mask_comes():
+        for _ in range(20):
+            harness.launch()
+            if harness.results:
+                harness.complete()
+
+    plain = harness.add([1, 2], 6)
+    run_while_no_mask_comes()
+    assert len(harness.deferred) == 3 and not harness.scheduler.preemptions  # A brief wait costs no row.
+    clock.now += 1
+    run_while_no_mask_comes()
+    assert harness.finished == {plain: "length"} and harness.scheduler.preemptions == 1
+
+    second = harness.add([2, 2], 6)  # It passes the one that was preempted, which still has no mask.
+    run_while_no_mask_comes()
+    assert second in harness.finished and harness.scheduler.preemptions == 1
+    harness.late_masks = 0.0
+    harness.drain()
+    assert harness.outputs == [expected_output(prompt, 6) for prompt in ([0], [1], [2], [1, 2], [2, 2])]
+
+
 @pytest.mark.parametrize("seed", range(400))
-def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
+def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed, clock):
     rng = random.Random(seed)
     page_size, ranks = rng.randint(1, 4), rng.choice([1, 1, 2, 3])
     harness = Harness(
@@ -202,6 +240,7 @@ def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed):
     harness.late_masks = 0.3
     expected, stem = [], rng.choices(range(VOCAB), k=8)
     for _ in range(60):
+        clock.now += 1
         if rng.random() < 0.4:
             prompt = stem[: rng.randint(0, 8)] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
             max_tokens, stops = rng.randint(1, 10), frozenset(rng.choice([(), (), (0,)]))

@@ -76,7 +76,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     # Sampling
     seed: Annotated[
-        Seed | None, _help("seeds requests without a seed of their own (default: entropy), and dummy weights")
+        Seed | None, _help("seeds dummy weights and unseeded requests (default: entropy in serve and chat, else 0)")
     ] = None
     speculative_config: Annotated[
         Speculation | None, _help('JSON such as {"method": "ngram", "num_speculative_tokens": 4}; method can be mtp')

@@ -39,6 +39,7 @@ class LLM:
     _process: ClassVar[int | None] = None  # the id of the process that made the first one
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options.setdefault("seed", 0)  # A script repeats its output, as in vLLM.
         config = EngineConfig.from_options(model=os.fspath(model), **options)
         if config.kv_role:
             raise UserError("kv_role is an option of `headrace serve`: the handoff runs over HTTP")

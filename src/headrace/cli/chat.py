@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     asked = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)  # checked before the model loads
-    with headrace.LLM(**given_options(args, EngineConfig)) as llm:
+    options = given_options(args, EngineConfig)
+    options.setdefault("seed", None)  # Unlike a script, a chat should not repeat itself.
+    with headrace.LLM(**options) as llm:
         conversation = _Conversation(llm, _sampling_params(llm, asked), args.system_prompt)
         if args.prompt is None:
             _converse(conversation)

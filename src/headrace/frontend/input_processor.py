@@ -136,6 +136,8 @@ class InputProcessor:
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_token_ids |= self._eos_token_ids
+        if params.min_tokens and all(token in stop_token_ids for token in range(self._checkpoint.num_real_tokens)):
+            raise UserError("min_tokens leaves no token to sample, because stop_token_ids and EOS cover the vocabulary")
         sampling = self._sampling(params, masked=grammar is not None)
         return CheckedParams(params=params, sampling=sampling, stop_token_ids=stop_token_ids, grammar=grammar)
 

@@ -65,7 +65,7 @@ class _RuleWriter:
             lead = self._terminals(markup.lead % name)
             tail = self._terminals(markup.tail + markup.closer)
             self.add(f"call_{index}", *lead, f"arguments_{index}", *tail)
-            self.add(f"arguments_{index}", json_rule(self._schemas[name]))
+            self.add(f"arguments_{index}", json_rule(self._schemas[name], close_empty=True))
         self.add("call", " | ".join(f"call_{index}" for index in range(len(names))))
 
         gap = _OPTIONAL_NEWLINE if markup.opener else literal("; ")

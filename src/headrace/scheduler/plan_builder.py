@@ -35,6 +35,8 @@ class PlanBuilder:
             self._masked.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        # Another sequence may get its row in the same plan.
+        self._new_requests = [each for each in self._new_requests if each.row != sequence.row]
         self._not_argmax.discard(sequence)
         self._want_logprobs.discard(sequence)
         self._masked.discard(sequence)

@@ -6,6 +6,7 @@
 import itertools
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -111,13 +112,16 @@ class Scheduler:
         assert len(sequence.tokens) > sequence.num_prompt_tokens, "the step that ends a prompt cannot be repeated"
         step.deferred.add(sequence)
         sequence.is_deferred = True
+        sequence.deferred_at = time.monotonic()
         sequence.take_back_token()
         if sequence.request.sampling.adjusts_logits:
             self._plans.add(sequence)  # Its row will have counted the discarded token towards its penalties.
 
     def resume(self, request_id: int) -> None:
-        if sequence := self.running.get(request_id) or self.waiting.get(request_id):
+        sequence = self.running.get(request_id) or self.waiting.get(request_id)
+        if sequence and sequence.is_deferred:
             sequence.is_deferred = False
+            sequence.seconds_deferred += time.monotonic() - sequence.deferred_at
 
     def take_orders(self) -> list[Order]:
         """The copies to start. Answer each `Fetch` with `fetched`, and each other order with `unpin`."""
@@ -140,6 +144,8 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until a step, a copy or a mask is done."""
+        if len(self.waiting) > len(self._free_rows):
+            self._reclaim_idle_rows()
         preemptions_before = self.preemptions
         if not self._make_room_for_decodes():
             return None
@@ -222,6 +228,32 @@ class Scheduler:
         if update.finish_reason:
             self._finish(sequence)
 
+    def _reclaim_idle_rows(self) -> None:
+        """Send sequences that mostly wait for their masks to the back of the queue, if others need their rows."""
+        now = time.monotonic()
+        idle = [
+            sequence
+            for sequence in self.running.values()
+            if sequence.mostly_waits_for_masks(now) and not self._is_in_flight(sequence)
+        ]
+        if not idle:
+            return
+        num_wanted = 0
+        for place, sequence in enumerate(self._ready_to_start(), start=1):
+            if not sequence.has_yielded_row:  # Slow sequences would otherwise evict each other at every token.
+                num_wanted = place
+        while idle and len(self._free_rows) < num_wanted:
+            sequence = idle.pop()
+            sequence.has_yielded_row = True
+            self._preempt(sequence)
+            self.waiting.move_to_end(sequence.request.id)
+
+    def _ready_to_start(self) -> Iterator[Sequence]:
+        return (sequence for sequence in self.waiting.values() if not sequence.is_deferred)
+
+    def _is_in_flight(self, sequence: Sequence) -> bool:
+        return bool(self._in_flight) and sequence.last_step >= self._in_flight[0].number
+
     def _make_room_for_decodes(self) -> bool:
         """Give a page to each sequence that has filled its last one, preempting the youngest if need be."""
         full = [
@@ -243,7 +275,7 @@ class Scheduler:
         waiting = []
         if may_admit:
             # A sequence may pass those ahead of it only if that leaves a row for each of them.
-            waiting = list(itertools.islice(self.waiting.values(), len(self._free_rows)))
+            waiting = list(itertools.islice(self._ready_to_start(), len(self._free_rows)))
         pending_hashes = set()
         if waiting:
             for sequence in [*self.running.values(), *self.fetching.values()]:
@@ -260,8 +292,6 @@ class Scheduler:
 
         `pending_hashes` are those of the pages that other sequences are about to fill, and it adds its own.
         """
-        if sequence.is_deferred:
-            return Admission.NOT_READY
         prefix = self.kv_cache.find_prefix(sequence)
         if len(prefix) < self.kv_cache.num_reusable_pages(sequence):
             (first_missing,) = sequence.page_hashes(len(prefix), len(prefix) + 1)
@@ -298,7 +328,7 @@ class Scheduler:
         del self.running[sequence.request.id]
         self._connector.save(sequence)
         # If a step in flight can still write its pages, `update_from_output` frees them after that step.
-        if not self._in_flight or sequence.last_step < self._in_flight[0].number:
+        if not self._is_in_flight(sequence):
             self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:

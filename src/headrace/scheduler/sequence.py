@@ -6,6 +6,8 @@ from hashlib import sha256
 
 from headrace.messages import Request
 
+_BRIEF_WAIT_S = 0.1  # Any grammar's masks can be this late.
+
 
 class Sequence:
     def __init__(self, request: Request, page_size: int) -> None:
@@ -26,6 +28,9 @@ class Sequence:
         self.num_cached_tokens = 0  # what a cache supplied then
         self.last_step = -1
         self.is_deferred = False  # It waits for its grammar's mask.
+        self.deferred_at = 0.0
+        self.seconds_deferred = 0.0  # in the waits that have ended
+        self.has_yielded_row = False
         self.is_finished = False
 
         self.row = -1  # in the device's request table
@@ -51,6 +56,13 @@ class Sequence:
         if self.first_unscored < self.num_prompt_tokens:
             return self.first_unscored - 1
         return self.num_tokens - 1
+
+    def mostly_waits_for_masks(self, now: float) -> bool:
+        """Whether it is deferred, and has been for most of its time."""
+        if not self.is_deferred or self.started_at is None:
+            return False
+        seconds = self.seconds_deferred + now - self.deferred_at
+        return seconds > max(_BRIEF_WAIT_S, (now - self.started_at) / 2)
 
     def take_back_token(self) -> None:
         """Undo the planning of one token that the sequence will not get."""

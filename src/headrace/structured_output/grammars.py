@@ -48,14 +48,14 @@ def schema_of(params: StructuredOutputsParams) -> Any:
         raise _invalid(error) from None
 
 
-def json_rule(schema: Any) -> str:
-    """The body of a Lark rule that matches this schema."""
+def json_rule(schema: Any, close_empty: bool = False) -> str:
+    """The body of a Lark rule that matches this schema, as `close_objects` closes it."""
     if not isinstance(schema, dict):
         raise UserError("a JSON schema must be an object")
     try:
         _check_size("schema", len(json.dumps(schema)), MAX_DEFINITION_CHARACTERS)
         # A schema's own options could tell llguidance to skip the keywords that it cannot enforce.
-        return "%json " + json.dumps(close_objects(schema) | {"x-guidance": {"lenient": False}})
+        return "%json " + json.dumps(close_objects(schema, close_empty) | {"x-guidance": {"lenient": False}})
     except RecursionError:
         raise UserError("a JSON schema is nested too deeply") from None
     except (TypeError, ValueError) as error:

@@ -8,7 +8,7 @@ Those parts stay open, and the whole is closed over all their names.
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
@@ -22,7 +22,7 @@ _OTHER_CHILDREN = ("additionalProperties", "items", "prefixItems", "additionalIt
 _ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
 _ON_THE_WHOLE = {"const", "enum"}
 _ON_KEYS = {"properties", "required", "minProperties", *_ON_OTHER_KEYS, *_ON_THE_WHOLE}
-_MAY_CLOSE = {"properties", "$ref", "items", "prefixItems", *_COMBINERS}
+_ON_KEYS_AT_ANY_DEPTH = {"$ref", *_COMBINERS, *_OTHER_CHILDREN, *(_ON_KEYS - _ON_THE_WHOLE)}
 # Many references to one large part would otherwise take time and room in the square of the schema's size.
 _MAX_COPIED_CHARACTERS = 2**21
 
@@ -31,10 +31,21 @@ class _CannotClose(Exception):
     """Closing might forbid what the schema needs, so it is used as it is written."""
 
 
-def close_objects(schema: Schema) -> Schema:
-    """A schema that allows the same values, less those with keys that it does not name."""
+class _Child(NamedTuple):
+    """The schema of a member or an element."""
+
+    schema: Any
+    place: str | int | None  # its name or index, or None if it describes many
+    group: object  # Children of one group never describe the same value.
+
+
+def close_objects(schema: Schema, close_empty: bool = False) -> Schema:
+    """A schema that allows the same values, less those with keys that it does not name.
+
+    With `close_empty`, an object whose `properties` is empty is closed too.
+    """
     try:
-        return _Closer(schema).run()
+        return _Closer(schema, close_empty).run()
     except _CannotClose:
         return schema
 
@@ -58,8 +69,9 @@ def resolve_pointer(root: Schema, reference: Any) -> Any:
 class _Closer:
     """Copies a schema. Each target of a reference gets a closed copy, an open one, or both, in a new `$defs`."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, close_empty: bool) -> None:
         self._root = root
+        self._close_empty = close_empty
         self._names: dict[tuple[int, bool], str] = {}
         self._to_copy: list[tuple[str, Any, bool]] = []
         self._targets: dict[str, Any] = {}
@@ -95,9 +107,14 @@ class _Closer:
                 copy[key] = {name: self._copy(child, close=True) for name, child in value.items()}
         if close:
             parts = list(self._parts(schema)) if is_combined else [schema]
-            _check_members_agree(parts)
-            _close(copy, parts)
+            _check_children_agree(_members(parts))
+            _check_children_agree(_elements(parts))
+            if any(map(self._lists_properties, parts)):
+                _close(copy, parts)
         return copy
+
+    def _lists_properties(self, part: Schema) -> bool:
+        return bool(_properties(part)) or (self._close_empty and "properties" in part)
 
     def _reference_to_copy(self, reference: Any, close: bool) -> str:
         target = self._target(reference)
@@ -125,7 +142,7 @@ class _Closer:
             if not isinstance(part, dict) or id(part) in seen:
                 self._charge_for(None)
                 continue
-            self._charge_for([part.get("properties"), part.get("required")])
+            self._charge_for([part[key] for key in ("required", *_NAMED_CHILDREN, *_OTHER_CHILDREN) if key in part])
             seen.add(id(part))
             yield part
             for key in _COMBINERS:
@@ -146,21 +163,50 @@ def _count_descriptions(schema: Schema) -> int:
     return own + others + len(_list_at(schema, "allOf"))
 
 
-def _check_members_agree(parts: list[Schema]) -> None:
-    """Two parts that both describe the keys of one member would each close it against the other."""
-    described: dict[str, Schema] = {}
-    for part in parts:
+def _members(parts: list[Schema]) -> Iterator[_Child]:
+    for index, part in enumerate(parts):
         for name, member in _properties(part).items():
-            if not isinstance(member, dict) or _MAY_CLOSE.union(["required"]).isdisjoint(member):
-                continue
-            if described.setdefault(name, member) != member:
-                raise _CannotClose
+            yield _Child(member, place=name, group=index)
+        yield _Child(part.get("additionalProperties"), place=None, group=index)
+        if isinstance(patterns := part.get("patternProperties"), dict):
+            for pattern, member in patterns.items():  # A pattern can match a listed name too.
+                yield _Child(member, place=None, group=(index, pattern))
+
+
+def _elements(parts: list[Schema]) -> Iterator[_Child]:
+    for index, part in enumerate(parts):
+        for key in ("prefixItems", "items"):  # Older drafts give the prefix as a list under `items`.
+            for position, element in enumerate(_list_at(part, key)):
+                yield _Child(element, place=position, group=index)
+        for key in ("items", "additionalItems"):
+            yield _Child(part.get(key), place=None, group=index)
+
+
+def _check_children_agree(all_children: Iterator[_Child]) -> None:
+    """Two schemas that both describe the keys of one member or element would each close it against the other."""
+    children = [child for child in all_children if _describes_keys(child.schema)]
+    places = {child.place for child in children}
+    may_all_overlap = None in places and len({child.group for child in children}) > 1
+    described: dict[str | int | None, Schema] = {}
+    for child in children:
+        place = None if may_all_overlap else child.place
+        if described.setdefault(place, child.schema) != child.schema:
+            raise _CannotClose
+
+
+def _describes_keys(schema: Any) -> bool:
+    """Whether a schema may have a say in the keys of its value, or of any object inside it."""
+    if not isinstance(schema, dict):
+        return False
+    constants = [schema.get("const"), *_list_at(schema, "enum")]
+    has_container = any(isinstance(constant, dict | list) for constant in constants)
+    return has_container or not _ON_KEYS_AT_ANY_DEPTH.isdisjoint(schema)
 
 
 def _close(copy: Schema, parts: list[Schema]) -> None:
-    names = [name for part in parts for name in _properties(part)]
-    if not names or any(not (_ON_OTHER_KEYS | _ON_THE_WHOLE).isdisjoint(part) for part in parts):
+    if any(not (_ON_OTHER_KEYS | _ON_THE_WHOLE).isdisjoint(part) for part in parts):
         return
+    names = [name for part in parts for name in _properties(part)]
     names += [name for part in parts for name in _list_at(part, "required") if isinstance(name, str)]
     allowed = dict.fromkeys(names, True)
     minimums = [part.get("minProperties") for part in parts]

@@ -3,6 +3,8 @@
 A request joins the scheduler once its first mask has come. If a later mask misses its step, the
 sequence is deferred until it comes, and the others go on. Masks follow confirmed tokens and belong to
 a request, not to a row, so preemption does not touch them.
+
+Sequences with one grammar share a process, but only one that has had a process to itself is refused for its cost.
 """
 
 import time
@@ -10,7 +12,7 @@ from dataclasses import dataclass, field
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
-from headrace.messages import Grammar, Masks, Plan, Request, Update
+from headrace.messages import Grammar, Masks, Plan, Reasoning, Request, Update
 from headrace.structured_output.protocol import Ended, VocabularySource
 from headrace.structured_output.worker_client import WorkerClient
 from headrace.structured_output.worker_pool import MAX_WORKERS, WorkerPool
@@ -22,7 +24,9 @@ _PATIENCE_ALONE_S = 0.05  # when the step has nothing else to sample
 @dataclass(slots=True)
 class _Sequence:
     request: Request
+    reasoning: Reasoning | None
     worker: WorkerClient
+    tokens: list[int] = field(default_factory=list)  # its output so far
     mask: bytes | None = None  # for its next token
     failure: Ended | None = None
 
@@ -82,12 +86,12 @@ class StructuredOutputManager:
 
     def add(self, request: Request, grammar: Grammar) -> None:
         worker = self.pool.acquire(grammar)
-        worker.request_ids.add(request.id)
-        worker.owed.add(request.id)
-        worker.news.started[request.id] = grammar.reasoning
-        self._to_flush.add(worker)
-        self._sequences[request.id] = _Sequence(request, worker)
+        sequence = _Sequence(request, grammar.reasoning, worker)
+        self._sequences[request.id] = sequence
         self._new.add(request.id)
+        self._assign(sequence, worker)
+        if worker.ending:
+            self._fail(request.id, worker.ending)
 
     def forget(self, request_id: int) -> None:
         """Drop a sequence, and stop any work that only it was waiting for."""
@@ -100,7 +104,7 @@ class StructuredOutputManager:
         worker = sequence.worker
         is_slow = worker.backlog_seconds > _PATIENCE_S
         worker.request_ids.discard(request_id)
-        worker.owed.discard(request_id)
+        worker.owed.pop(request_id, None)
         worker.news.ended.append(request_id)
         self._to_flush.add(worker)
         if not worker.request_ids and is_slow:
@@ -118,8 +122,8 @@ class StructuredOutputManager:
                 self.forget(update.id)
             elif sequence and update.tokens:
                 sequence.mask = None
-                sequence.worker.owed.add(update.id)
-                sequence.worker.news.tokens[update.id] = update.tokens
+                sequence.tokens += update.tokens
+                sequence.worker.ask_for_mask(update.id, update.tokens)
                 self._to_flush.add(sequence.worker)
         self._flush()
 
@@ -168,13 +172,14 @@ class StructuredOutputManager:
         """Take in what the workers have sent, waiting up to `timeout` for the first of it."""
         self._flush()
         for worker in self.pool.select(timeout):
-            for reply in worker.receive():
+            for reply in self.pool.receive(worker):
                 for request_id, mask in reply.masks.items():
                     self._set_mask(request_id, mask)
                 for request_id, cause in reply.refusals.items():
                     self._fail(request_id, Ended(cause, is_user_error=True))
-            if worker.ending:
-                self.pool.remove(worker)
+            if worker.ending and worker.is_compiled and worker.num_served > 1:
+                self._separate(worker)
+            elif worker.ending:
                 for request_id in worker.request_ids:
                     self._fail(request_id, worker.ending)
 
@@ -188,6 +193,28 @@ class StructuredOutputManager:
     def close(self) -> None:
         if self._pool:
             self._pool.close()
+
+    def _assign(self, sequence: _Sequence, worker: WorkerClient) -> None:
+        request_id = sequence.request.id
+        sequence.worker = worker
+        worker.request_ids.add(request_id)
+        worker.num_served += 1
+        worker.news.started[request_id] = sequence.reasoning
+        if sequence.tokens:
+            worker.news.histories[request_id] = sequence.tokens[:]
+        if sequence.mask is None:
+            worker.ask_for_mask(request_id, [])
+        self._to_flush.add(worker)
+
+    def _separate(self, ended: WorkerClient) -> None:
+        """Move the sequences of a shared process that has ended: the likeliest cause alone, and the rest together."""
+        # Masks are computed oldest first, so the first that is owed was probably in hand.
+        request_ids = list(dict.fromkeys([*ended.owed, *ended.request_ids]))
+        for group in (request_ids[:1], request_ids[1:]):
+            if group:
+                successor = self.pool.start_successor(ended)
+                for request_id in group:
+                    self._assign(self._sequences[request_id], successor)
 
     def _await_masks(self, wanted: list[_Sequence], has_neighbours: bool) -> list[int]:
         """Wait a moment for these sequences' masks, and return the requests that still have none."""

@@ -9,6 +9,7 @@ class Budget(Struct, frozen=True):
     """What one grammar may use. Times are CPU time, so a busy machine refuses nothing more."""
 
     compile_seconds: float = 4.0
+    trial_seconds: float = 0.05  # for a first try at compiling, which waits for no costly grammar
     mask_seconds: float = 1.0  # for any one mask
     mean_mask_seconds: float = 0.05
     memory_bytes: int = 192 * 2**20  # for compiling, and as much again for the masks
@@ -30,10 +31,11 @@ class Compile(Struct, tag=True):
 
 
 class Advance(Struct, tag=True):
-    """What has happened to a grammar's sequences. Each that has started or grown is owed a mask."""
+    """What has happened to a grammar's sequences."""
 
     started: dict[int, Reasoning | None] = {}
-    tokens: dict[int, list[int]] = {}
+    histories: dict[int, list[int]] = {}  # the tokens of those that began in another process
+    tokens: dict[int, list[int]] = {}  # Each of these is owed a mask, even if it has no new token.
     ended: list[int] = []
 
 

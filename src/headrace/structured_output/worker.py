@@ -104,11 +104,22 @@ class _Worker:
                 reasoning=reasoning,
                 is_json=self._grammar.is_json,
             )
-            self._owed[request_id] = []
+        for request_id, tokens in advance.histories.items():
+            self._replay(self._matchers[request_id], tokens)
         self._owed.update(advance.tokens)
         for request_id in advance.ended:
             self._num_tokens -= self._matchers.pop(request_id).num_tokens
             self._owed.pop(request_id, None)
+        self._raise_memory_limit()
+
+    def _replay(self, matcher: SequenceMatcher, tokens: list[int]) -> None:
+        self._num_tokens += len(tokens)
+        self._raise_memory_limit()
+        for token in tokens:
+            with _cpu_limit(self._budget.mask_seconds):
+                matcher.advance(token)
+
+    def _raise_memory_limit(self) -> None:
         if self._num_tokens > self._most_tokens:
             self._most_tokens = self._num_tokens
             _limit_memory(self._memory_limit + _BYTES_PER_TOKEN * self._most_tokens)

@@ -4,23 +4,30 @@ import selectors
 import socket
 from contextlib import suppress
 
+import msgspec
+
 from headrace.messages import Grammar
 from headrace.structured_output.fork_server import hang_up
 from headrace.structured_output.protocol import Advance, Budget, Compile, Compiled, Ended, Forked, NextMasks, Reply
 from headrace.wire import Channel, ChannelClosed, pack
 
+_SLOW_SECONDS_PER_MASK = 0.01
+
 
 class WorkerClient:
     def __init__(self, grammar: Grammar, budget: Budget) -> None:
+        self.grammar = grammar
         self.request_ids: set[int] = set()
-        self.owed: set[int] = set()  # requests whose next mask has not come
+        self.owed: dict[int, None] = {}  # requests whose next mask has not come, oldest first
+        self.num_served = 0  # sequences that it has ever had
         self.news = Advance()  # what the next `flush` sends
         self.is_compiled = False
         self.ending: Ended | None = None
         self.memory_bytes = 0
         self.is_worn = False  # It should get no more sequences.
         self._budget = budget
-        self._outbox = bytearray(pack(Compile(grammar, budget)))
+        self._outbox = bytearray()
+        self.is_trial = False
         self._channel: Channel | None = None
         self._selector: selectors.BaseSelector | None = None
         self._has_forked = False
@@ -36,7 +43,27 @@ class WorkerClient:
         """About how long the masks that it owes will take."""
         return len(self.owed) * self._seconds_per_mask
 
-    def start(self, connection: socket.socket, selector: selectors.BaseSelector) -> None:
+    @property
+    def is_slow(self) -> bool:
+        """Whether the sequences that it has would hold up a new one."""
+        return bool(self.request_ids) and self._seconds_per_mask > _SLOW_SECONDS_PER_MASK
+
+    @property
+    def has_outrun_trial(self) -> bool:
+        """Whether its process was ended during a first try at compiling. It can then be started again."""
+        return self.is_trial and self._has_forked and not (self.is_started or self.is_compiled or self.ending)
+
+    def ask_for_mask(self, request_id: int, new_tokens: list[int]) -> None:
+        self.owed[request_id] = None
+        self.news.tokens[request_id] = new_tokens
+
+    def start(self, connection: socket.socket, selector: selectors.BaseSelector, is_trial: bool) -> None:
+        budget = self._budget
+        if is_trial:
+            budget = msgspec.structs.replace(budget, compile_seconds=min(budget.trial_seconds, budget.compile_seconds))
+        self.is_trial = is_trial
+        self._has_forked = False
+        self._outbox = bytearray(pack(Compile(self.grammar, budget)))
         self._channel = Channel(connection, Reply)
         self._selector = selector
         selector.register(connection, selectors.EVENT_READ, self)
@@ -46,7 +73,8 @@ class WorkerClient:
         """Send as much as the socket takes. The selector says when it can take more."""
         if self._channel is None or self._selector is None:
             return
-        if self.news.started or self.news.tokens or self.news.ended:
+        has_news = self.news.started or self.news.tokens or self.news.ended
+        if has_news and self.is_compiled:  # Until then, another process may take this one's place.
             self._outbox += pack(self.news)
             self.news = Advance()
         if not self._outbox:
@@ -69,7 +97,10 @@ class WorkerClient:
                 if isinstance(reply, NextMasks):
                     arrived.append(reply)
         except ChannelClosed:
-            self.ending = self._silent_ending()
+            if self.is_trial and self._has_forked and not self.is_compiled:
+                self.close()
+            else:
+                self.ending = self._silent_ending()
         return arrived
 
     def close(self) -> None:
@@ -82,7 +113,8 @@ class WorkerClient:
 
     def _note(self, reply: Reply) -> None:
         if isinstance(reply, NextMasks):
-            self.owed.difference_update(reply.masks, reply.refusals)
+            for request_id in (*reply.masks, *reply.refusals):
+                self.owed.pop(request_id, None)
             self._seconds_per_mask = reply.seconds_per_mask
             self.memory_bytes = reply.memory_bytes
             # The sequences of a grammar share one lexer, which only grows, and keeps any error.
@@ -94,6 +126,7 @@ class WorkerClient:
         elif isinstance(reply, Compiled):
             self.is_compiled = True
             self.memory_bytes = self._memory_when_compiled = reply.memory_bytes
+            self.flush()
         else:
             self.ending = reply
 
