@@ -27,6 +27,7 @@ class _StepInFlight(NamedTuple):
     plan: Plan
     sequences: list[Sequence]  # one for each entry of the plan
     deferred: set[Sequence]  # those that are sampled without their mask, to no effect
+    planned_at: float
 
 
 class Scheduler:
@@ -112,7 +113,7 @@ class Scheduler:
         assert len(sequence.tokens) > sequence.num_prompt_tokens, "the step that ends a prompt cannot be repeated"
         step.deferred.add(sequence)
         sequence.is_deferred = True
-        sequence.deferred_at = time.monotonic()
+        sequence.deferred_at = step.planned_at  # That step is lost to it too.
         sequence.take_back_token()
         if sequence.request.sampling.adjusts_logits:
             self._plans.add(sequence)  # Its row will have counted the discarded token towards its penalties.
@@ -171,12 +172,12 @@ class Scheduler:
         if self._drafts:
             drafts_in_flight = any(step.plan.drafting for step in self._in_flight)
             batch = self._drafts.extend(plan, batch, drafts_in_flight=drafts_in_flight)
-        self._in_flight.append(_StepInFlight(number, plan, batch, deferred=set()))
+        self._in_flight.append(_StepInFlight(number, plan, batch, deferred=set(), planned_at=time.monotonic()))
         return plan
 
     def update_from_output(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight. Returns an update for each sequence that has news."""
-        number, plan, sequences, deferred = self._in_flight.popleft()
+        number, plan, sequences, deferred, _ = self._in_flight.popleft()
         updates: dict[Sequence, Update] = {}
         for entry, sequence in enumerate(sequences):
             if sequence.is_finished:  # It ended with this step already launched, so the token is surplus.

@@ -12,6 +12,7 @@ from headrace.structured_output.protocol import Advance, Budget, Compile, Compil
 from headrace.wire import Channel, ChannelClosed, pack
 
 _SLOW_SECONDS_PER_MASK = 0.01
+_PEAK_DECAY = 0.8  # for each reply, so that one sequence's cheap masks do not hide another's
 
 
 class WorkerClient:
@@ -33,6 +34,7 @@ class WorkerClient:
         self._has_forked = False
         self._memory_when_compiled = 0
         self._seconds_per_mask = 0.0
+        self._peak_seconds_per_mask = 0.0
 
     @property
     def is_started(self) -> bool:
@@ -46,7 +48,7 @@ class WorkerClient:
     @property
     def is_slow(self) -> bool:
         """Whether the sequences that it has would hold up a new one."""
-        return bool(self.request_ids) and self._seconds_per_mask > _SLOW_SECONDS_PER_MASK
+        return bool(self.request_ids) and self._peak_seconds_per_mask > _SLOW_SECONDS_PER_MASK
 
     @property
     def has_outrun_trial(self) -> bool:
@@ -116,6 +118,7 @@ class WorkerClient:
             for request_id in (*reply.masks, *reply.refusals):
                 self.owed.pop(request_id, None)
             self._seconds_per_mask = reply.seconds_per_mask
+            self._peak_seconds_per_mask = max(reply.seconds_per_mask, self._peak_seconds_per_mask * _PEAK_DECAY)
             self.memory_bytes = reply.memory_bytes
             # The sequences of a grammar share one lexer, which only grows, and keeps any error.
             growth = self.memory_bytes - self._memory_when_compiled
