@@ -16,6 +16,7 @@ from support.servers import ENVIRONMENT, Server
 
 from headrace import LLM, SamplingParams
 
+_NOTE = {"type": "object", "properties": {"text": {"type": "string", "minLength": 900}}, "required": ["text"]}
 OPTIONS = {
     "temperature": {"temperature": 0.8},
     "top_p": {"temperature": 0.8, "top_p": 0.9},
@@ -23,10 +24,10 @@ OPTIONS = {
     "penalties": {"repetition_penalty": 1.1, "frequency_penalty": 0.2},
     "logprobs": {"logprobs": 5},
     "n of 4": {"temperature": 0.8, "n": 4},
-    "grammar": {"structured_outputs": {"regex": "([a-z]{1,9} ){400}"}},
+    "a JSON schema": {"structured_outputs": {"json": _NOTE}},
+    "a regex with counted repeats": {"structured_outputs": {"regex": "([a-z]{1,9} ){400}"}},
     "256 stop strings": {"stop": [f" the end {number}" for number in range(256)]},
 }
-_NOTE = {"type": "object", "properties": {"text": {"type": "string", "minLength": 900}}, "required": ["text"]}
 TOOL_CALL = {
     "tools": [{"type": "function", "function": {"name": "note", "parameters": _NOTE}}],
     "tool_choice": "required",

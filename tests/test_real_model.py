@@ -1,15 +1,19 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from support import REAL_EXPERT_MODEL, REAL_MODEL
-from support.reference import assert_idle, assert_matches, greedy
+from support.reference import assert_idle, assert_matches, greedy, reference_logprobs
 
 from headrace import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
+
+PASSAGE = (Path(__file__).parents[1] / "benchmarks" / "mill.txt").read_text()[:1200]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -37,6 +41,25 @@ def test_logprobs_match_transformers(reference, options):
     with LLM(REAL_MODEL, dtype="float32", device="cpu", **options) as llm:
         assert_matches(reference, llm.generate(prompts, greedy(14, logprobs=5, prompt_logprobs=1)))
         assert (llm.engine.stats.preemptions > 0) == bool(options)
+
+
+def errors_against(model, output):
+    """Of the logprob of each token in a prompt and its answer."""
+    (choice,) = output.outputs
+    tokens = output.prompt_token_ids + choice.token_ids
+    reported = [
+        entries[token].logprob for token, entries in zip(tokens[1:], output.prompt_logprobs[1:] + choice.logprobs)
+    ]
+    exact = reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+    return (torch.tensor(reported) - exact).abs()
+
+
+def test_the_default_dtype_agrees_with_transformers(reference):
+    with LLM(REAL_MODEL, device="cpu") as llm:
+        assert "bfloat16" in llm.engine.ranks.capacity.description
+        (output,) = llm.generate(PASSAGE, greedy(24, logprobs=0, prompt_logprobs=0))
+    errors = errors_against(reference, output)
+    assert errors.mean() < 0.04 and errors.max() < 0.25
 
 
 def test_chat_equals_transformers_and_its_own_stream(llm, reference):
@@ -102,7 +125,11 @@ def test_chat_command_answers_a_prompt(model):
 def test_the_real_expert_model_matches_transformers():
     with LLM(REAL_EXPERT_MODEL, dtype="float32", device="cpu", max_num_batched_tokens=50) as llm:
         outputs = llm.chat(QUESTION, greedy(8, logprobs=5, prompt_logprobs=0))
-    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(REAL_EXPERT_MODEL, dtype=torch.float32), outputs)
+    with LLM(REAL_EXPERT_MODEL, device="cpu") as llm:
+        (in_bf16,) = llm.chat(QUESTION, greedy(8, logprobs=0, prompt_logprobs=0))
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_EXPERT_MODEL, dtype=torch.float32)
+    assert_matches(model, outputs)
+    assert errors_against(model, in_bf16).mean() < 0.1  # Rounding can swap two nearly tied experts.
 
 
 def test_interactive_chat_remembers_earlier_turns():

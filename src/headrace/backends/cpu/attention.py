@@ -5,7 +5,7 @@ its own, and segments are merged in order. So a token's result is the same wheth
 may go to different threads, or part of a prefill.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -140,35 +140,39 @@ def _has_kernel(launcher: Launcher, qkv: Tensor, cache: Tensor, spec: ops.GqaSpe
     return launcher.reads(qkv, cache) and _NARROWEST_HEAD <= spec.rope.shape[1] <= MAX_DEPTH
 
 
-def _write_cache(launcher: Launcher, qkv: Tensor, cache: Tensor, spec: ops.GqaSpec, step: ops.Step) -> None:
+def _inputs(qkv: Tensor, cache: Tensor, spec: ops.GqaSpec, step: ops.Step, norm: ops.Norm | None) -> dict[str, Any]:
+    """The arguments that writing and attending share. `norm` is that of the keys, or of the queries."""
     _, kv_heads, page_size, _ = cache.shape
     page_stride, head_stride, row_stride, _ = cache.stride()
     width = spec.rope.shape[1]
     assert qkv.shape == (len(step.slots), (spec.heads + 2 * kv_heads) * width)
     assert row_stride == 2 * width or page_size == 1
-    arguments = WriteCache(
-        cache=cache,
-        page_stride=page_stride,
-        head_stride=head_stride,
-        page_size=page_size,
-        slots=step.slots,
-        qkv=qkv,
-        qkv_stride=qkv.stride(0),
-        heads=spec.heads,
-        kv_heads=kv_heads,
-        width=width,
-        positions=step.positions,
-        rope=spec.rope,
-        norm_weight=spec.k_norm.weight if spec.k_norm else None,
-        eps=spec.k_norm.eps if spec.k_norm else 0.0,
-    )
+    return {
+        "cache": cache,
+        "page_stride": page_stride,
+        "head_stride": head_stride,
+        "page_size": page_size,
+        "qkv": qkv,
+        "qkv_stride": qkv.stride(0),
+        "heads": spec.heads,
+        "kv_heads": kv_heads,
+        "width": width,
+        "positions": step.positions,
+        "rope": spec.rope,
+        "norm_weight": norm.weight if norm else None,
+        "eps": norm.eps if norm else 0.0,
+    }
+
+
+def _write_cache(launcher: Launcher, qkv: Tensor, cache: Tensor, spec: ops.GqaSpec, step: ops.Step) -> None:
+    arguments = WriteCache(slots=step.slots, **_inputs(qkv, cache, spec, step, spec.k_norm))
     launcher.launch(arguments, qkv.shape[0])
 
 
 def _attend(
     launcher: Launcher, qkv: Tensor, cache: Tensor, spec: ops.GqaSpec, step: ops.Step, *, lses: Tensor | None
 ) -> Tensor:
-    _, kv_heads, page_size, _ = cache.shape
+    kv_heads = cache.shape[1]
     width = spec.rope.shape[1]
     group = spec.heads // kv_heads
     item_tokens = max(_ITEM_QUERIES // group, 1)
@@ -188,24 +192,12 @@ def _attend(
         state_floats=state_floats,
         work=lists.work,
         num_work=lists.num_work,
-        cache=cache,
-        page_stride=cache.stride(0),
-        head_stride=cache.stride(1),
-        page_size=page_size,
         page_table=step.page_table,
         table_stride=step.page_table.stride(0),
-        qkv=qkv,
-        qkv_stride=qkv.stride(0),
-        heads=spec.heads,
-        kv_heads=kv_heads,
-        width=width,
-        positions=step.positions,
-        rope=spec.rope,
-        norm_weight=spec.q_norm.weight if spec.q_norm else None,
-        eps=spec.q_norm.eps if spec.q_norm else 0.0,
         scale=spec.scale,
         scratch=scratch,
         scratch_stride=4 * scratch_floats,
+        **_inputs(qkv, cache, spec, step, spec.q_norm),
     )
     launcher.launch(attend, kv_heads, times=lists.num_work)
     merge = MergeSegments(

@@ -1,1 +1,1 @@
-"""Triton kernels. Each file mirrors the file of definitions with the same name, one level up."""
+"""Triton kernels. A file of kernels mirrors the file of references with the same name in `ops/`."""
