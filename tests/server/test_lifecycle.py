@@ -101,8 +101,8 @@ def test_an_exception_in_the_engine_is_the_cause_given(chat_model):
 
 def test_two_servers_start_together_and_sigterm_drains_each_up_to_its_deadline(chat_model):
     with Server(chat_model[0]) as patient, Server(chat_model[0], "--shutdown-timeout", "0.5") as hasty:
-        streams = open_stream(patient.ready(), max_tokens=600), open_stream(hasty.ready())
-        engines = patient.engine, hasty.engine
+        engines = patient.ready().engine, hasty.ready().engine
+        streams = open_stream(patient, max_tokens=5000), open_stream(hasty)
         engines[0].suspend()  # Its stream cannot end before the refusals below.
         for each in (patient.front, hasty.front, *engines):  # A service manager signals every process.
             each.terminate()
@@ -110,7 +110,7 @@ def test_two_servers_start_together_and_sigterm_drains_each_up_to_its_deadline(c
         assert patient.refusal(COMPLETIONS, {"prompt": "a"}) == (503, "the server is shutting down")
         engines[0].resume()
         *chunks, done = events(streams[0].read().decode())
-        assert (len(chunks), json.loads(chunks[-1])["choices"][0]["finish_reason"], done) == (600, "length", "[DONE]")
+        assert (len(chunks), json.loads(chunks[-1])["choices"][0]["finish_reason"], done) == (5000, "length", "[DONE]")
         assert final_error(streams[1]) == "the server is shutting down"
         assert [each.process.wait(60) for each in (patient, hasty)] == [0, 0] and all(map(has_ended, engines))
 
