@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from headrace.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+from headrace.openmp import shorten_openmp_spin
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ def __getattr__(name: str) -> type:
     """`LLM` loads on first use: every vLLM process imports this package, perhaps without the engine's dependencies."""
     if name != "LLM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    shorten_openmp_spin()
     from headrace.llm import LLM
 
     return LLM

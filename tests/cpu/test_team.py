@@ -115,6 +115,19 @@ assert len(os.sched_getaffinity(worker.native_id)) >= 2
     subprocess.run([sys.executable, "-c", program], env=os.environ | binding, check=True)
 
 
+@pytest.mark.slow
+def test_pytorchs_threads_spin_only_briefly():
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    program = "from headrace import LLM; import torch"
+    shown = subprocess.run(
+        [sys.executable, "-c", program],
+        env=environment | {"OMP_DISPLAY_ENV": "verbose"},
+        capture_output=True,
+        text=True,
+    )
+    assert "GOMP_SPINCOUNT = '1000'" in shown.stderr
+
+
 def test_a_token_outside_the_table_gives_nan_and_reads_nothing():
     kernels = cpu_kernels(cpu_targets()[0])
     table = kernels.pack(torch.ones(5, 8, dtype=kernels.dtype))

@@ -6,6 +6,7 @@ import sys
 
 from headrace import __version__
 from headrace.errors import UserError
+from headrace.openmp import shorten_openmp_spin
 
 _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
@@ -16,6 +17,7 @@ _COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> None:
+    shorten_openmp_spin()
     if argv is None:
         argv = sys.argv[1:]
     try:

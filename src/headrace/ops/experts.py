@@ -31,7 +31,7 @@ def run_experts(
         tokens, choices = torch.where(routes.experts == expert)
         inner = linear(x[tokens], weights.gate_up[expert], gated=True)
         output = linear(inner, weights.down[expert])
-        total.index_add_(0, tokens, output * routes.weights[tokens, choices, None])
+        total[tokens] += output * routes.weights[tokens, choices, None]  # A token chooses an expert only once.
     total *= scale
     if residual is not None:
         total += residual
