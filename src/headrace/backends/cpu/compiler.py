@@ -50,10 +50,6 @@ def translate(unit: str) -> llvm.ModuleRef:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"
-    for function in module.functions:
-        is_ours = function.name.startswith("_ZN8headrace")
-        if is_ours and b"alwaysinline" not in b" ".join(function.attributes):
-            function.add_function_attribute("noinline")
     return module
 
 

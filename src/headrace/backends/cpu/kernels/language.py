@@ -141,8 +141,14 @@ def primitive(result: Any) -> Callable[[Callable], Callable]:
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 inlined: Callable[[Callable], Any] = njit(forceinline=True, **_OPTIONS)
-# It stays a function, with all the registers to itself.
+# LLVM decides whether to inline it.
 called: Callable[[Callable], Any] = njit(forceinline=False, **_OPTIONS)
+
+
+@primitive(types.void)
+def never_inline(emit):
+    """Keeps the calling function apart from its callers, so that it has all the registers to itself."""
+    emit.function.attributes.add("noinline")
 
 
 class Kernel:

@@ -23,6 +23,7 @@ from headrace.backends.cpu.kernels.language import (
     called,
     constant,
     inlined,
+    never_inline,
     primitive,
     size_of,
 )
@@ -178,6 +179,7 @@ def multiply(sums, adds, left, rows, panel, ahead):
 
     Rows of `left` are LEFT_STRIDE apart. Meanwhile it fetches `ahead` at an even pace, so that memory is never idle.
     """
+    never_inline()
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     share = _divide_up(ahead.length, tiles)
     row = 0
