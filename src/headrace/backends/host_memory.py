@@ -42,7 +42,12 @@ class HostMemory:
             if len(spare) == size:
                 self._spare.remove(spare)
                 return spare
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):  # Only Linux has this advice, and not in every build.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return mapping
+        return map_huge_pages(size)
+
+
+def map_huge_pages(size: int) -> mmap.mmap:
+    """Private memory that is taken only as it is written."""
+    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Only Linux has this advice, and not in every build.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping

@@ -1,14 +1,14 @@
 """Memory on huge pages, which spare a kernel most of its page faults and TLB misses."""
 
 import math
-import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+from headrace.backends.host_memory import map_huge_pages
 
 _CHUNK_BYTES = 256 * 2**20  # Only what is written takes memory.
 _LINE_BYTES = 64
@@ -23,7 +23,7 @@ class Arena:
     def take(self, size: int) -> memoryview:
         size = -(-max(size, 1) // _LINE_BYTES) * _LINE_BYTES
         if size > len(self._free):
-            self._free = memoryview(_map_huge_pages(max(size, _CHUNK_BYTES)))
+            self._free = memoryview(map_huge_pages(max(size, _CHUNK_BYTES)))
         taken = self._free[:size]
         self._free = self._free[size:]
         return taken
@@ -63,10 +63,3 @@ def _as_tensor(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> 
     for index in range(len(shape) - 1, 0, -1):
         strides[index - 1] = strides[index] * shape[index]
     return flat.as_strided(shape, strides)
-
-
-def _map_huge_pages(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has them, and not in every build.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

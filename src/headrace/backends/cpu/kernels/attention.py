@@ -177,6 +177,7 @@ def attend(args: Attend, item, thread):
 
 @inlined
 def _attend_block(args, item, first_key, queries, states, key_strips):
+    """Adds one block of keys to the running softmax of every query that sees any of them."""
     work = args.work + item // args.kv_heads * WORK_WORDS
     group = args.heads // args.kv_heads
     width = args.width
@@ -200,8 +201,8 @@ def _attend_block(args, item, first_key, queries, states, key_strips):
     for first_row in range(max(1 - visible, 0) * group, end_row, _QUERY_BATCH):
         rows = min(_QUERY_BATCH, end_row - first_row)
         batch_states = states + first_row * state_floats
-        # Numba would compile `multiply` again for each literal flag.
         batch_queries = queries + first_row * LEFT_STRIDE
+        # The flags are cast, since Numba would compile `multiply` again for each literal.
         multiply(scores, boolean(False), batch_queries, rows, key_panel, _one_run(ahead + 2 * quarter, quarter))
         for row in range(rows):
             seen = KEY_BLOCK if visible >= KEY_BLOCK else visible + (first_row + row) // group

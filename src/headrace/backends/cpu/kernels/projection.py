@@ -20,7 +20,7 @@ from headrace.backends.cpu.projection import (
 from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
 
 _item_sums = stack_buffer(types.float32, MAX_ITEM_TOKENS * PANEL)
-_SHORT_BLOCK = 32
+_SHORT_BLOCK = 32  # depths
 _GATES = PANEL // 2  # in a gated panel
 
 
