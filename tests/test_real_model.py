@@ -126,10 +126,10 @@ def test_the_real_expert_model_matches_transformers():
     with LLM(REAL_EXPERT_MODEL, dtype="float32", device="cpu", max_num_batched_tokens=50) as llm:
         outputs = llm.chat(QUESTION, greedy(8, logprobs=5, prompt_logprobs=0))
     with LLM(REAL_EXPERT_MODEL, device="cpu") as llm:
-        (in_bf16,) = llm.chat(QUESTION, greedy(8, logprobs=0, prompt_logprobs=0))
+        (in_bf16,) = llm.generate(PASSAGE[:400], greedy(8, logprobs=0, prompt_logprobs=0))
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL_EXPERT_MODEL, dtype=torch.float32)
     assert_matches(model, outputs)
-    assert errors_against(model, in_bf16).mean() < 0.1  # Rounding can swap two nearly tied experts.
+    assert errors_against(model, in_bf16).mean() < 0.1  # transformers' own bf16 is off by 0.04.
 
 
 def test_interactive_chat_remembers_earlier_turns():

@@ -11,7 +11,7 @@ import pytest
 from support import REAL_MODEL, chat_models
 from support.handoff import PATH, Expected, assert_no_pages_held, instance, received, request
 from support.namespaces import in_namespace, require_module
-from support.servers import KEY, ROOT, Router, Server, events, wait_until
+from support.servers import KEY, ROOT, Router, Server, events, has_ended, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -271,4 +271,5 @@ def test_the_example_starts_a_whole_deployment():
         assert reply.choices[0].message.content == "green" and "KV handoff" not in router.log
         children = router.front.children(recursive=True)
         router.process.terminate()
-        assert router.process.wait(120) == 0 and not any(child.is_running() for child in children)
+        assert router.process.wait(120) == 0
+        wait_until(lambda: all(map(has_ended, children)), seconds=20)  # Grammar processes end just after their engine.
