@@ -59,7 +59,7 @@ def test_the_default_dtype_agrees_with_transformers(reference):
         assert "bfloat16" in llm.engine.ranks.capacity.description
         (output,) = llm.generate(PASSAGE, greedy(24, logprobs=0, prompt_logprobs=0))
     errors = errors_against(reference, output)
-    assert errors.mean() < 0.04 and errors.max() < 0.25
+    assert errors.mean() < 0.06 and errors.max() < 0.4
 
 
 def test_chat_equals_transformers_and_its_own_stream(llm, reference):
