@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 HOPPER_SHARED_BYTES = 232_448
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
