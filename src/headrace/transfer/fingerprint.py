@@ -1,7 +1,6 @@
 """What must be equal for two instances to use each other's pages."""
 
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +14,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.parallel_config import ParallelConfig
 from headrace.transfer.stored_format import FORMAT_VERSION
+from headrace.user_cache import user_cache
 
 _SETTLED_NS = 2 * 10**9  # A file written more recently could change again without its times changing.
 _IGNORED_CONFIG_KEYS = ("transformers_version", "_name_or_path")
@@ -76,9 +76,8 @@ def _stamp(file: Path) -> tuple[int, ...]:
 def _contents(file: Path) -> str:
     """Hash a file's bytes. The hash is remembered for as long as the file is untouched."""
     stamp = _stamp(file)
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     note_name = sha256(repr((file.resolve(), stamp)).encode()).hexdigest()
-    note = caches / "headrace" / "weights" / note_name
+    note = user_cache("weights") / note_name
     with suppress(OSError):
         known = note.read_bytes()
         if len(known) == xxh3_128().digest_size:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from headrace import ops
-from headrace.backends.cpu.arguments import Bytes, Elements, Floats, Ints
+from headrace.backends.cpu.arguments import Elements, Floats, Ints
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
 
 KEY_BLOCK = PANEL
 SEGMENT = 8 * KEY_BLOCK
 _ITEM_QUERIES = 192  # tokens times the heads of a group. They share the cost of laying out each block.
-_MAX_PARTS = 256  # segments of decodes that run as items of their own, in one step
+MAX_PARTS = 256  # segments of decodes that run as items of their own, in one step
 _NARROWEST_HEAD = 8  # Keys are read 16 bytes at a time.
 
 # An entry of the work list. PART is where the result goes if it is one segment of a decode, and otherwise -1.
@@ -41,7 +41,6 @@ class PlanAttention(NamedTuple):
     requests: int
     tokens: int
     item_tokens: int
-    max_parts: int
 
 
 class WriteCache(NamedTuple):
@@ -88,7 +87,7 @@ class Attend(NamedTuple):
     norm_weight: Elements
     eps: float
     scale: float
-    scratch: Bytes
+    scratch: Floats
     scratch_stride: int
 
 
@@ -180,10 +179,11 @@ def _attend(
 
     padded_width = -(-width // PANEL) * PANEL
     state_floats = VALUES + padded_width
-    parts = launcher.empty(_MAX_PARTS, spec.heads, state_floats, dtype=torch.float32)
-    # A block's keys and its values; and for each query, itself and two states.
-    scratch_floats = 2 * KEY_BLOCK * padded_width + item_tokens * group * (LEFT_STRIDE + 2 * state_floats)
-    scratch = launcher.empty(launcher.threads, 4 * scratch_floats, dtype=torch.uint8)
+    parts = launcher.empty(MAX_PARTS, spec.heads, state_floats, dtype=torch.float32)
+    block_floats = 2 * KEY_BLOCK * padded_width  # one block's keys and values
+    query_floats = LEFT_STRIDE + 2 * state_floats  # the query, its segment's softmax and its merged one
+    scratch_floats = block_floats + item_tokens * group * query_floats
+    scratch = launcher.empty(launcher.threads, scratch_floats, dtype=torch.float32)
     out = launcher.empty(qkv.shape[0], spec.heads * width)
     attend = Attend(
         out=out,
@@ -196,7 +196,7 @@ def _attend(
         table_stride=step.page_table.stride(0),
         scale=spec.scale,
         scratch=scratch,
-        scratch_stride=4 * scratch_floats,
+        scratch_stride=scratch_floats,
         **_inputs(qkv, cache, spec, step, spec.q_norm),
     )
     launcher.launch(attend, kv_heads, times=lists.num_work)
@@ -216,7 +216,7 @@ def _attend(
 def _plan(step: ops.Step, launcher: Launcher, item_tokens: int) -> _WorkLists:
     tokens = len(step.slots)
     requests = len(step.lengths)
-    most_work = tokens // item_tokens + requests + 1 + _MAX_PARTS  # Padding tokens count as one more request.
+    most_work = tokens // item_tokens + requests + 1 + MAX_PARTS  # Padding tokens count as one more request.
     lists = _WorkLists(
         work=launcher.empty(most_work, WORK_WORDS, dtype=torch.int32),
         num_work=launcher.empty(1, dtype=torch.int32),
@@ -230,7 +230,6 @@ def _plan(step: ops.Step, launcher: Launcher, item_tokens: int) -> _WorkLists:
         requests=requests,
         tokens=tokens,
         item_tokens=item_tokens,
-        max_parts=_MAX_PARTS,
     )
     launcher.launch(arguments)
     return lists

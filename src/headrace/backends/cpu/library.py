@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 from headrace.backends.cpu import compiler
 from headrace.backends.cpu.target import Target, target_machine
 from headrace.progress import progress_bar
+from headrace.user_cache import user_cache
 
 CACHE_VARIABLE = "HEADRACE_KERNEL_CACHE"
 UNITS = ("attention", "sampling", "projection", "step", "team")  # the modules of `kernels/`, slowest first
@@ -113,10 +114,7 @@ class PendingLibrary:
 
 
 def _cache_folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).absolute()
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "headrace", "kernels").absolute()
+    return Path(os.environ.get(CACHE_VARIABLE) or user_cache("kernels")).absolute()
 
 
 def _make_writable_folder(folder: Path) -> bool:

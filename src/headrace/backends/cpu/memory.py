@@ -15,7 +15,7 @@ _LINE_BYTES = 64
 
 
 class Arena:
-    """Hands out memory in order, so that a step reads its weights as one stream. A chunk goes with its last user."""
+    """Hands out consecutive pieces of large mappings. A mapping is freed when none of its pieces is in use."""
 
     def __init__(self) -> None:
         self._free = memoryview(b"")

@@ -12,6 +12,7 @@ from headrace.backends.cpu.attention import (
     FIRST_PART,
     FIRST_TOKEN,
     KEY_BLOCK,
+    MAX_PARTS,
     MERGE_WORDS,
     MERGED_TOKEN,
     PART,
@@ -31,7 +32,6 @@ from headrace.backends.cpu.kernels.maths import LOG2_E, inverse_rms
 from headrace.backends.cpu.kernels.pointers import (
     LINE_BYTES,
     address_of,
-    as_floats,
     copy,
     element_bytes,
     pointer_cast,
@@ -77,7 +77,7 @@ def plan_attention(args: PlanAttention, item, thread):
             tokens = args.tokens - first_token
             length = 0
         segments = (length + SEGMENT - 1) // SEGMENT
-        split = tokens == 1 and 1 < segments <= args.max_parts - parts
+        split = tokens == 1 and 1 < segments <= MAX_PARTS - parts
         if split:
             entry = args.merges + merges * MERGE_WORDS
             entry[MERGED_TOKEN] = first_token
@@ -148,7 +148,7 @@ def attend(args: Attend, item, thread):
     state_floats = args.state_floats
     padded_width = state_floats - VALUES
 
-    panels = as_floats(args.scratch + thread * args.scratch_stride)
+    panels = args.scratch + thread * args.scratch_stride
     segment_states = panels + 2 * KEY_BLOCK * padded_width
     states = segment_states + rows * state_floats
     queries = _as_operands(states + rows * state_floats)
