@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.triton import tiles
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import (
     activate,
@@ -29,6 +28,7 @@ from headrace.backends.triton.quantized import (
     quantize_rows,
     row_scales,
 )
+from headrace.backends.triton.tiles import matmul as tiles
 from headrace.ops.experts import ExpertWeights
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import WIDEST_GROUP

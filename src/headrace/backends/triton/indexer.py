@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.triton import tiles
 from headrace.backends.triton.attention_parts import load_columns, slot_offset, tile_offsets
 from headrace.backends.triton.cache_rows import cache_constants, load_part, store_part
 from headrace.backends.triton.launch import cdiv, hardware, launch, padded, wait_for_inputs
 from headrace.backends.triton.selection import top_k_bound
 from headrace.backends.triton.split_kv import ITEM_WORDS, UNBOUNDED, SplitKV, item_keys, item_queries, plan_work
+from headrace.backends.triton.tiles import attention as tiles
 from headrace.ops.indexer import IndexerSpec
 from headrace.ops.mla_absorbed import Absorbed
 from headrace.ops.step import Step

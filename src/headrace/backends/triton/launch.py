@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -15,11 +15,26 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _compile_only = ContextVar("compile_only", default=False)
 
+# Cards that want the same tiles. "ada" stands for all with about 100 KB of shared memory, such as the A10 and RTX 5090.
+Family = Literal["ampere", "ada", "hopper", "blackwell", "other"]
+_FAMILIES: dict[int | str, Family] = {
+    80: "ampere",
+    86: "ada",
+    87: "ampere",
+    89: "ada",
+    90: "hopper",
+    100: "blackwell",
+    103: "blackwell",
+    120: "ada",
+    121: "ada",
+}
+
 
 class Hardware(NamedTuple):
     has_pdl: bool  # programmatic dependent launch
     num_sms: int
     shared_memory: int  # bytes for one program
+    family: Family = "other"
 
 
 @cache
@@ -33,6 +48,7 @@ def hardware() -> Hardware:
         has_pdl=target.backend == "cuda" and target.arch >= 90,
         num_sms=properties["multiprocessor_count"],
         shared_memory=properties["max_shared_mem"],
+        family=_FAMILIES.get(target.arch, "other"),
     )
 
 

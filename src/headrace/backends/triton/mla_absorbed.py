@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.triton import tiles
 from headrace.backends.triton.attention_parts import (
     LOG2_E,
     finish_item,
@@ -26,6 +25,7 @@ from headrace.backends.triton.split_kv import (
     plan_work,
     split_scratch,
 )
+from headrace.backends.triton.tiles import attention as tiles
 from headrace.ops.mla_preprocess import MlaQueries
 from headrace.ops.step import Step
 

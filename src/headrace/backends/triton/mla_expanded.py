@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.backends.copies import upload
-from headrace.backends.triton import tiles
 from headrace.backends.triton.attention_parts import (
     LOG2_E,
     cache_offsets,
@@ -19,6 +18,7 @@ from headrace.backends.triton.attention_parts import (
 )
 from headrace.backends.triton.cache_rows import cache_constants, load_part, rest_of
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
+from headrace.backends.triton.tiles import attention as tiles
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
 from headrace.ops.step import Step
 

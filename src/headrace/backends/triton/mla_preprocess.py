@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.triton import tiles
 from headrace.backends.triton.attention_parts import load_columns, rotate_into, slot_offset
 from headrace.backends.triton.cache_rows import cache_constants, rest_of, store_part
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import tile_product
+from headrace.backends.triton.tiles import matmul as tiles
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights, project_down_and_up
 from headrace.ops.norm import Norm
 from headrace.ops.step import Step

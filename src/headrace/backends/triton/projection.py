@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.triton import tiles
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import (
     activate,
@@ -17,6 +16,7 @@ from headrace.backends.triton.matmul_parts import (
 )
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
 from headrace.backends.triton.quantized import as_operand, quantize
+from headrace.backends.triton.tiles import matmul as tiles
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import Matrix, Quantized
 

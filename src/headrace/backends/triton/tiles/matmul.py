@@ -1,16 +1,14 @@
-"""Tile sizes for the matrix products and for attention, and the rules that choose among them.
-
-They are set for Hopper. Stages shrink to fit the shared memory of the GPU in use, and nothing is tuned at start-up.
-"""
+"""Tile sizes for the matrix products, and the rules that choose among them."""
 
 from typing import NamedTuple
 
 from headrace.backends.triton.launch import cdiv, hardware, padded
+from headrace.backends.triton.tiles.shared_memory import stages_that_fit
+from headrace.backends.triton.tiles.tunable import Tunable
 from headrace.ops.quantized import NARROWEST_GROUP
 
 # Up to here a product waits on its weights, so quantizing the activations would gain nothing.
 FEW_TOKENS = 32
-_RESERVED_SHARED_BYTES = 4096
 
 
 class MatmulTile(NamedTuple):
@@ -39,7 +37,11 @@ LINEAR_8_BIT_SMALL = MatmulTile(tokens=64, rows=64, block_k=128)  # if a larger 
 # A tile holds most experts' whole share of the tokens, until the work is bound by arithmetic.
 FEW_ROUTES = 12  # for each expert, on average
 SOME_ROUTES = 56
-EXPERTS_FEW_ROUTES = MatmulTile(tokens=16, rows=64, block_k=128)
+EXPERTS_FEW_ROUTES = Tunable(
+    "experts_few_routes",
+    MatmulTile(tokens=16, rows=64, block_k=128),
+    candidates=[MatmulTile(tokens=16, rows=128, block_k=128)],
+)
 EXPERTS_SOME_ROUTES = MatmulTile(tokens=64, rows=128, block_k=64)
 EXPERTS_MANY_ROUTES = MatmulTile(tokens=128, rows=256, block_k=64, num_warps=8)
 EXPERTS_FP32 = MatmulTile(tokens=16, rows=64, block_k=64)
@@ -52,46 +54,6 @@ EXPERTS_GEMV_DOWN_GROUPED = MatmulTile(tokens=1, rows=4, block_k=256, num_stages
 # MLA's matrix for each head. A few tokens wait on the weights, which small tiles spread over every SM.
 HEAD_LINEAR_FEW_TOKENS = MatmulTile(tokens=16, rows=32, block_k=128)
 HEAD_LINEAR = MatmulTile(tokens=64, rows=128, block_k=64)
-
-
-class AttentionTile(NamedTuple):
-    """One program's queries, and the keys of one turn of its loop."""
-
-    rows: int  # queries, over tokens and the heads that share their keys
-    keys: int
-    num_warps: int
-    programs_per_sm: int = 1  # Split-KV cuts contexts until there are about this many,
-    min_split_keys: int = 256  # but into splits no shorter than this.
-
-
-WIDE_HEAD_BYTES = 256  # A head that is larger than this is "wide".
-GQA_DECODE = AttentionTile(rows=16, keys=64, num_warps=4, programs_per_sm=2)
-GQA_DECODE_WIDE = AttentionTile(rows=16, keys=32, num_warps=4, programs_per_sm=2)
-GQA_PREFILL = AttentionTile(rows=128, keys=64, num_warps=8, min_split_keys=1024)
-GQA_PREFILL_WIDE = AttentionTile(rows=32, keys=32, num_warps=8, min_split_keys=1024)
-
-MLA_ABSORBED_SHORT = AttentionTile(rows=16, keys=32, num_warps=8)
-MLA_ABSORBED_TALL = AttentionTile(rows=64, keys=32, num_warps=8)
-MLA_ABSORBED_FP32_KEYS = 16
-
-MLA_EXPANDED = AttentionTile(rows=128, keys=64, num_warps=8)
-MLA_EXPANDED_WIDE = AttentionTile(rows=128, keys=32, num_warps=8)
-MLA_EXPANDED_FP32 = AttentionTile(rows=32, keys=32, num_warps=8)
-
-# The indexer's rows are tokens, which a program scores one after another.
-INDEXER = AttentionTile(rows=16, keys=128, num_warps=4, programs_per_sm=4, min_split_keys=128)
-INDEXER_FP32 = INDEXER._replace(keys=32)
-
-
-def stages_that_fit(most: int, stage_bytes: int, other_bytes: int = 0) -> int:
-    """How many pipeline stages, up to `most`, fit in shared memory beside `other_bytes`."""
-    free_bytes = hardware().shared_memory - other_bytes - _RESERVED_SHARED_BYTES
-    return max(1, min(most, free_bytes // stage_bytes))
-
-
-def paged_stages(tile_bytes: int, other_bytes: int) -> int:
-    """`num_stages` for up to three key tiles in flight. Triton spends every other stage on the page table."""
-    return 2 * stages_that_fit(3, tile_bytes, other_bytes) - 1
 
 
 def prefers_cublas(tokens: int, weight_bytes: int) -> bool:
@@ -142,7 +104,7 @@ def experts_tile(routes_per_expert: float, *, group: int, itemsize: int, weight_
     if itemsize == 4:
         tile = EXPERTS_FP32
     elif routes_per_expert <= FEW_ROUTES or weight_itemsize == 1:
-        tile = EXPERTS_FEW_ROUTES
+        tile = EXPERTS_FEW_ROUTES.get()
     elif routes_per_expert <= SOME_ROUTES:
         tile = EXPERTS_SOME_ROUTES
     else:
@@ -176,33 +138,6 @@ def head_linear_tile(*, tokens: int, rows: int, k: int, itemsize: int) -> Matmul
     else:
         tile = HEAD_LINEAR._replace(rows=min(HEAD_LINEAR.rows, padded(rows)))
     return _fit(tile, padded(k), itemsize=itemsize, weight_itemsize=itemsize)
-
-
-def gqa_tile(*, decode: bool, heads_per_kv_head: int, head_bytes: int) -> AttentionTile:
-    """A tile holds at least the heads of one token that share their keys."""
-    if head_bytes > WIDE_HEAD_BYTES:
-        tile = GQA_DECODE_WIDE if decode else GQA_PREFILL_WIDE
-    else:
-        tile = GQA_DECODE if decode else GQA_PREFILL
-    return tile._replace(rows=max(tile.rows, padded(heads_per_kv_head)))
-
-
-def absorbed_tile(*, short: bool, row_bytes: int, itemsize: int) -> AttentionTile:
-    """The tall tile needs shared memory for its queries, and for twice as many keys."""
-    tile = MLA_ABSORBED_TALL
-    if short or 3 * tile.rows * row_bytes > hardware().shared_memory:
-        tile = MLA_ABSORBED_SHORT
-    if itemsize == 4:
-        tile = tile._replace(keys=MLA_ABSORBED_FP32_KEYS)
-    return tile
-
-
-def expanded_tile(*, value_width: int, itemsize: int) -> AttentionTile:
-    if itemsize == 4:
-        return MLA_EXPANDED_FP32
-    if value_width * itemsize > WIDE_HEAD_BYTES:
-        return MLA_EXPANDED_WIDE
-    return MLA_EXPANDED
 
 
 def _fit(tile: MatmulTile, max_block_k: int, *, itemsize: int, weight_itemsize: int) -> MatmulTile:
