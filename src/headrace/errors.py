@@ -1,4 +1,4 @@
-"""The one error that blames the caller."""
+"""The errors that blame the caller."""
 
 
 class UserError(ValueError):
@@ -6,3 +6,15 @@ class UserError(ValueError):
 
     Any other exception is a fault in Headrace, and is reported as one.
     """
+
+
+class PromptTooLongError(UserError):
+    """A prompt that does not fit the context, alone or with the output that it asks for.
+
+    Agents shorten their history when they see this error, and know it by its words: LangChain and Anthropic's
+    clients by "prompt is too long", and most others by "this model's maximum context length is".
+    """
+
+    @classmethod
+    def because(cls, cause: str, max_model_len: int) -> "PromptTooLongError":
+        return cls(f"prompt is too long: this model's maximum context length is {max_model_len} tokens, and {cause}")

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from headrace.checkpoint import Checkpoint
-from headrace.errors import UserError
+from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.chat import Message, render_chat
 from headrace.frontend.chat_template import select_template
 from headrace.frontend.detokenizer import Detokenizer
@@ -148,7 +148,8 @@ class InputProcessor:
         _check_unicode("cache_salt", prompt.cache_salt)
         room = self.max_model_len - len(tokens)
         if params.min_tokens > room:
-            raise UserError(f"min_tokens is {params.min_tokens}, and the context has room for {room}")
+            cause = f"min_tokens is {params.min_tokens}, where the context has room for {room}"
+            raise PromptTooLongError.because(cause, self.max_model_len)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         grammar = checked.grammar
         if grammar:
@@ -209,17 +210,15 @@ class InputProcessor:
 
     def _checked_text(self, text: str) -> str:
         if len(text) > self.max_model_len * self.tokenizer.max_token_length:
-            raise UserError(f"a prompt of {len(text)} characters cannot fit the limit of {self.max_model_len} tokens")
+            raise PromptTooLongError.because(f"a prompt of {len(text)} characters cannot fit", self.max_model_len)
         _check_unicode("the prompt", text)
         return text
 
     def _checked_tokens(self, token_ids: list[int], needs_output: bool) -> array:
         try:
             if len(token_ids) + needs_output > self.max_model_len:
-                raise UserError(
-                    f"the prompt has {len(token_ids)} tokens, which leaves no room for output "
-                    f"within the context limit of {self.max_model_len}"
-                )
+                cause = f"a prompt of {len(token_ids)} and its output pass the limit of {self.max_model_len}"
+                raise PromptTooLongError.because(cause, self.max_model_len)
             tokens = array("i", list(token_ids))
         except (TypeError, OverflowError) as error:
             raise UserError(f"prompt_token_ids must be a list of token ids: {error}") from None

@@ -12,7 +12,7 @@ from bisect import bisect_right
 import tokenizers
 from tokenizers import AddedToken, models
 
-from headrace.errors import UserError
+from headrace.errors import PromptTooLongError
 from headrace.frontend.reply import END_THINK, THINK
 from headrace.frontend.tool_formats import FORMATS
 from headrace.tokenizer import Tokenizer
@@ -95,7 +95,7 @@ class MarkerEscaper:
 
     def _check_count(self, num_markers: int) -> None:
         if num_markers > self._max_model_len:
-            raise UserError(f"a prompt with so many markers cannot fit the limit of {self._max_model_len} tokens")
+            raise PromptTooLongError.because("a prompt with so many markers cannot fit", self._max_model_len)
 
 
 def _cut_at(text: str, cuts: list[int]) -> list[str]:

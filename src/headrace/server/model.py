@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint import Checkpoint
-from headrace.errors import UserError
+from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.reply import THINK
 from headrace.frontend.tool_formats import FORMATS, format_of
@@ -69,10 +69,8 @@ class ServedModel:
         length = len(prompt.token_ids)
         limit = self.input_processor.max_model_len
         if max_tokens is not None and length + max_tokens > limit:
-            raise UserError(
-                f"this model's maximum context length is {limit} tokens, and the request needs {length + max_tokens}: "
-                f"{length} for the prompt and {max_tokens} for max_tokens"
-            )
+            cause = f"the request needs {length + max_tokens}: {length} for the prompt and {max_tokens} for max_tokens"
+            raise PromptTooLongError.because(cause, limit)
 
     def chat_prompt(self, body: ChatBody | TokenizeBody) -> Prompt:
         check_embedded_json("tool calls' arguments", _arguments_in(body.messages or []))
