@@ -26,6 +26,13 @@ def upload_values(values: Any, dtype: torch.dtype, device: torch.device) -> Tens
     return upload(torch.tensor(values, dtype=dtype), device)
 
 
+def copy_from_host(out: Tensor, host: Tensor) -> None:
+    """Fill `out`, wherever it is. For a GPU, PyTorch's threads fill a pinned buffer while the last one is sent."""
+    if out.is_cuda:
+        host = upload(host, out.device)
+    out.copy_(host)
+
+
 def gpu_index(device: torch.device) -> int | None:
     """The number that transfer libraries know the device by, or None if its memory is the host's."""
     return device.index if device.type == "cuda" else None

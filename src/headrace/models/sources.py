@@ -10,8 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from headrace.backends.copies import copy_from_host
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
+from headrace.models.read_ahead import ReadAhead
 from headrace.parallel import Shard
 from headrace.quantization import WeightSource
 
@@ -34,6 +36,7 @@ class FileWeights:
         for path, wanted in files.items():
             names = _open(path).keys()
             self._paths |= {name: path for name in names if wanted is None or name in wanted}
+        self._read_ahead = ReadAhead(self._paths)
         self._file: Any = None
         self._file_path: Path | None = None
         self._values_read = 0  # from `_file`
@@ -51,13 +54,14 @@ class FileWeights:
         if not out.numel():
             return
         rows, *others = shards
+        self._read_ahead.follow(name, rows)
         columns = [slice(shard.start, shard.stop) for shard in others]
         row_values = math.prod(shape[1:])
         first = rows.start
         for part in out.split(max(MAPPED_VALUES // row_values, 1)):
             stored = self._stored(name)[first : first + len(part), *columns]
             _check_dtype(name, stored.dtype, out.dtype)
-            part.copy_(stored)
+            copy_from_host(part, stored)
             first += len(part)
             self._values_read += len(part) * row_values
 

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.kv_cache.shard_map import PageStripes, ShardMap
+from headrace.parallel.symmetric import SymmetricAllReduce
 from headrace.parallel_config import ParallelConfig
 
 # PyTorch 2.13 renamed these two.
@@ -48,6 +50,7 @@ class Group:
     size: int = 1
     processes: Any = None
     through_host: bool = False  # whether tensors must be copied to the host for a collective
+    symmetric: SymmetricAllReduce | None = None  # takes the small all-reduces
 
     def shard(self, whole: int) -> Shard:
         """This rank's part of a dimension. With fewer items than ranks, neighbours hold the same one."""
@@ -67,36 +70,50 @@ class Group:
         return dist.all_reduce(x, group=self.processes, async_op=True).wait
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(x, group=self.processes)
+        """Sum in place."""
+        if self.size == 1:
+            return x
+        if self.symmetric and self.symmetric.takes(x):
+            self._communicate(partial(self.symmetric, x))
+        else:
+            self._communicate(partial(dist.all_reduce, x, group=self.processes))
         return x
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[n, ...] -> [size * n, ...]"""
         if out is None:
             out = x.new_empty(self.size * len(x), *x.shape[1:])
-        return self._run(_all_gather, x, out)
+        return self._exchange(_all_gather, x, out)
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[size * n, ...] -> the sum of this rank's [n, ...]"""
-        out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        return self._run(_reduce_scatter, x, out)
+        if out is None:
+            out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        return self._exchange(_reduce_scatter, x, out)
 
-    def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
+    def all_to_all(
+        self, x: Tensor, out: Tensor | None = None, *, sent: list[int] | None = None, received: list[int] | None = None
+    ) -> Tensor:
         """Send rows to each rank in turn: equal numbers of them, unless the counts are given."""
-        rows = len(x) if received is None else sum(received)
-        out = x.new_empty(rows, *x.shape[1:])
-        return self._run(dist.all_to_all_single, x, out, output_split_sizes=received, input_split_sizes=sent)
+        if out is None:
+            rows = len(x) if received is None else sum(received)
+            out = x.new_empty(rows, *x.shape[1:])
+        collective = partial(dist.all_to_all_single, output_split_sizes=received, input_split_sizes=sent)
+        return self._exchange(collective, x, out)
 
-    def _run(self, collective: Callable[..., object], x: Tensor, out: Tensor, **splits: Any) -> Tensor:
+    def _exchange(self, collective: Callable[..., object], x: Tensor, out: Tensor) -> Tensor:
         if self.size == 1:
             return out.copy_(x)
         if self.through_host:
             on_host = torch.empty_like(out, device="cpu")
-            collective(on_host, x.cpu().contiguous(), group=self.processes, **splits)
+            collective(on_host, x.cpu().contiguous(), group=self.processes)
             return out.copy_(on_host)
-        collective(out, x.contiguous(), group=self.processes, **splits)
+        self._communicate(partial(collective, out, x.contiguous(), group=self.processes))
         return out
+
+    def _communicate(self, collective: Callable[[], object]) -> None:
+        """Every collective that a graph can hold runs here. It is bound to its tensors, and writes in place."""
+        collective()
 
 
 @dataclass(frozen=True)
@@ -146,6 +163,18 @@ class Mesh:
             context=group_by(lambda rank: (replica_of(rank), rank % config.tp // config.dcp)),
             expert=group_by(lambda rank: rank % config.tp if config.expert_parallel else rank),
         )
+
+    def with_symmetric_memory(self, device: torch.device, local_ranks: int) -> Self:
+        """The same mesh with faster small all-reduces, where they work. Every rank must call this."""
+        # Tensor ranks are adjacent, so then no group of them spans two machines.
+        if self.tp.size == 1 or local_ranks % self.tp.size:
+            return self
+        symmetric = SymmetricAllReduce(self.tp.processes, device)
+        if not symmetric.set_up():
+            return self
+        tp = replace(self.tp, symmetric=symmetric)
+        replica = tp if self.replica.size == tp.size else self.replica
+        return replace(self, tp=tp, replica=replica)
 
     @property
     def stripes(self) -> PageStripes:

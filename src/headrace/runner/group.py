@@ -2,6 +2,7 @@
 
 import os
 import socket
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -12,6 +13,8 @@ from headrace.network import interface_of
 from headrace.parallel import Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.runner.runner import Runner
+
+_LOAD_TIMEOUT = timedelta(days=1)  # The supervisor notices a rank that has died or frozen.
 
 
 def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str) -> Runner:
@@ -27,9 +30,16 @@ def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str)
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, _interface(socket.gethostbyname(address)))
     platform = platform_of(place)
-    dist.init_process_group(platform.prepare_collectives(), rendezvous, rank=rank, world_size=config.world_size)
+    collectives = platform.prepare_collectives()
+    dist.init_process_group(collectives, rendezvous, rank=rank, world_size=config.world_size)
     mesh = Mesh.connect(config, through_host=platform.collectives_through_host)
-    return Runner(checkpoint, mesh, place)
+    if collectives == "nccl":
+        mesh = mesh.with_symmetric_memory(place.device, local_ranks)
+    # NCCL gives up on a collective after ten minutes, and one rank's load can take that much longer than another's.
+    patient_group = dist.new_group(backend="gloo", timeout=_LOAD_TIMEOUT)
+    runner = Runner(checkpoint, mesh, place)
+    dist.barrier(patient_group)
+    return runner
 
 
 def _interface(address: str) -> str:
