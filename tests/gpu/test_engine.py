@@ -1,10 +1,9 @@
-import os
 from functools import partial
 
 import pytest
 import torch
 import transformers
-from support import REAL_MODEL
+from support import real_widths
 from support.reference import assert_matches, greedy, load, poison_cache, random_prompts, tokens_of
 
 from headrace import LLM, SamplingParams
@@ -46,19 +45,22 @@ def test_a_step_never_waits_for_the_device(tiny, family, enforce_eager):
         assert all(tokens_of(llm.generate(random_prompts(300, 5, 1), [greedy(), everything, greedy()])))
 
 
-def test_the_real_model_agrees_with_transformers_in_bf16_under_default_memory_settings():
-    """An offline host names its copy of the model in REAL_MODEL."""
-    name = os.environ.get("REAL_MODEL", REAL_MODEL)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).cuda()
-    with LLM(name) as llm:
+@pytest.mark.parametrize("family", real_widths.FAMILIES)
+def test_long_prompts_in_bf16_under_default_memory_settings(tmp_path, family):
+    model = real_widths.save(family, tmp_path).cuda()
+    with load(tmp_path, device="cuda", dtype="bfloat16") as llm:
         assert llm.engine.ranks.runner.cache.nbytes > torch.cuda.mem_get_info()[1] / 2
+        outputs = llm.generate(random_prompts(12, 110, 2400), greedy(24, logprobs=0))
+        assert_matches(model, outputs, tolerance=real_widths.BF16_TOLERANCE)
+        heaviest = random_prompts(8191, *[30] * 255)
+        params = SamplingParams(top_p=0.9, logprobs=20, prompt_logprobs=1, max_tokens=4)
+        assert all(tokens_of(llm.generate(heaviest, params)))
+
+
+def test_the_real_model_agrees_with_transformers_in_bf16(real_model):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32).cuda()
+    with LLM(real_model, num_gpu_blocks_override=256) as llm:
         prompts = ["A headrace carries water to the wheel of a mill. " * count for count in (1, 9, 200)]
         assert_matches(reference, llm.generate(prompts, greedy(24, logprobs=0)), tolerance=0.25)
-        assert (
-            "Paris"
-            in llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(12))[0].outputs[0].text
-        )
-        heaviest = random_prompts(8191, *[30] * 255)
-        assert all(
-            tokens_of(llm.generate(heaviest, SamplingParams(top_p=0.9, logprobs=20, prompt_logprobs=1, max_tokens=4)))
-        )
+        (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(12))
+        assert "Paris" in reply.outputs[0].text

@@ -1,11 +1,10 @@
 """Pages that leave the GPU and come back, and the server on top."""
 
 import importlib.util
-import os
 
 import pytest
 import torch
-from support import REAL_MODEL, pools
+from support import pools
 from support.handoff import Expected, instance, request
 from support.servers import Server
 
@@ -26,11 +25,11 @@ def test_a_handoff_from_gpu_memory(tiny):
         Expected(folder).check_handoff(prefill.ready(), decode.ready(), request(47))
 
 
-def test_the_server_scores_a_text_as_it_does_on_a_cpu():
-    name, scores = os.environ.get("REAL_MODEL", REAL_MODEL), []
+def test_the_server_scores_a_text_as_it_does_on_a_cpu(real_model):
+    scores = []
     body = {"prompt": "The capital of France is Paris, and the capital of Italy is", "echo": True, "logprobs": 0}
     for device in ("cuda", "cpu"):
-        with Server(name, f"--device={device}", "--num-gpu-blocks-override=128", "--max-num-seqs=4") as server:
+        with Server(real_model, f"--device={device}", "--num-gpu-blocks-override=128", "--max-num-seqs=4") as server:
             (choice,) = server.ready().json("/v1/completions", body | {"max_tokens": 1, "temperature": 0})["choices"]
         assert choice["text"].endswith(" Rome")
         scores.append(torch.tensor(choice["logprobs"]["token_logprobs"][1:]))

@@ -3,6 +3,7 @@ import torch
 from support.steps import DEVICE, Batch, assert_accurate, assert_close, assert_same_cache, randn, rope_table
 
 from headrace import ops
+from headrace.backends.triton.backend import KERNELS
 
 BATCHES = {
     "decodes around page ends": [(0, 1), (3, 1), (4, 1), (5, 1), (70, 1)],
@@ -21,11 +22,12 @@ def spec_for(heads, width, dtype, qk_norm, positions=1200):
 
 @pytest.mark.parametrize("name", BATCHES)
 @pytest.mark.parametrize(
-    "heads, kv_heads, width, page_size, qk_norm, padded", [(6, 2, 24, 4, True, True), (2, 2, 64, 64, False, False)]
+    "heads, kv_heads, width, page_size, qk_norm, padded",
+    [(6, 2, 24, 4, True, True), (2, 2, 64, 64, False, False), (4, 1, 128, 64, True, True)],
 )
 def test_gqa_attention(kernels, name, heads, kv_heads, width, page_size, qk_norm, padded):
     dtype = kernels.dtype
-    if kernels.interpreted and padded != (dtype is torch.float32):
+    if kernels.interpreted and (width == 24) != (dtype is torch.float32):
         pytest.skip("the interpreter takes each shape in one dtype")
     batch, spec = Batch(BATCHES[name], page_size), spec_for(heads, width, dtype, qk_norm)
     step, tokens = batch.kernel_step(padded, kernels), batch.shape.tokens
@@ -43,15 +45,24 @@ def test_gqa_attention(kernels, name, heads, kv_heads, width, page_size, qk_norm
     [(9, 3, 64, 64), (32, 8, 128, 16), (7, 1, 80, 48), (2, 1, 256, 1024), (3, 3, 10, 1), (200, 1, 8, 5)],
 )
 def test_real_and_awkward_heads_on_long_contexts(kernels, heads, kv_heads, width, page_size):
-    if kernels.interpreted:
-        pytest.skip("too large for the interpreter")
     dtype = kernels.dtype
+    if kernels.interpreted and (dtype is torch.float32 or width not in (80, 256)):
+        pytest.skip("the interpreter takes the widths that no other test has, in one dtype")
     batch = Batch([(2100, 1), (511, 1), (512, 1), (450, 130), (0, 67)], page_size)
     spec = ops.GqaSpec(heads, 2 * width**-0.5, rope_table(2200, width))
     cache = batch.cache(kv_heads, 2 * width, dtype)
     qkv = randn(batch.shape.tokens, (heads + 2 * kv_heads) * width, dtype=dtype)
     exact = ops.gqa_attention.reference(qkv.float(), cache.float(), spec, batch.step())
     assert_accurate(kernels.gqa_attention(qkv, cache, spec, batch.kernel_step(kernels=kernels)), exact)
+
+
+def test_gqa_attention_in_fp16():
+    batch = Batch(BATCHES["mixed"], page_size=64)
+    spec = spec_for(4, 128, torch.float16, qk_norm=True)
+    qkv = randn(batch.shape.tokens, 6 * 128, dtype=torch.float16)
+    expected = ops.gqa_attention.reference(qkv, batch.cache(1, 256, torch.float16), spec, batch.step())
+    actual = KERNELS["gqa_attention"](qkv, batch.cache(1, 256, torch.float16), spec, batch.kernel_step())
+    assert_close(actual, expected)
 
 
 def test_scores_that_keep_rising_do_not_overflow(kernels):

@@ -1,6 +1,7 @@
 """Whole generations through the kernels, against transformers."""
 
 import pytest
+from support import real_widths
 from support.reference import assert_matches, greedy, load, poison_cache, random_prompts, tokens_of
 from support.steps import DEVICE
 
@@ -27,6 +28,15 @@ def test_chunks_prefix_hits_and_preemption(tiny, family):
         again = llm.generate(prompts[1], greedy(2, logprobs=2))
         assert_matches(model, again)
         assert llm.engine.stats.preemptions > 0 and again[0].num_cached_tokens > 0
+
+
+@pytest.mark.parametrize("family", real_widths.FAMILIES)
+def test_bf16_at_real_head_widths(tmp_path, family):
+    model = real_widths.save(family, tmp_path)
+    options = SMALL | {"block_size": 16, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 8}
+    with load(tmp_path, device=DEVICE.type, dtype="bfloat16", **options) as llm:
+        outputs = llm.generate(random_prompts(40, 5), [greedy(n, logprobs=2) for n in (1, 3)])
+    assert_matches(model, outputs, tolerance=real_widths.BF16_TOLERANCE)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v3.2"])

@@ -22,6 +22,7 @@ class Sizes(NamedTuple):
     value: int = 24
 
 
+DEEPSEEK = Sizes(heads=16, latent=512, nope=128, rope=64, value=128)
 GLM_5 = Sizes(heads=2, q_rank=2048, latent=512, nope=192, rope=64, value=256)
 
 
@@ -119,9 +120,12 @@ def test_expanded_in_chunks_equals_absorbed_for_every_request(requests, chunk, d
         assert_close(out[first:], expected[first:])
 
 
-@pytest.mark.parametrize("top_k, requests", [(6, [(4, 1), (5, 1), (6, 1), (0, 9)]), (300, [(600, 1)])])
-def test_sparse_attention_reads_only_the_chosen_slots(top_k, requests):
-    layer = Layer(requests, DTYPES[0])
+@pytest.mark.parametrize(
+    "top_k, requests, sizes, dtype",
+    [(6, [(4, 1), (5, 1), (6, 1), (0, 9)], Sizes(), torch.float32), (300, [(600, 1)], DEEPSEEK, torch.bfloat16)],
+)
+def test_sparse_attention_reads_only_the_chosen_slots(top_k, requests, sizes, dtype):
+    layer = Layer(requests, dtype, sizes)
     chosen = torch.full((layer.tokens, top_k), -1, dtype=torch.int32, device=DEVICE)
     for span, pages in zip(layer.step.spans(), layer.batch.pages):
         for token, position in enumerate(range(span.start, span.end), span.tokens.start):
@@ -135,6 +139,27 @@ def test_sparse_attention_reads_only_the_chosen_slots(top_k, requests):
     out = KERNELS["absorbed_attention"](layer.q, layer.cache, SCALE, layer.batch.kernel_step(), len(requests), chosen)
     assert_close(out, layer.absorbed(chosen))
     assert_close(out[within], dense[within])
+
+
+@pytest.mark.parametrize(
+    "requests, heads", [([(1100, 1), (70, 1)], 16), ([(700, 1), (0, 1)], 128), ([(9, 1), (300, 9)], 16)]
+)
+def test_absorbed_attention_at_deepseeks_widths(requests, heads):
+    layer = Layer(requests, torch.bfloat16, DEEPSEEK._replace(heads=heads), page=64)
+    step = layer.batch.kernel_step(padded=True)
+    actual = KERNELS["absorbed_attention"](layer.q, layer.cache, SCALE, step, step.shape.requests, None)
+    assert_close(actual, layer.absorbed())
+
+
+@pytest.mark.parametrize("sizes", [DEEPSEEK._replace(heads=2), GLM_5])
+def test_expanded_attention_at_real_widths(sizes):
+    layer = Layer([(300, 140), (0, 70)], torch.bfloat16, sizes, page=64)
+    arguments = layer.q, layer.cache, layer.weights, SCALE
+    expected = layer.values()
+    ops.expanded_attention.reference(*arguments, layer.step, 0, 256, expected)
+    actual = layer.values()
+    KERNELS["expanded_attention"](*arguments, layer.batch.kernel_step(), 0, 256, actual)
+    assert_close(actual, expected)
 
 
 def test_offsets_past_two_to_the_31():

@@ -28,11 +28,12 @@ def with_8_bit_inputs(op, *arguments, **options):
         group = weight.group
         if op is ops.run_experts and not epilogue.get("gated"):
             group = min(group, ops.WIDEST_GROUP)
-        rounded = ops.dequantize(ops.quantize(x, weight.values.dtype, group), x.dtype)
-        return ops.linear.reference(rounded, weight, bias, **epilogue)
+        # The kernels keep fp32 from here to the next rounding to 8 bits, or to the output.
+        rounded = ops.dequantize(ops.quantize(x, weight.values.dtype, group), torch.float32)
+        return ops.linear.reference(rounded, weight, None if bias is None else bias.float(), **epilogue)
 
     with ops.using_kernels({"linear": linear}):
-        return op(*arguments, **options)
+        return op(*arguments, **options).to(arguments[0].dtype)
 
 
 def assert_kernel_matches(op, x, *arguments, **options):
@@ -95,7 +96,7 @@ def test_run_experts(kind, tokens):
     assert_kernel_matches(ops.run_experts, *arguments)
 
 
-@pytest.mark.parametrize("width, page_size, dtype", [(24, 4, DTYPES[0]), (64, 64, DTYPES[1])])
+@pytest.mark.parametrize("width, page_size, dtype", [(24, 4, torch.float32), (128, 64, torch.bfloat16)])
 def test_gqa_attention_on_an_fp8_cache(width, page_size, dtype):
     batch, spec = Batch([(9, 1), (600, 1), (66, 50), (0, 20)], page_size), ops.GqaSpec(4, 0.2, rope_table(700, width))
     wide = batch.cache(2, 2 * width, dtype) * torch.tensor([1] * width + [9] * width, dtype=dtype, device=DEVICE)

@@ -9,9 +9,9 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -93,10 +93,15 @@ class Server:
         found = re.search(rf"{self._ANNOUNCEMENT} (http://127\.0\.0\.1:(\d+))", self.log)
         assert found, self.log
         self.url, self.port = found[1], int(found[2])
+        return self
+
+    @cached_property
+    def client(self):
+        import openai  # The GPU tests run on hosts that lack it.
+
         # A proxy named in the environment must not see these requests.
         direct = openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=direct)
-        return self
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=direct)
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)

@@ -11,8 +11,9 @@ from headrace.messages import NewRequest, Plan, Sampling
 from headrace.runner.request_table import add_request, pack_batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-# Triton's interpreter gets bf16 wrong.
-DTYPES = [torch.bfloat16, torch.float32] if DEVICE.type == "cuda" else [torch.float32, torch.float16]
+DTYPES = [torch.bfloat16, torch.float32]
+# A reference rounds after each of its steps, where a kernel keeps fp32.
+_TOLERANCES = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0):
@@ -20,8 +21,17 @@ def randn(*shape, dtype=torch.float32, scale=1.0):
 
 
 def assert_close(actual, expected):
-    tolerance = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}[expected.dtype]
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+    """Each row's error is small beside that row's own size. A long context's output is far smaller than 1."""
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    tolerance = _TOLERANCES[expected.dtype]
+    error = torch.where(actual == expected, 0, actual.double() - expected.double()).abs()
+    size = expected.double().nan_to_num(posinf=0, neginf=0).abs()
+    assert (_row_rms(error) <= tolerance * _row_rms(size)).all(), (_row_rms(error) / _row_rms(size)).max()
+    assert (error <= 3 * tolerance * (size + _row_rms(size))).all()
+
+
+def _row_rms(x):
+    return x.norm(dim=-1, keepdim=True) / max(x.shape[-1], 1) ** 0.5
 
 
 def assert_accurate(actual, exact):

@@ -84,6 +84,7 @@ def _accept_drafts(
         counted = dropped & (tl.load(ints + ADJUSTS) != 0)
         tl.atomic_add(all_seen + row * SEEN_STRIDE + tl.maximum(drawn, 0), -PER_OUTPUT, counted, sem="relaxed")
         tl.atomic_add(ints + REJECTED, WIDTH - kept, sem="relaxed")
+        tl.debug_barrier()  # Every thread has read what is overwritten.
         tl.store(sampled + entry + lane, _DROPPED, dropped)
 
 

@@ -172,6 +172,7 @@ def _expanded_attention(
         )  # fmt: skip
 
         result, lse = end_softmax(row_max, row_sum, acc)
+        tl.debug_barrier()  # Every thread has read what is overwritten.
         tl.store(out + row[:, None] * VALUE + d, result, live[:, None] & (d < VALUE))
         tl.store(lses + row, lse, live)
 

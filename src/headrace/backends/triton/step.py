@@ -49,8 +49,7 @@ def _build_step(
         last_index = (start + count - 1) // PAGE
         tl.store(lengths + request, start + count)
         tl.store(last_tokens + request, first_token + count - 1)
-        # The loads below skip this page, since other threads may not see the store yet.
-        tl.store(row_pages + row + last_index, last_page)
+        is_new_page = tl.load(row_pages + row + last_index) != last_page
         for offset in range(0, last_index + 1, BLOCK):
             page_index = offset + lane
             pages = tl.load(row_pages + row + page_index, page_index < last_index, other=last_page)
@@ -63,6 +62,9 @@ def _build_step(
             tl.store(tokens + first_token + index, tl.load(row_tokens + row + position, live), live)
             tl.store(positions + first_token + index, position, live)
             tl.store(slots + first_token + index, page * PAGE + position % PAGE, live)
+        # A row's drafts are programs of their own, which read its pages. None of them brings a new one.
+        tl.debug_barrier()
+        tl.store(row_pages + row + last_index, last_page, is_new_page)
 
 
 def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
