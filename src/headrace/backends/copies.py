@@ -1,6 +1,7 @@
 """Copies between the host and a device that do not make the host wait for the steps in flight."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -38,11 +39,23 @@ def gpu_index(device: torch.device) -> int | None:
     return device.index if device.type == "cuda" else None
 
 
+def bind_thread(gpu: int | None) -> None:
+    """Make this the calling thread's GPU. A new thread would use GPU 0, and take memory there for a context."""
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+
+
 class CopyStream:
     """Makes copies beside the steps, for a thread other than theirs."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Memory on the device that no queued step still uses, as what the steps' own stream has freed may be."""
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            return torch.empty(shape, dtype=dtype, device=self._device)
 
     def copy(self, destinations: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
         """Returns when every copy is done."""

@@ -1,6 +1,8 @@
 """CUDA graphs: the sizes that they are captured for, and their capture."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -30,11 +32,24 @@ def capture_cuda_graphs(work: Mapping[Hashable, Work], place: Place) -> dict[Has
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         for key, run in work.items():
-            # `torch.cuda.graph` would also empty the allocator's cache, every time.
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            run()
-            graph.capture_end()
-            replays[key] = graph.replay
+            try:
+                replays[key] = _capture(run, pool)
+            except RuntimeError as error:
+                raise RuntimeError(f"{key} could not be captured; enforce_eager needs no graphs: {error}") from error
     torch.cuda.synchronize()
     return replays
+
+
+def _capture(run: Work, pool: Any) -> Work:
+    # `torch.cuda.graph` would also empty the allocator's cache, every time.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        run()
+    except BaseException:
+        # While a capture is open, even freeing the device fails. Ending a broken one raises an error of its own.
+        with suppress(RuntimeError):
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    return graph.replay

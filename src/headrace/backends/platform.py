@@ -58,7 +58,8 @@ class Download:
     def wait(self) -> list[list]:
         """Each tensor as a list. This is the only wait in a step."""
         if self._done is not None:
-            self._done.synchronize()
+            with torch.cuda.device(self._done.device):  # Or else the wait would make a context on GPU 0.
+                self._done.synchronize()
         return [copy.tolist() for copy in self._copies]
 
 
@@ -67,11 +68,12 @@ class CacheDemand(Protocol):
 
     page_bytes: int
     scratch_bytes: int  # that a step may take for each page of the cache
+    step_bytes: int  # for the heaviest eager step, once `working_bytes` has measured it
     context_pages: int  # on this rank, for one sequence of the greatest length
     gpu_memory_utilization: float
 
     def working_bytes(self, peak_bytes: Callable[[Work], int]) -> int:
-        """Run the heaviest steps under `peak_bytes`, and return the memory to keep free for them."""
+        """Run the heaviest steps and graphs under `peak_bytes`, and return the memory to keep free for them."""
 
 
 class Platform:
@@ -125,6 +127,13 @@ class Platform:
         wanted = max(_CPU_CACHE_BYTES // demand.page_bytes, demand.context_pages)
         return max(min(wanted, allowed_bytes // demand.page_bytes, _MOST_CPU_PAGES), 1)
 
+    def recount_cache_pages(self, demand: CacheDemand, pages: int) -> int:
+        """How many of the cache's pages there is room to keep, now that they and the graphs exist."""
+        return pages
+
+    def synchronize(self) -> None:
+        """Wait until the device has done all that was queued."""
+
     def release_memory(self) -> None:
         """Give back the memory that the allocator keeps for reuse."""
         self._host_memory.release()
@@ -157,7 +166,19 @@ class CudaPlatform(Platform):
     def count_cache_pages(self, demand: CacheDemand) -> int:
         """All that the weights and the heaviest steps leave of this rank's share of the GPU."""
         working = demand.working_bytes(self.peak_bytes) + _GPU_MARGIN_BYTES
-        spare = self.spare_bytes(demand.gpu_memory_utilization / self.place.sharers)
+        return self._pages_within(self._spare_for(demand), working, demand)
+
+    def recount_cache_pages(self, demand: CacheDemand, pages: int) -> int:
+        """The driver's own memory for the graphs shows only once they have all been captured."""
+        spare = self._spare_for(demand)
+        if spare >= demand.step_bytes + pages * demand.scratch_bytes:
+            return pages
+        return self._pages_within(spare + pages * demand.page_bytes, demand.step_bytes + _GPU_MARGIN_BYTES, demand)
+
+    def _spare_for(self, demand: CacheDemand) -> int:
+        return self.spare_bytes(demand.gpu_memory_utilization / self.place.sharers)
+
+    def _pages_within(self, spare: int, working: int, demand: CacheDemand) -> int:
         pages = (spare - working) // (demand.page_bytes + demand.scratch_bytes)
         if pages < 1:
             raise UserError(
@@ -180,9 +201,12 @@ class CudaPlatform(Platform):
         free, total = torch.cuda.mem_get_info()
         return min(free, int(total * utilization) - torch.cuda.memory_reserved())
 
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.place.device)
+
     def release_memory(self) -> None:
+        self.synchronize()
         with self.select():
-            torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
 

@@ -21,21 +21,24 @@ class CacheBytes:
         self._reads = CopyStream(cache.device)
         self._writes = CopyStream(cache.device)
 
-    def new_staging(self, rows: int, row_bytes: int) -> np.ndarray:
-        return host_buffer(rows, row_bytes, dtype=torch.uint8, device=self._rows.device).numpy()
+    def new_host_staging(self, rows: int, row_bytes: int) -> Tensor:
+        return host_buffer(rows, row_bytes, dtype=torch.uint8, device=self._rows.device)
+
+    def new_device_staging(self, rows: int, row_bytes: int) -> Tensor:
+        return self._writes.empty(rows, row_bytes, dtype=torch.uint8)
 
     @torch.inference_mode()
-    def read(self, units: Sequence[Unit], staging: np.ndarray) -> None:
+    def read(self, units: Sequence[Unit], staging: np.ndarray | Tensor) -> None:
         """Copy each unit to the start of a row of `staging`."""
         self._reads.copy(self._staged(staging), self._cached(units))
 
     @torch.inference_mode()
-    def write(self, units: Sequence[Unit], staging: np.ndarray) -> None:
+    def write(self, units: Sequence[Unit], staging: np.ndarray | Tensor) -> None:
         """The reverse of `read`."""
         self._writes.copy(self._cached(units), self._staged(staging))
 
     def _cached(self, units: Sequence[Unit]) -> list[Tensor]:
         return [self._rows[unit.row] for unit in units]
 
-    def _staged(self, staging: np.ndarray) -> Tensor:
-        return torch.from_numpy(staging)[:, : self.unit_bytes]
+    def _staged(self, staging: np.ndarray | Tensor) -> Tensor:
+        return torch.as_tensor(staging)[:, : self.unit_bytes]

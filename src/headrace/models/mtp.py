@@ -56,6 +56,6 @@ class MultiTokenPredictor:
         logits = self._vocabulary.logits(residual.total, self._final_norm)
         return logits, ops.rms_norm(residual.total, self._final_norm)
 
-    def serve_peers(self) -> None:
+    def serve_peers(self, peer_tokens: int) -> None:
         if isinstance(self._block.mlp, Experts):
-            self._block.mlp.serve_peers(scale=1.0, peer_tokens=0)
+            self._block.mlp.serve_peers(scale=1.0, peer_tokens=peer_tokens)

@@ -14,6 +14,8 @@ from torch import Tensor
 from headrace import ops
 from headrace.parallel.mesh import Group, Mesh, pack_rows, unpack_rows
 
+SLAB_TOKENS = 8192  # Received tokens run this many at a time, so the experts' workspace does not grow with the ranks.
+
 
 class ExpertExchange:
     """An expert's address is its rank in the expert group times a stride, plus its place there; -1 is elsewhere."""
@@ -49,10 +51,11 @@ class ExpertExchange:
         # Addresses travel shifted by one, so that a row of zeros goes to no expert.
         parts = (x, addresses + 1, routes.weights)
 
-        def run_received(packed: Tensor) -> Tensor:
+        def run_slab(packed: Tensor) -> Tensor:
             rows, shifted, gates = unpack_rows(packed, *parts)
             return run_local(rows, shifted - 1, gates)
 
+        run_received = partial(_run_in_slabs, run_slab, like=x)
         packed = pack_rows(*parts)
         if peer_tokens:
             gathered = self._group.all_gather(F.pad(packed, (0, 0, 0, peer_tokens - len(x))))
@@ -71,15 +74,30 @@ class ExpertExchange:
     def _exchange_by_counts(self, packed: Tensor, addresses: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         """A token goes once to each rank that has any of its experts."""
         group = self._group
-        ranks = torch.arange(group.size, device=packed.device)[:, None, None]
-        wanted = (addresses // self._stride == ranks).any(2)  # [ranks, tokens]
-        counts = wanted.sum(1)
-        tokens = wanted.nonzero()[:, 1]
-        sent = counts.tolist()
-        received = group.all_to_all(counts).tolist()
+        tokens, sent, received = self._count_tokens(addresses)
         outputs = run(group.all_to_all(packed[tokens], sent=sent, received=received))
         returned = group.all_to_all(outputs, sent=received, received=sent)
         total = returned.new_zeros(len(packed), returned.shape[1], dtype=torch.float32)
         for rows, part in zip(tokens.split(sent), returned.split(sent)):  # Rank by rank, so the sum is repeatable.
             total.index_add_(0, rows, part.float())
         return total.to(returned.dtype)
+
+    def _count_tokens(self, addresses: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        """The tokens to send, rank by rank, and how many go to and come from each. The host waits for these."""
+        ranks = torch.arange(self._group.size, device=addresses.device)[:, None, None]
+        wanted = (addresses // self._stride == ranks).any(2)  # [ranks, tokens]
+        counts = wanted.sum(1)
+        return wanted.nonzero()[:, 1], counts.tolist(), self._group.all_to_all(counts).tolist()
+
+
+def _run_in_slabs(run: Callable[[Tensor], Tensor], packed: Tensor, *, like: Tensor) -> Tensor:
+    """`run(packed)`, whose rows have the type and width of `like`. It may overwrite `packed`."""
+    slabs = -(-len(packed) // SLAB_TOKENS)
+    if slabs < 2:
+        return run(packed)
+    # An output row is shorter than a packed one, so outputs fit over the rows that have been run already.
+    width = like.shape[1]
+    outputs = packed.view(-1)[: len(packed) * width * like.itemsize].view(like.dtype).view(-1, width)
+    for slab, out in zip(packed.tensor_split(slabs), outputs.tensor_split(slabs)):
+        out.copy_(run(slab))
+    return outputs

@@ -101,6 +101,10 @@ class Group:
         collective = partial(dist.all_to_all_single, output_split_sizes=received, input_split_sizes=sent)
         return self._exchange(collective, x, out)
 
+    def gather_counts(self, count: int, device: torch.device) -> list[int]:
+        """Every rank's number. This waits for the device, so it is for start-up only."""
+        return self.all_gather(torch.tensor([count], device=device)).tolist()
+
     def _exchange(self, collective: Callable[..., object], x: Tensor, out: Tensor) -> Tensor:
         if self.size == 1:
             return out.copy_(x)

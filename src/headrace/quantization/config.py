@@ -97,3 +97,9 @@ def choose_format(checkpoint: Checkpoint) -> Callable[[WeightSource, Backend], W
     if options.load_format == "dummy":
         return partial(QuantizeAtLoad, scheme=stored.scheme())
     return partial(Prequantized, scheme=stored.scheme(), scale_suffix=stored.scale_suffix)
+
+
+def has_fp8_weights(checkpoint: Checkpoint) -> bool:
+    """Whether the model's linear layers will be held in FP8."""
+    reader = choose_format(checkpoint)
+    return isinstance(reader, partial) and reader.keywords["scheme"].dtype == ops.FP8

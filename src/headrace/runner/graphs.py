@@ -7,6 +7,7 @@ from typing import NamedTuple
 from headrace.backends import GraphSizes
 from headrace.messages import BatchSize, Plan
 from headrace.ops import StepShape
+from headrace.parallel_config import ParallelConfig
 
 NO_GRAPHS = GraphSizes(requests=(), tokens=(), max_prefills=0)
 
@@ -14,6 +15,12 @@ NO_GRAPHS = GraphSizes(requests=(), tokens=(), max_prefills=0)
 class ForwardKey(NamedTuple):
     shape: StepShape
     drafting: bool
+    peers_draft: bool = False  # This replica has no drafts, and runs its experts for those of others.
+
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Graphs of one kind differ only in size."""
+        return self.shape.decodes > 0, self.shape.prefills > 0, self.drafting, self.peers_draft
 
 
 class SamplingKey(NamedTuple):
@@ -21,17 +28,34 @@ class SamplingKey(NamedTuple):
     all_argmax: bool
     drafting: bool
 
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        return self.all_argmax, self.drafting
+
+
+GraphKey = ForwardKey | SamplingKey
+
 
 class Buckets:
     """A back end's graph sizes, cut down to an engine's limits."""
 
     def __init__(
-        self, sizes: GraphSizes, *, max_seqs: int, max_tokens: int, max_drafting_seqs: int, draft_width: int
+        self,
+        sizes: GraphSizes,
+        *,
+        max_seqs: int,
+        max_tokens: int,
+        max_drafting_seqs: int,
+        draft_width: int,
+        parallel_config: ParallelConfig,
     ) -> None:
         """In a step with drafts, each of up to `max_drafting_seqs` sequences has `draft_width` entries."""
+        self._has_peers = parallel_config.exchanges_between_replicas
         self._max_seqs = max_seqs
         self._max_prefills = sizes.max_prefills
         self._tokens = _cut_ladder(sizes.tokens, max_tokens)
+        if parallel_config.context_size > 1:
+            self._tokens = []  # The host builds the steps with prefills.
         with_drafts = [count * draft_width for count in _cut_ladder(sizes.requests, max_drafting_seqs)]
         # The numbers of entries, by whether the step has drafts.
         self._entries = {
@@ -39,11 +63,23 @@ class Buckets:
             True: [entries for entries in with_drafts if entries <= sizes.requests[-1]],
         }
 
+    def keys(self) -> list[GraphKey]:
+        return [*self.forward_keys(), *self.sampling_keys()]
+
+    def largest_keys(self) -> list[GraphKey]:
+        """The largest graph of each kind. The others fit in the memory that these take."""
+        largest: dict[tuple[bool, ...], GraphKey] = {}
+        for key in self.keys():
+            largest.setdefault(key.kind, key)
+        return list(largest.values())
+
     def forward_keys(self) -> list[ForwardKey]:
         """Largest first, so that later graphs reuse the memory of earlier ones."""
         keys = set()
         for drafting, ladder in self._entries.items():
             keys |= {ForwardKey(StepShape.of_decodes(entries), drafting) for entries in ladder}
+        if self._has_peers:  # NCCL wants a collective to be in a graph on all its ranks, or on none.
+            keys |= {key._replace(drafting=False, peers_draft=True) for key in keys if key.drafting}
         for mixed in (False, True):
             keys |= {ForwardKey(self._shape_with_prefills(tokens, mixed), False) for tokens in self._tokens}
         return sorted(keys, reverse=True)
@@ -56,19 +92,22 @@ class Buckets:
                 keys += [SamplingKey(entries, all_argmax, drafting) for entries in ladder]
         return sorted(keys, reverse=True)
 
-    def fit_forward(self, size: BatchSize) -> ForwardKey | None:
-        """The smallest forward graph that holds a batch, or None if it must run eagerly."""
+    def fit_forward(self, size: BatchSize, drafting: bool) -> ForwardKey | None:
+        """The smallest forward graph that holds a batch, or None if it must run eagerly.
+
+        `size` covers the other replicas' batches too, and `drafting` is about this replica's alone.
+        """
         if size.eager:
             return None
         if not size.prefills:
             entries = _round_up(size.decodes, self._entries[size.drafting])
             if entries is None:
                 return None
-            return ForwardKey(StepShape.of_decodes(entries), size.drafting)
+            return ForwardKey(StepShape.of_decodes(entries), drafting, peers_draft=size.drafting and not drafting)
         tokens = _round_up(size.tokens, self._tokens)
-        if tokens is None or size.prefills > self._max_prefills:
+        if tokens is None or size.prefills > self._max_prefills or size.drafting:
             return None
-        return ForwardKey(self._shape_with_prefills(tokens, mixed=size.decodes > 0), size.drafting)
+        return ForwardKey(self._shape_with_prefills(tokens, mixed=size.decodes > 0), drafting=False)
 
     def fit_sampling(self, plan: Plan) -> SamplingKey | None:
         """The smallest sampling graph that holds a plan's entries, or None if it must run eagerly."""
@@ -88,13 +127,12 @@ def covering(size: BatchSize, peers: Sequence[BatchSize]) -> BatchSize:
     if not peers:
         return size
     sizes = [size, *peers]
-    drafting = any(each.drafting for each in sizes)
     return BatchSize(
         tokens=max(each.tokens for each in sizes),
         decodes=max(each.decodes for each in sizes),
         prefills=max(each.prefills for each in sizes),
-        eager=drafting or any(each.eager for each in sizes),  # No one graph serves replicas with and without drafts.
-        drafting=drafting,
+        eager=any(each.eager for each in sizes),
+        drafting=any(each.drafting for each in sizes),
     )
 
 

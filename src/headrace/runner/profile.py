@@ -1,10 +1,7 @@
 """The profile run: made-up steps that take as much working memory as any real one. All their pages are page 0."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
-
-import torch
 
 from headrace.backends import Work
 from headrace.messages import NewRequest, Plan, PromptScoring, Sampling
@@ -29,25 +26,31 @@ class CacheProfile:
         self.gpu_memory_utilization = runner.options.gpu_memory_utilization
         self.context_pages = -(-runner.rows.max_pages // context_ranks)
         self.page_bytes = runner.cache[0].nbytes
+        self.step_bytes = 0
         self.scratch_bytes = 0
         if context_ranks > 1:  # A prefill may gather every rank's pages of one layer, and of its indexer.
             field_bytes = max(field.pages[0].nbytes for field in runner.model.cache_fields)
             self.scratch_bytes = 2 * (context_ranks + 1) * field_bytes
 
     def working_bytes(self, peak_bytes: Callable[[Work], int]) -> int:
-        """Room for the heaviest eager step, and for the heaviest step that graphs keep memory for."""
+        """Room for the heaviest eager step, and for the memory that the graphs keep."""
         runner = self._runner
-        total = peak_bytes(partial(self._run, runner.max_tokens))
-        if forward_keys := runner.buckets.forward_keys():
-            # These steps' tokens are all alike, so under expert parallelism they crowd onto the same ranks.
-            graph_bytes = peak_bytes(partial(self._run, forward_keys[0].shape.tokens))
-            total += graph_bytes * runner.mesh.expert.size
-        return int(runner.mesh.world.all_gather(torch.tensor([total], device=runner.device)).max())
+        # These steps' tokens are all alike, so under expert parallelism a few ranks get every replica's.
+        # Any rank can be so crowded.
+        self.step_bytes = max(runner.mesh.world.gather_counts(peak_bytes(self._run_heaviest), runner.device))
+        if runner.options.enforce_eager:
+            return self.step_bytes
+        return self.step_bytes + peak_bytes(self._capture_largest)
 
-    def _run(self, tokens: int) -> None:
+    def _capture_largest(self) -> None:
+        runner = self._runner
+        with runner.backend.activate():
+            runner.backend.capture(runner.graph_work(runner.buckets.largest_keys()))
+
+    def _run_heaviest(self) -> None:
         runner = self._runner
         for plan in heaviest_plans(
-            tokens, max_seqs=runner.max_seqs, max_len=runner.max_len, page_size=runner.rows.page_size
+            runner.max_tokens, max_seqs=runner.max_seqs, max_len=runner.max_len, page_size=runner.rows.page_size
         ):
             step = runner.execute(plan)
             step.sample()

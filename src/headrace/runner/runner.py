@@ -1,7 +1,7 @@
 """One rank's device: it loads a model and sizes its cache, and then runs each plan as a forward pass and a sampling."""
 
 import gc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from headrace import ops, parallel
 from headrace.backends import Graphs, Place, Work, create_backend, place_rank, platform_of
+from headrace.backends.fitness import check_fitness, refusing_what_does_not_fit
 from headrace.backends.platform import Download
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.kv_cache.memory import allocate_cache
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.models import load_model
-from headrace.runner.graphs import NO_GRAPHS, Buckets, SamplingKey, covering
+from headrace.quantization import has_fp8_weights
+from headrace.runner.graphs import NO_GRAPHS, Buckets, ForwardKey, GraphKey, SamplingKey, covering
 from headrace.runner.logprobs import PendingLogprobs, Scorer
 from headrace.runner.profile import CacheProfile, heaviest_plans
 from headrace.runner.request_table import add_request, new_batch, pack_batch, set_masks
@@ -61,12 +63,19 @@ class Runner:
         self.max_len = options.max_model_len or checkpoint.context_length
         if self.max_len > checkpoint.context_length:
             raise UserError(f"max_model_len is {self.max_len}, and the model's context is {checkpoint.context_length}")
+        check_fitness(
+            place.device,
+            dtype=self.dtype,
+            kernels=options.kernels,
+            fp8_weights=has_fp8_weights(checkpoint),
+            fp8_cache=options.kv_cache_dtype != "auto",
+        )
         self.backend = create_backend(place, self.dtype, options.kernels)
         self.max_tokens = options.max_num_batched_tokens or self.backend.platform.default_max_tokens
         self.max_seqs = min(options.max_num_seqs, self.max_tokens)
         self.graphs: Graphs = {}
         try:
-            with self.backend.activate():
+            with self.backend.activate(), refusing_what_does_not_fit():
                 self.model = load_model(checkpoint, self.backend, max_len=self.max_len, mesh=self.mesh)
                 self._prepare_for_steps(checkpoint)
         except BaseException:
@@ -107,12 +116,12 @@ class Runner:
         """Replay a graph, or else run eagerly and return every token's hidden state."""
         self._speculator.upload_batch(plan)
         size = covering(plan.batch_size, peers)
-        if replay := self.graphs.get(self.buckets.fit_forward(size)):
+        if replay := self.graphs.get(self.buckets.fit_forward(size, plan.drafting)):
             replay()
             return None
-        if size.drafting and not plan.drafting:
-            self._speculator.serve_peers()
         peer_tokens = 0 if size.prefills else size.tokens
+        if size.drafting and not plan.drafting:
+            self._speculator.serve_peers(peer_tokens)
         if not plan.rows:
             self.model.serve_peers(peer_tokens)
             return None
@@ -120,8 +129,14 @@ class Runner:
         shape = ops.StepShape(tokens=plan.num_tokens, decodes=plan.num_decodes, prefills=prefills)
         return self._run_batch(shape, plan, peer_tokens)
 
+    def _run_padded(self, key: ForwardKey) -> None:
+        """What a forward graph holds."""
+        if key.peers_draft:
+            self._speculator.serve_peers(key.shape.tokens)
+        self._run_batch(key.shape, Plan(drafting=key.drafting), key.shape.tokens)
+
     def _run_batch(self, shape: ops.StepShape, plan: Plan, peer_tokens: int) -> Tensor:
-        """What a forward graph holds: from the batch buffer to each entry's last hidden state."""
+        """From the batch buffer to each entry's last hidden state."""
         step = ops.build_step(self.rows, self._batch, shape, plan)
         step.peer_tokens = peer_tokens
         step.has_drafts = plan.drafting
@@ -169,11 +184,7 @@ class Runner:
         """Compile the kernels, size the cache and capture the graphs."""
         platform = self.backend.platform
         self.warm_up()
-        with self.backend.activate():
-            num_pages = self._count_cache_pages()
-            self._allocate_cache(num_pages)
-        if not self.options.enforce_eager:
-            self.capture(self.backend.capture)
+        num_pages = self._make_cache_and_graphs()
         return Capacity(
             num_pages=num_pages,
             max_seqs=self.max_seqs,
@@ -193,8 +204,22 @@ class Runner:
     def capture(self, capture_graphs: Callable[[Mapping[Hashable, Work]], Graphs]) -> None:
         """Make a graph for every bucket with this function, which is normally the back end's `capture`."""
         with self.backend.activate():
-            pack_batch(Plan(), self._batch)  # With no entries, a step writes to no row and no page.
-            self.graphs = capture_graphs(self._graph_work())
+            self.graphs = capture_graphs(self.graph_work(self.buckets.keys()))
+
+    def graph_work(self, keys: Iterable[GraphKey]) -> dict[Hashable, Work]:
+        """What each of these graphs holds. The batch is emptied, so that running them writes to no row and no page."""
+        pack_batch(Plan(), self._batch)
+        work: dict[Hashable, Work] = {}
+        for key in keys:
+            if isinstance(key, ForwardKey):
+                work[key] = partial(self._run_padded, key)
+            else:
+                work[key] = partial(self._run_sampler, key)
+        return work
+
+    def synchronize(self) -> None:
+        """Wait for all the steps that have been queued."""
+        self.backend.platform.synchronize()
 
     def close(self) -> None:
         """Free the device."""
@@ -214,6 +239,7 @@ class Runner:
             max_tokens=self.max_tokens,
             max_drafting_seqs=drafts.sequences,
             draft_width=drafts.width,
+            parallel_config=self.mesh.config,
         )
         self.rows = ops.RequestTable(
             count=max_entries,
@@ -239,26 +265,40 @@ class Runner:
         fields = self.model.cache_fields
         self.cache = allocate_cache(fields, self.backend, num_pages=num_pages, page_size=self.rows.page_size)
 
-    def _count_cache_pages(self) -> int:
-        """The number of pages that every rank has room for."""
-        num_pages = self.options.num_gpu_blocks_override
-        if not num_pages:
-            addressable = _MAX_SLOTS // (self.rows.page_size * self.mesh.context.size)
-            num_pages = min(self.backend.platform.count_cache_pages(CacheProfile(self)), addressable)
-        return int(self.mesh.world.all_gather(torch.tensor([num_pages], device=self.device)).min())
+    def _make_cache_and_graphs(self) -> int:
+        """Returns the number of pages, which every rank has room for."""
+        if num_pages := self.options.num_gpu_blocks_override:
+            self._allocate_and_capture(num_pages)
+            return num_pages
+        platform = self.backend.platform
+        profile = CacheProfile(self)
+        addressable = _MAX_SLOTS // (self.rows.page_size * self.mesh.context.size)
+        with self.backend.activate():
+            num_pages = self._least_of_ranks(min(platform.count_cache_pages(profile), addressable))
+        self._allocate_and_capture(num_pages)
+        with self.backend.activate():
+            fitting_pages = self._least_of_ranks(platform.recount_cache_pages(profile, num_pages))
+        if fitting_pages < num_pages:
+            self._release_cache_and_graphs()
+            self._allocate_and_capture(fitting_pages)
+        return fitting_pages
 
-    def _graph_work(self) -> dict[Hashable, Work]:
-        work: dict[Hashable, Work] = {}
-        for key in self.buckets.forward_keys():
-            if key.shape.prefills and self.mesh.context.size > 1:
-                continue  # The host builds these steps.
-            work[key] = partial(self._run_batch, key.shape, Plan(drafting=key.drafting), key.shape.tokens)
-        for sampling_key in self.buckets.sampling_keys():
-            work[sampling_key] = partial(self._run_sampler, sampling_key)
-        return work
+    def _allocate_and_capture(self, num_pages: int) -> None:
+        with self.backend.activate():
+            self._allocate_cache(num_pages)
+        if not self.options.enforce_eager:
+            self.capture(self.backend.capture)
+
+    def _release_cache_and_graphs(self) -> None:
+        self.graphs = {}
+        self._allocate_cache(num_pages=1)
+        self.backend.platform.release_memory()
+
+    def _least_of_ranks(self, count: int) -> int:
+        return min(self.mesh.world.gather_counts(count, self.device))
 
     def _dry_run(self) -> None:
-        for run in self._graph_work().values():
+        for run in self.graph_work(self.buckets.keys()).values():
             run()
         for plan in heaviest_plans(
             self.max_tokens, max_seqs=self.max_seqs, max_len=self.max_len, page_size=self.rows.page_size
@@ -278,4 +318,5 @@ def _part_of(plan: Plan, entries: slice) -> Plan:
         num_tokens=sum(counts),
         drafting=plan.drafting,
         rejected=plan.rejected[entries],
+        scorings=plan.scorings,  # They need every token's hidden state, so both parts must run eagerly.
     )

@@ -35,7 +35,8 @@ class ConnectorWorker:
                 timeout=options.kv_pool_timeout,
             )
         if options.kv_role:
-            self._transport = _open_transport(options.kv_transport, host)
+            fills_gpu = options.kv_role == "kv_consumer" and cache.gpu is not None
+            self._transport = _open_transport(options.kv_transport, host, fills_gpu=fills_gpu)
         if options.kv_role == "kv_producer":
             self._transport.register(cache.address, cache.size, cache.gpu)
             name, metadata = self._transport.identify()
@@ -73,10 +74,10 @@ def _open_store(pool: str, options: EngineConfig) -> Store:
     return DirectoryStore(pool, options.pool_bytes)
 
 
-def _open_transport(name: str, host: str) -> Transport:
+def _open_transport(name: str, host: str, *, fills_gpu: bool) -> Transport:
     try:
         address = socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
         raise UserError(f"kv_host {host!r} is no IPv4 address or known host: {error}") from None
     with naming_open_ports(f"The {name} transport", address):
-        return TRANSPORTS[name](address)
+        return TRANSPORTS[name](address, fills_gpu)

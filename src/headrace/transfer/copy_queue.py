@@ -1,6 +1,6 @@
 """Runs a job's copies on a few threads, and ends the job on time whatever those threads do.
 
-Slow calls touch only a thread's own staging buffer. The cache is touched inside a gate that closes when
+Slow calls touch only a batch's own staging buffer. The cache is touched inside a gate that closes when
 the job ends, so a call that returns late can harm no page.
 """
 
@@ -11,15 +11,19 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
+from headrace.backends.copies import bind_thread
 from headrace.kv_cache.cache_bytes import CacheBytes
 from headrace.kv_cache.shard_map import Unit
 
 T = TypeVar("T")
+Rows = TypeVar("Rows", np.ndarray, Tensor)  # a staging buffer, with a row for each unit
 
 _BATCH_BYTES = 2**22  # It stays in the CPU's cache between the read, the checksum and the copy.
 _BATCH_UNITS = 1024  # Mooncake fails larger batches.
@@ -53,11 +57,11 @@ class Gate:
         self._threads_inside = 0
         self._is_open = True
 
-    def read(self, units: Sequence[Unit], staging: np.ndarray) -> None:
+    def read(self, units: Sequence[Unit], staging: np.ndarray | Tensor) -> None:
         with self._entered():
             self._cache.read(units, staging)
 
-    def write(self, units: Sequence[Unit], staging: np.ndarray) -> None:
+    def write(self, units: Sequence[Unit], staging: np.ndarray | Tensor) -> None:
         with self._entered():
             self._cache.write(units, staging)
 
@@ -82,24 +86,33 @@ class Gate:
 
 
 # Moves a batch of a job's units through a staging row each, and returns how many it has moved.
-MoveBatch = Callable[[slice, np.ndarray, Gate], int]
+MoveBatch = Callable[[slice, Rows, Gate], int]
 
 
-class CopyQueue:
+def units_in_a_batch(row_bytes: int) -> int:
+    return min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_UNITS)
+
+
+def batches_at_once(cache: CacheBytes) -> int:
+    return 2 if cache.gpu is None else 8
+
+
+class CopyQueue(Generic[Rows]):
     """Jobs run one at a time, on `jobs`. Each spreads its batches over the other threads."""
 
-    def __init__(self, cache: CacheBytes, row_bytes: int, register: Callable[[np.ndarray], None]) -> None:
+    def __init__(self, cache: CacheBytes, *, batch_units: int, new_buffer: Callable[[], Rows]) -> None:
+        """`new_buffer` makes a staging buffer of `batch_units` rows."""
         self.jobs = ThreadPoolExecutor(1, "kv job")
         self._cache = cache
-        self._row_bytes = row_bytes
-        self._register = register
-        self._batch_units = min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_UNITS)
-        self._max_pending = 2 if cache.gpu is None else 8
+        self._batch_units = batch_units
+        self._new_buffer: Callable[[], Rows] = new_buffer
+        self._max_pending = batches_at_once(cache)
         # Spare threads take over from any that a dead peer has blocked.
-        self._threads = ThreadPoolExecutor(4 * self._max_pending, "kv copy")
-        self._local = threading.local()
-        # Never freed: a transport that was given up on may yet write one.
-        self._buffers: list[np.ndarray] = []
+        self._threads = ThreadPoolExecutor(
+            4 * self._max_pending, "kv copy", initializer=partial(bind_thread, cache.gpu)
+        )
+        self._buffers: list[Rows] = []  # Never freed: a transport that was given up on may yet write one.
+        self._free_buffers: list[Rows] = []
 
     def call(self, function: Callable[[], T], timeout: float) -> T:
         """Call a function that may block, and give up on it after `timeout`."""
@@ -110,7 +123,7 @@ class CopyQueue:
             future.cancel()
             raise TimeoutError("there was no answer in time") from None
 
-    def move(self, count: int, move_batch: MoveBatch, *, timeout: float, pace: Pace = ANY_PACE) -> Moved:
+    def move(self, count: int, move_batch: MoveBatch[Rows], *, timeout: float, pace: Pace = ANY_PACE) -> Moved:
         """Move `count` units, until a batch is short, stalls for `timeout`, or falls behind `pace`."""
         gate = Gate(self._cache)
         size = self._batch_units
@@ -141,14 +154,22 @@ class CopyQueue:
         self.jobs.shutdown()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, move_batch: MoveBatch, batch: slice, gate: Gate) -> int:
-        if getattr(self._local, "staging", None) is None:
-            staging = self._cache.new_staging(self._batch_units, self._row_bytes)
-            self._register(staging)
-            self._buffers.append(staging)
-            self._local.staging = staging
+    def _run(self, move_batch: MoveBatch[Rows], batch: slice, gate: Gate) -> int:
+        buffer = self._take_buffer()
+        is_reusable = True
         try:
-            return move_batch(batch, self._local.staging[: batch.stop - batch.start], gate)
+            return move_batch(batch, buffer[: batch.stop - batch.start], gate)
         except StillWriting:
-            self._local.staging = None
+            is_reusable = False
             raise
+        finally:
+            if is_reusable:
+                self._free_buffers.append(buffer)
+
+    def _take_buffer(self) -> Rows:
+        try:
+            return self._free_buffers.pop()
+        except IndexError:
+            buffer = self._new_buffer()
+            self._buffers.append(buffer)
+            return buffer

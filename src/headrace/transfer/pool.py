@@ -13,7 +13,7 @@ import numpy as np
 
 from headrace.kv_cache.cache_bytes import CacheBytes
 from headrace.kv_cache.shard_map import ShardMap, Unit
-from headrace.transfer.copy_queue import CopyQueue, Gate, Pace
+from headrace.transfer.copy_queue import CopyQueue, Gate, Pace, units_in_a_batch
 from headrace.transfer.jobs import JobResult, LoadPages, SavePages
 from headrace.transfer.stored_format import TRAILER, is_sound, key_of, seal
 
@@ -51,8 +51,16 @@ class Pool:
         self._shard_map = shard_map
         self._timeout = timeout
         self._unit_bytes = cache.unit_bytes
-        self._loads = CopyQueue(cache, cache.unit_bytes + TRAILER.size, store.register)
-        self._saves = CopyQueue(cache, cache.unit_bytes + TRAILER.size, store.register)
+        row_bytes = cache.unit_bytes + TRAILER.size
+        batch_units = units_in_a_batch(row_bytes)
+
+        def new_buffer() -> np.ndarray:
+            buffer = cache.new_host_staging(batch_units, row_bytes).numpy()
+            store.register(buffer)
+            return buffer
+
+        self._loads = CopyQueue(cache, batch_units=batch_units, new_buffer=new_buffer)
+        self._saves = CopyQueue(cache, batch_units=batch_units, new_buffer=new_buffer)
         self._seconds_saved = 0.0  # of computing, by all loads so far
         self._resting: set[CopyQueue] = set()
         self._closed = threading.Event()

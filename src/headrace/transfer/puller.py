@@ -5,12 +5,14 @@ from collections import defaultdict
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import numpy as np
+from torch import Tensor
 
+from headrace.backends.copies import gpu_index
 from headrace.kv_cache.cache_bytes import CacheBytes
 from headrace.kv_cache.shard_map import ShardMap
-from headrace.transfer.copy_queue import CopyQueue, Gate
+from headrace.transfer.copy_queue import CopyQueue, Gate, batches_at_once, units_in_a_batch
 from headrace.transfer.jobs import JobResult, PullPages
+from headrace.transfer.staging import PullStaging
 from headrace.transfer.transports import Transport
 
 
@@ -27,11 +29,9 @@ class Puller:
         self._shard_map = shard_map
         self._timeout = timeout
         self._unit_bytes = cache.unit_bytes
-        self._queue = CopyQueue(
-            cache,
-            row_bytes=cache.unit_bytes,
-            register=lambda rows: transport.register(rows.ctypes.data, rows.nbytes, gpu=None),
-        )
+        batch_units = units_in_a_batch(cache.unit_bytes)
+        staging = PullStaging(transport, cache, buffers=batches_at_once(cache), rows=batch_units)
+        self._queue = CopyQueue(cache, batch_units=batch_units, new_buffer=staging.new_buffer)
         self._failed_peer = ""
         self._failed_at = 0.0
 
@@ -49,15 +49,16 @@ class Puller:
         units = self._shard_map.units(job.pages, job.first)
         locations = self._locate(job)
 
-        def pull_batch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
+        def pull_batch(batch: slice, rows: Tensor, gate: Gate) -> int:
             local = defaultdict(list)  # addresses, by the rank to read from
             remote = defaultdict(list)
-            for unit, row in zip(units[batch], rows):
+            for row, unit in enumerate(units[batch]):
                 rank, address = locations[unit.logical_page, unit.head]
-                local[rank].append(row.ctypes.data)
+                local[rank].append(rows.data_ptr() + row * self._unit_bytes)
                 remote[rank].append(address)
+            gpu = gpu_index(rows.device)
             for rank in local:
-                self._transport.read(endpoints[rank], local[rank], remote[rank], self._unit_bytes)
+                self._transport.read(endpoints[rank], local[rank], remote[rank], self._unit_bytes, gpu)
             gate.write(units[batch], rows)
             return len(rows)
 

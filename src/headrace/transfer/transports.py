@@ -9,6 +9,8 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Protocol
 
+from headrace.backends import place_rank
+from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.network import interface_of
 from headrace.transfer.copy_queue import StillWriting
@@ -21,14 +23,16 @@ _FORGET_S = 300  # a peer that has not been read from, and has perhaps restarted
 
 
 class Transport(Protocol):
+    reads_into_gpu: bool  # whether its reads had better land in a GPU's memory than in the host's
+
     def register(self, address: int, size: int, gpu: int | None) -> None:
         """Announce memory that a peer will read, or that a read will fill."""
 
     def identify(self) -> tuple[str, bytes]:
         """A name that no restart reuses, and whatever else a reader needs."""
 
-    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
-        """Copy `size` bytes from each remote address to a local one, or raise."""
+    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int, gpu: int | None = None) -> None:
+        """Copy `size` bytes from each remote address to a local one, on `gpu` or in host memory, or raise."""
 
 
 def _memory_kind(gpu: int | None) -> str:
@@ -48,14 +52,17 @@ def _ucx_devices(host: str) -> str:
 
 
 class Nixl:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, fills_gpu: bool = False) -> None:
+        """`fills_gpu` is for the reading side of a handoff, if its cache is on a GPU."""
+        self.reads_into_gpu = fills_gpu
         os.environ.setdefault("UCX_NET_DEVICES", _ucx_devices(host))
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         nixl = import_extra("nixl", "nixl")
         self._agent = nixl.nixl_agent(uuid.uuid4().hex, nixl.nixl_agent_config(False, backends=[]))
         # The Python class fixes the progress thread's delay at zero, which keeps an idle core busy.
         config = nixl.nixlAgentConfig()
-        config.useProgThread = True
+        # That thread has no CUDA context, and can crash beside reads into a GPU. A reader's own polling does its work.
+        config.useProgThread = not fills_gpu
         config.pthrDelay = _PROGRESS_DELAY_US
         config.syncMode = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT.value
         self._agent.agent = nixl.nixlAgent(self._agent.name, config)
@@ -69,14 +76,14 @@ class Nixl:
     def identify(self) -> tuple[str, bytes]:
         return self._agent.name, self._agent.get_agent_metadata()
 
-    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
+    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int, gpu: int | None = None) -> None:
         agent = self._agent
         deadline = time.monotonic() + _GIVE_UP_S
-        local_spans = [(address, size, 0) for address in local]
+        local_spans = [(address, size, gpu or 0) for address in local]
         remote_spans = [(address, size, peer.gpu or 0) for address in remote]
         self._meet(peer)
         try:
-            here = agent.get_xfer_descs(local_spans, "DRAM")
+            here = agent.get_xfer_descs(local_spans, _memory_kind(gpu))
             there = agent.get_xfer_descs(remote_spans, _memory_kind(peer.gpu))
             handle = agent.initialize_xfer("READ", here, there, peer.name)
             state = agent.transfer(handle)
@@ -109,9 +116,11 @@ class Nixl:
 class MooncakeEngine:
     """It listens on every interface, whatever host it is given."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, fills_gpu: bool = False) -> None:
         self._engine = import_extra("mooncake.engine", "mooncake").TransferEngine()
         protocol = os.environ.get("MOONCAKE_PROTOCOL", "tcp")
+        # Over TCP the bytes pass through the host anyway.
+        self.reads_into_gpu = fills_gpu and protocol != "tcp" and _mooncake_reaches_gpus()
         if code := self._engine.initialize(host, "P2PHANDSHAKE", protocol, ""):
             raise UserError(f"Mooncake's transfer engine could not start on {host} (error {code})")
         self._session = f"{host}:{self._engine.get_rpc_port()}"
@@ -123,10 +132,26 @@ class MooncakeEngine:
     def identify(self) -> tuple[str, bytes]:
         return uuid.uuid4().hex, self._session.encode()
 
-    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int) -> None:
+    def read(self, peer: Endpoint, local: list[int], remote: list[int], size: int, gpu: int | None = None) -> None:
         session = peer.metadata.decode()
         if code := self._engine.batch_transfer_sync_read(session, local, remote, [size] * len(local)):
             raise StillWriting(f"a Mooncake read failed (error {code})")
+
+
+def check_transport(options: EngineConfig) -> None:
+    """Refuse a transport that could not read the cache. This is quick, so it comes before the weights are loaded."""
+    if options.kv_role != "kv_producer" or options.kv_transport != "mooncake":
+        return
+    if place_rank(options.device).device.type == "cuda" and not _mooncake_reaches_gpus():
+        raise UserError(
+            "this build of Mooncake cannot read a GPU's memory; uninstall mooncake-transfer-engine-non-cuda and "
+            "install the `mooncake-cuda12` or `mooncake-cuda13` extra, or set kv_transport=nixl"
+        )
+
+
+def _mooncake_reaches_gpus() -> bool:
+    engine = import_extra("mooncake.engine", "mooncake")
+    return engine.SUPPORT_CUDA or engine.SUPPORT_HIP
 
 
 TRANSPORTS: dict[str, type[Nixl | MooncakeEngine]] = {"nixl": Nixl, "mooncake": MooncakeEngine}

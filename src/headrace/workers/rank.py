@@ -38,6 +38,10 @@ class Sample(Struct, tag=True):
     masks: Masks | None
 
 
+class Reset(Struct, tag=True):
+    """Finish every step, since their pages are about to be handed out again."""
+
+
 class RunJob(Struct, tag=True):
     job_id: int
     job: Job
@@ -59,7 +63,7 @@ class JobDone(Struct, tag=True):
     result: JobResult
 
 
-Command = Execute | Sample | RunJob
+Command = Execute | Sample | Reset | RunJob
 Reply = RankReady | StepDone | JobDone
 
 
@@ -81,8 +85,10 @@ class _Rank:
         # Imported once the heartbeat runs, and never by the engine's process.
         from headrace.runner.group import start_rank
         from headrace.transfer.connector_worker import ConnectorWorker
+        from headrace.transfer.transports import check_transport
 
         options = start.options
+        check_transport(options)
         checkpoint = Checkpoint(options)
         own_address = None  # It is known only on another machine than the engine's.
         if worker.connection.family != socket.AF_UNIX:
@@ -105,6 +111,9 @@ class _Rank:
                         self._sample(None)
                 case Sample(masks):
                     self._sample(masks)
+                case Reset():
+                    self._sample(None)
+                    self._runner.synchronize()
                 case RunJob(job_id, job):
                     self._connector.submit(job).add_done_callback(partial(self._report_job, job_id))
                 case _:

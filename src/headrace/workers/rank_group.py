@@ -29,7 +29,7 @@ from headrace.wire import pack
 from headrace.workers.nodes import OtherNodes, ranks_of
 from headrace.workers.process import WorkerProcess
 from headrace.workers.protocol import Failure, Start
-from headrace.workers.rank import RANK_MAIN, Execute, JobDone, RankReady, Reply, RunJob, Sample, StepDone
+from headrace.workers.rank import RANK_MAIN, Execute, JobDone, RankReady, Reply, Reset, RunJob, Sample, StepDone
 from headrace.workers.ranks import RankStep
 from headrace.workers.supervisor import Supervisor
 
@@ -77,7 +77,7 @@ class RankGroup:
             raise failure.as_exception()
 
     def reset(self) -> None:
-        self._send_masks(dict.fromkeys(range(self._parallel_config.dp)))
+        self._thread.send(dict.fromkeys(range(self._parallel_config.dp), pack(Reset())))
 
     def close(self) -> None:
         self._stop()

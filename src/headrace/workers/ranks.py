@@ -38,7 +38,7 @@ class Ranks(Protocol):
         """Raise the first cause if a rank has failed."""
 
     def reset(self) -> None:
-        """Give up on the steps in flight, wherever an interrupt has left them."""
+        """Give up on the steps in flight, wherever an interrupt has left them. They end before any later job starts."""
 
     def close(self) -> None: ...
 
@@ -61,10 +61,13 @@ class LocalRank:
         # Importing PyTorch takes a second, and `--help` should not wait for it.
         from headrace.runner import Runner
         from headrace.transfer.connector_worker import ConnectorWorker
+        from headrace.transfer.transports import check_transport
 
+        check_transport(checkpoint.options)
         self.runner = Runner(checkpoint)
         self.capacity = self.runner.start()
-        self._connector = ConnectorWorker(checkpoint, self.runner, checkpoint.options.kv_host)
+        with self.runner.backend.platform.select():  # A transport takes the thread's GPU for its own.
+            self._connector = ConnectorWorker(checkpoint, self.runner, checkpoint.options.kv_host)
 
     def execute(self, plans: dict[int, Plan]) -> RankStep:
         return _LocalStep(self.runner.execute(plans[0]))
@@ -76,7 +79,7 @@ class LocalRank:
         """Its failures are raised where they happen."""
 
     def reset(self) -> None:
-        """No other rank waits for this one, so a step can simply be dropped."""
+        self.runner.synchronize()
 
     def close(self) -> None:
         self._connector.close()

@@ -42,10 +42,10 @@ class Speculator:
         """Put a plan's entries in the batch buffer, at their true positions."""
         pack_batch(plan, self._batch)
 
-    def serve_peers(self) -> None:
-        """Join the collectives of other replicas' drafting, in a step in which this one has no drafts."""
-
     # Graphs hold the rest.
+
+    def serve_peers(self, peer_tokens: int) -> None:
+        """Join the collectives of other replicas' drafting, in a step in which this one has no drafts."""
 
     def add_drafts(self, step: ops.Step) -> None:
         """Write the drafts into `step.tokens`, if the step has any."""

@@ -20,7 +20,6 @@ class MtpDrafter(Drafter):
         self._predictor = model.predictor
         self._final_norm = model.norms[-1]
         self._contexts = contexts
-        self._parallel_config = model.mesh.config
         self._spare_row = len(rows.tokens)  # Padding reads and writes this one.
         # The hidden state of each row's newest computed token, after the final norm.
         norm_weight = self._final_norm.weight
@@ -36,16 +35,15 @@ class MtpDrafter(Drafter):
         previous = self._carried[self._entry_rows(len(step.tokens))[::width]]
         for index in range(width - 1):
             guess = _every_nth_decode(step, first=index, stride=width)
-            # Replicas that exchange tokens need not all draft, so they send counts instead of padding.
-            guess.peer_tokens = 0 if self._parallel_config.exchanges_between_replicas else len(previous)
+            guess.peer_tokens = self._sequences_in(step.peer_tokens)
             guess = self._contexts.localize(guess)
             inputs = self._predictor.inputs(guess.tokens, previous)
             logits, previous = self._predictor.predict(inputs, guess)
             step.tokens[index + 1 :: width] = logits.argmax(1)
 
-    def serve_peers(self) -> None:
+    def serve_peers(self, peer_tokens: int) -> None:
         for _ in range(self._width - 1):
-            self._predictor.serve_peers()
+            self._predictor.serve_peers(self._sequences_in(peer_tokens))
 
     def after_forward(self, step: ops.Step, hidden: Tensor) -> None:
         """Rewrite the layer's cache from the model's hidden states, since drafts were made from its own."""
@@ -69,6 +67,10 @@ class MtpDrafter(Drafter):
             last_hidden = last_hidden[first_entries + (kept - 1).clamp(min=0)]
             rows = rows[:: self._width]
         self._carried[rows] = ops.rms_norm(last_hidden, self._final_norm)
+
+    def _sequences_in(self, entries: int) -> int:
+        """The most sequences with drafts that a step of so many entries holds."""
+        return entries // self._width
 
     def _entry_rows(self, entries: int) -> Tensor:
         """The row of each entry in the batch buffer, and the spare row for padding."""
