@@ -42,6 +42,31 @@ def test_the_cache_gets_what_two_profile_runs_and_the_margin_leave(sized):
     assert_matches(model, llm.generate(random_prompts(20), greedy(logprobs=2)))
 
 
+@pytest.mark.parametrize("driver_mib, cache_mib", [(400, 288), (600, 136)])
+def test_the_cache_shrinks_if_the_graphs_leave_no_room_for_a_step(sized, monkeypatch, driver_mib, cache_mib):
+    """The graphs' tensors take the 100 MiB that were measured, and the driver takes some more."""
+    runner = sized[1].engine.ranks.runner
+    runner._release_cache_and_graphs()
+    captured_on = []
+
+    def capture(work):
+        captured_on.append(runner.cache.data_ptr())
+        return {"a graph": None}
+
+    def spare_bytes(self, utilization):
+        graphs = (100 + driver_mib) * MIB if runner.graphs else 0
+        return 1000 * MIB - graphs - runner.cache[1:].nbytes
+
+    gpu = CudaPlatform(runner.backend.place)
+    monkeypatch.setattr(CudaPlatform, "spare_bytes", spare_bytes)
+    for name in ("count_cache_pages", "recount_cache_pages"):
+        monkeypatch.setattr(runner.backend.platform, name, getattr(gpu, name))
+    monkeypatch.setattr(runner.backend, "capture", capture)
+    assert runner.start().num_pages == len(runner.cache)
+    assert runner.cache.nbytes / MIB == pytest.approx(cache_mib, abs=1)
+    assert captured_on[-1] == runner.cache.data_ptr()
+
+
 def test_no_room_for_a_cache_is_refused_with_the_remedies(sized):
     with pytest.raises(ValueError, match="raise gpu_memory_utilization"):
         sized[2](700 * MIB)

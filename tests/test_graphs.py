@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support import mtp, recorded_rank, tiny_models
+from support.interpreter import strict_interpreter
 from support.layouts import options_of
 from support.recorded import Graph, HostAccess, record_graphs
 from support.reference import assert_matches, greedy, load, poison_cache, random_prompts, tokens_of
@@ -25,10 +26,11 @@ SMALL = {
 
 
 @pytest.fixture
-def interpreted(monkeypatch):
+def interpreted():
     if torch.cuda.is_available():
         pytest.skip("tests/gpu has the real graphs")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with strict_interpreter():
+        yield
 
 
 @pytest.fixture

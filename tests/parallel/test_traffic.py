@@ -4,17 +4,20 @@ One rank runs alone on PyTorch's fake process group, and every call to a collect
 """
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from support import tiny_models
 from support.layouts import name_of, options_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from headrace import ops
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.messages import NewRequest, Plan, Sampling
-from headrace.parallel import Mesh, mesh, tensor
+from headrace.parallel import ExpertExchange, Group, Mesh, experts, mesh, tensor
 from headrace.parallel_config import ParallelConfig
 from headrace.runner import Runner
 
@@ -135,3 +138,22 @@ def test_a_prompt_sends_each_token_at_most_once_to_each_expert_rank(monkeypatch,
 def test_a_large_step_reduces_in_pieces(monkeypatch, tmp_path):
     monkeypatch.setattr(tensor, "OVERLAP_TOKENS", 2)
     assert per_layer(monkeypatch, tmp_path, "llama", {"tp": 2}, plan_of(1, 0, NEW)) == [("all_reduce", 2 * HIDDEN)] * 8
+
+
+def test_received_tokens_run_in_slabs_with_the_same_result(monkeypatch):
+    torch.manual_seed(0)
+    x = torch.randn(7, 6)
+    routes = ops.Routes(torch.rand(7, 4).argsort(1)[:, :2].int(), torch.rand(7, 2))
+    weights = ops.ExpertWeights(torch.randn(2, 10, 6), torch.randn(2, 6, 5))
+    own_routes = routes._replace(experts=routes.experts.where(routes.experts < 2, -1))
+    expected = ops.run_experts(x, None, weights, own_routes, 1, None)
+
+    pair = Group(rank=0, size=2)
+    exchange = ExpertExchange(Mesh(world=pair, expert=pair), experts=4, shared=0, device=x.device)
+    monkeypatch.setattr(Group, "all_gather", lambda _, packed: packed.repeat(2, 1))
+    monkeypatch.setattr(Group, "reduce_scatter", lambda _, outputs: outputs[7:])
+    monkeypatch.setattr(experts, "SLAB_TOKENS", 5)
+    run_experts = Mock(wraps=ops.run_experts)
+    monkeypatch.setattr(ops, "run_experts", run_experts)
+    torch.testing.assert_close(exchange.dispatch_ffn_combine(x, routes, weights, scale=1, peer_tokens=7), expected)
+    assert [len(call.args[0]) for call in run_experts.call_args_list] == [5, 5, 4]

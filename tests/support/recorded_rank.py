@@ -14,6 +14,7 @@ RANK_MAIN = f"{__name__}:run"
 def run(connection):
     from headrace.backends.triton.backend import TritonBackend
     from headrace.runner.graphs import ForwardKey
+    from support.interpreter import strict_interpreter
     from support.recorded import record_graphs
 
     class LoggedGraphs(dict):
@@ -25,4 +26,5 @@ def run(connection):
 
     log = Path(os.environ["RECORDED_LOG"], str(os.getpid()))
     TritonBackend.capture = lambda _, work: LoggedGraphs(record_graphs(work))
-    rank.run_rank(connection)
+    with strict_interpreter():
+        rank.run_rank(connection)

@@ -18,6 +18,7 @@ _CPU_CACHE_BYTES = GIB
 _LEAST_CPU_CACHE_BYTES = GIB // 16
 _MOST_CPU_PAGES = 2**20  # The scheduler keeps a record of each.
 _GPU_MARGIN_BYTES = GIB // 2  # for fragmentation, and the driver's copies of kernels and graphs
+_FRAGMENT_BYTES = GIB // 16  # of that margin, what is still wanted once the graphs exist
 
 Work = Callable[[], object]
 
@@ -171,9 +172,8 @@ class CudaPlatform(Platform):
     def recount_cache_pages(self, demand: CacheDemand, pages: int) -> int:
         """The driver's own memory for the graphs shows only once they have all been captured."""
         spare = self._spare_for(demand)
-        if spare >= demand.step_bytes + pages * demand.scratch_bytes:
-            return pages
-        return self._pages_within(spare + pages * demand.page_bytes, demand.step_bytes + _GPU_MARGIN_BYTES, demand)
+        working = demand.step_bytes + _FRAGMENT_BYTES
+        return min(pages, self._pages_within(spare + pages * demand.page_bytes, working, demand))
 
     def _spare_for(self, demand: CacheDemand) -> int:
         return self.spare_bytes(demand.gpu_memory_utilization / self.place.sharers)

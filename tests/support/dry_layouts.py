@@ -1,0 +1,159 @@
+"""Starts one rank of DeepSeek-V3.2 on tensors without data, and prints what it finds as JSON, a line for each case.
+
+    python -m support.dry_layouts '{"tensor_parallel_size": 8}' ...
+
+The engine's own code loads, profiles, sizes the cache and captures, for an H200. Its tensors are counted, and no
+kernel is compiled. The allocator's fragments and the driver's memory are not counted: the margin is for those.
+"""
+
+import gc
+import json
+import sys
+import tempfile
+import weakref
+from contextlib import nullcontext
+from itertools import groupby
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import triton
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from headrace.backends import platform
+from headrace.backends.triton.backend import TritonBackend
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
+from headrace.parallel import ExpertExchange, Group, Mesh
+from headrace.parallel_config import ParallelConfig
+from headrace.quantization.formats import QuantizeAtLoad
+from headrace.runner import Runner
+from support.compile_kernels import GPUS, driver_for
+from support.recorded import NoHostAccess, QuickMode, launching_with, storage_of, tensors_in
+
+SHAPE = Path(__file__).parents[2] / "benchmarks/shapes/deepseek-v3.2-slice/config.json"
+WHOLE_MODEL = {
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+CARD_BYTES = 139 * 2**30  # what an H200 offers to PyTorch, rounded down
+COUNT_TOKENS = ExpertExchange._count_tokens
+
+
+class Peak(QuickMode):
+    """The most bytes that the tensors made within it take at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = 0
+        self._live = {}
+
+    def dispatch(self, op, args, kwargs):
+        result = op(*args, **kwargs)
+        if op.is_view or op._schema.is_mutable:
+            return result
+        given = set(map(storage_of, tensors_in(args, kwargs)))
+        for tensor in tensors_in(result):
+            if tensor.is_meta and storage_of(tensor) not in given:
+                self._live[storage_of(tensor)] = tensor.untyped_storage().nbytes()
+                weakref.finalize(tensor.untyped_storage(), self._live.pop, storage_of(tensor), None)
+                self.bytes = max(self.bytes, sum(self._live.values()))
+        return result
+
+
+def held_bytes():
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_meta]
+    return sum({storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+class DryGpu(platform.CudaPlatform):
+    def select(self):
+        return nullcontext()
+
+    def synchronize(self):
+        pass
+
+    def release_memory(self):
+        pass
+
+    def download(self, tensors):
+        return platform.Download([torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in tensors])
+
+    def peak_bytes(self, run):
+        with Peak() as peak:
+            run()
+        return peak.bytes
+
+    def spare_bytes(self, utilization):
+        return int(CARD_BYTES * utilization) - held_bytes()
+
+
+def crowded(exchange, addresses):
+    """The worst exchange by counts: every rank sends all its tokens here, and to as many others as it can."""
+    ranks = exchange._group.size
+    tokens, routes = addresses.shape
+    sent = [tokens * (rank < routes) for rank in range(ranks)]
+    return addresses.new_empty(sum(sent), dtype=torch.int64), sent, [tokens] * ranks
+
+
+def capture(backend, work):
+    """Run the largest and the smallest graph of each kind. Those between differ only in their numbers."""
+    for _, same_kind in groupby(sorted(work, key=lambda key: key.kind), key=lambda key: key.kind):
+        keys = list(same_kind)
+        for key in {keys[0], keys[-1]}:
+            with NoHostAccess(), patch.object(ExpertExchange, "_count_tokens", COUNT_TOKENS):
+                work[key]()
+    return dict(work)
+
+
+def measure(options):
+    """With `whole`, the model has all its layers and the cache is sized. Otherwise there are only graphs."""
+    is_whole = options.pop("whole", False)
+    options |= {"load_format": "dummy", "skip_tokenizer_init": True, "device": "meta"}
+    changes = WHOLE_MODEL
+    if not is_whole:
+        options["num_gpu_blocks_override"] = 64
+        changes = {"num_hidden_layers": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(json.loads(SHAPE.read_text()) | changes))
+        checkpoint = Checkpoint(EngineConfig.from_options(model=folder, **options))
+    layout = ParallelConfig.of(checkpoint.options)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
+    runner = Runner(checkpoint, Mesh.connect(layout))
+    loaded_bytes = held_bytes()
+    sublayers = runner.model.sublayers
+    runner.model.sublayers = sublayers[:2] + sublayers[-2:]  # Layers reuse each other's workspace.
+    pages = runner._make_cache_and_graphs()
+    found = {
+        "loaded_bytes": loaded_bytes,
+        "cache_bytes": runner.cache.nbytes,
+        "tokens": pages * runner.rows.page_size * layout.context_size * layout.dp,
+        "graphs": len(runner.graphs),
+        "drafting_graphs": sum(key.drafting for key in runner.graphs),
+    }
+    runner.close()
+    dist.destroy_process_group()
+    return found
+
+
+def main(*cases):
+    triton.runtime.driver.set_active(driver_for(*GPUS["H200"]))
+    gc.collect()
+    gc.freeze()  # What has been imported holds no tensor, and need not be searched.
+    with (
+        patch.dict(platform._PLATFORMS, meta=DryGpu),
+        patch.object(QuantizeAtLoad, "read_into", lambda *_: None),
+        patch.object(Group, "gather_counts", lambda group, count, device: [count]),
+        patch.object(ExpertExchange, "_count_tokens", crowded),
+        patch.object(TritonBackend, "capture", capture),
+        launching_with(lambda *_, **__: None),
+    ):
+        for case in cases:
+            print(json.dumps(measure(json.loads(case))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
