@@ -9,6 +9,9 @@ import triton
 from support.reference import load
 
 from headrace.backends import Backend, fitness
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
+from headrace.engine import Engine
 from headrace.errors import UserError
 from headrace.runner import runner
 
@@ -27,13 +30,14 @@ def start_on(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test Card")
     monkeypatch.setattr(runner, "create_backend", Mock(side_effect=Accepted))
-    monkeypatch.setattr(fitness, "torch", Mock(wraps=torch, bfloat16=torch.bfloat16, __version__="2", ones=Mock()))
+    monkeypatch.setattr(fitness, "torch", SimpleNamespace(**vars(torch) | {"ones": Mock()}))
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=Mock()))
     monkeypatch.setenv("CC", "sh")
 
     def start(capability, **options):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        load(tiny("llama")[0], **{"device": "cuda:0", "dtype": "bfloat16"} | options)
+        options = {"device": "cuda:0", "dtype": "bfloat16", "skip_tokenizer_init": True} | options
+        Engine(Checkpoint(EngineConfig.from_options(model=tiny("llama")[0], **options)))
 
     return start
 

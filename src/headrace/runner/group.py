@@ -12,7 +12,7 @@ from headrace.errors import UserError
 from headrace.network import interface_of
 from headrace.parallel import Mesh
 from headrace.parallel_config import ParallelConfig
-from headrace.runner.runner import Runner
+from headrace.runner.runner import Runner, check_place
 
 _LOAD_TIMEOUT = timedelta(days=1)  # The supervisor notices a rank that has died or frozen.
 
@@ -23,6 +23,7 @@ def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str)
     config = ParallelConfig.of(options)
     local_ranks = config.world_size // options.nnodes
     place = place_rank(options.device, rank % local_ranks, local_ranks)
+    check_place(checkpoint, place)  # On an unfit card the first collective would fail, and less clearly.
     # Left alone, both libraries listen on whatever the host's name resolves to.
     if options.nnodes == 1:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _interface("127.0.0.1")

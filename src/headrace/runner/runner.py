@@ -63,13 +63,7 @@ class Runner:
         self.max_len = options.max_model_len or checkpoint.context_length
         if self.max_len > checkpoint.context_length:
             raise UserError(f"max_model_len is {self.max_len}, and the model's context is {checkpoint.context_length}")
-        check_fitness(
-            place.device,
-            dtype=self.dtype,
-            kernels=options.kernels,
-            fp8_weights=has_fp8_weights(checkpoint),
-            fp8_cache=options.kv_cache_dtype != "auto",
-        )
+        check_place(checkpoint, place)
         self.backend = create_backend(place, self.dtype, options.kernels)
         self.max_tokens = options.max_num_batched_tokens or self.backend.platform.default_max_tokens
         self.max_seqs = min(options.max_num_seqs, self.max_tokens)
@@ -305,6 +299,18 @@ class Runner:
         ):
             self.execute(plan).sample()
         self._speculator.warm_up()
+
+
+def check_place(checkpoint: Checkpoint, place: Place) -> None:
+    """Refuse a card or a host that cannot run this model with these options."""
+    options = checkpoint.options
+    check_fitness(
+        place.device,
+        dtype=platform_of(place).pick_dtype(options.dtype, checkpoint.config.dtype),
+        kernels=options.kernels,
+        fp8_weights=has_fp8_weights(checkpoint),
+        fp8_cache=options.kv_cache_dtype != "auto",
+    )
 
 
 def _part_of(plan: Plan, entries: slice) -> Plan:
