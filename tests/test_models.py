@@ -46,7 +46,7 @@ def test_narrow_dtypes(tiny, dtype, tolerance):
 def test_expanded_context_in_chunks_of_any_length(tiny, monkeypatch, chunk):
     monkeypatch.setattr(Platform, "expanded_keys", chunk)
     folder, model = tiny("deepseek-v3")
-    llm = load(folder, max_num_batched_tokens=101)
+    llm = load(folder, max_num_batched_tokens=101, kernels="torch")  # The CPU kernels never expand.
     assert_matches(model, llm.generate(random_prompts(230, 33, 1), greedy(2, logprobs=3, prompt_logprobs=0)))
 
 

@@ -45,7 +45,8 @@ def cpu_kernels(name, threads=2):
     launcher = guarded_launcher(name, threads)
 
     def pack(weight, gated=False):
-        return PanelMatrix.pack(weight, Arena(), gated=gated)
+        encoder = launcher if weight.dtype is torch.bfloat16 else None
+        return PanelMatrix.pack(weight, Arena(), gated=gated, encoder=encoder)
 
     return Kernels(kernel_table(launcher), launcher.target.dtype, pack, interpreted=False)
 
@@ -105,8 +106,7 @@ def guarded_launcher(name, threads):
 
         def launch(self, arguments, items=1, *, times=None):
             copies = {}
-            guarded = type(arguments)(*(guard(each, copies) for each in arguments))
-            super().launch(guarded, items, times=times)
+            super().launch(guard(arguments, copies), items, times=times)
             for copy in copies.values():
                 copy.write_back()
 
@@ -119,6 +119,8 @@ def guarded_launcher(name, threads):
 
 
 def guard(argument, copies):
+    if isinstance(argument, tuple):
+        return type(argument)(*(guard(each, copies) for each in argument))
     if not isinstance(argument, torch.Tensor) or not 0 < argument.untyped_storage().nbytes() <= LARGEST_GUARDED:
         return argument
     storage = argument.untyped_storage()

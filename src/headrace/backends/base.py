@@ -28,6 +28,7 @@ class Backend:
     name = "PyTorch ops"
     kernels: ops.KernelTable = ops.NO_KERNELS  # An op that is not here runs its reference.
     graph_sizes: GraphSizes | None = None  # None if it captures no graphs
+    expands_latents = True  # whether latent attention may take its expanded form
 
     def __init__(self, place: Place, dtype: torch.dtype) -> None:
         self.place = place
@@ -49,12 +50,8 @@ class Backend:
         return self.platform.allocate(shape, dtype)
 
     def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
-        """Lay out a matrix for `ops.linear` and `ops.take_rows`. `gated` is as `linear` will be given it."""
+        """Lay out a matrix, or a stack of them, for the ops. `gated` is as `ops.linear` will be given it."""
         return weight
-
-    def pack_experts(self, weights: ops.Matrix, *, gated: bool = False) -> ops.Matrix | list[ops.Matrix]:
-        """Lay out a stack of matrices for `ops.run_experts`."""
-        return weights
 
     def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory for the KV cache. Nothing is written, so on a CPU a page takes memory only once it is used."""

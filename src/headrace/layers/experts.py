@@ -20,7 +20,8 @@ class Experts:
         experts = len(router)
         _check_gating(gating, experts)
         mesh = weights.mesh
-        self.router = router
+        self.router = weights.backend.pack_weight(router)
+        self._no_tokens = router.new_empty(0, router.shape[1])
         self.gating = gating
         self._is_split = mesh.tp.size > 1
         self.exchange = None
@@ -55,7 +56,7 @@ class Experts:
         """Run this rank's experts for the other replicas, in a step in which its own has no tokens."""
         if not self.exchange:
             return
-        no_tokens = self.router[:0]
+        no_tokens = self._no_tokens
         shape = (0, self.gating.top_k + self.gating.shared)
         routes = ops.Routes(
             experts=no_tokens.new_empty(shape, dtype=torch.int32),
@@ -82,8 +83,8 @@ class Experts:
         for index in range(shared):
             read_shared_expert(weights, Shard(index, index + 1, shared), slot(local.size + index))
         return ops.ExpertWeights(
-            gate_up=weights.backend.pack_experts(gate_up, gated=True),
-            down=weights.backend.pack_experts(down),
+            gate_up=weights.backend.pack_weight(gate_up, gated=True),
+            down=weights.backend.pack_weight(down),
         )
 
 

@@ -39,11 +39,14 @@ class LatentAttention:
         self._latent_width = config.kv_lora_rank
         self._expanded_width = config.qk_nope_head_dim + config.v_head_dim
         self._expanded_keys = weights.backend.platform.expanded_keys
+        self._expands = weights.backend.expands_latents
 
     def __call__(self, residual: Residual, step: ops.Step) -> None:
         x = residual.x
         # The step's first requests attend to the latents as they are cached. The rest expand them to keys and values.
-        absorbed = step.shared(ops.choose_absorbed, self._latent_width, self._expanded_width, self.top_k)
+        absorbed = ops.Absorbed(step.shape.requests, step.shape.tokens)
+        if self._expands:
+            absorbed = step.shared(ops.choose_absorbed, self._latent_width, self._expanded_width, self.top_k)
         cache = step.context.open_cache(self.cache.pages)
         q = ops.mla_preprocess(x, residual.norm, self.weights, cache, step, absorbed.tokens)
         step.context.commit_cache(cache, self.cache.pages, step)
@@ -109,8 +112,8 @@ class _MlaLoader:
             q_norm=q_norm,
             q_up=q_up,
             kv_norm=weights.norm("kv_a_layernorm", config.kv_lora_rank, latent_eps),
-            key_up=key_up,
-            value_up=value_up,
+            key_up=weights.backend.pack_weight(key_up),
+            value_up=weights.backend.pack_weight(value_up),
             rope=rope,
             index_down=index_down,
         )

@@ -2,6 +2,7 @@
 
 from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_write
 from headrace.ops.cache_rows import fp8_row_bytes
+from headrace.ops.communication import communicate
 from headrace.ops.context import WHOLE_CONTEXT, Context
 from headrace.ops.dispatch import NO_KERNELS, KernelTable, using_kernels
 from headrace.ops.drafts import accept_drafts, propose_ngrams, rebase_entries
@@ -61,6 +62,7 @@ __all__ = [
     "add_rms_norm",
     "build_step",
     "choose_absorbed",
+    "communicate",
     "dequantize",
     "expanded_attention",
     "fp8_row_bytes",

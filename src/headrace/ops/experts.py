@@ -13,10 +13,8 @@ from headrace.ops.routing import Routes
 
 
 class ExpertWeights(NamedTuple):
-    """A matrix for each expert: one tensor, or a list where a back end has packed them."""
-
-    gate_up: Matrix | list[Matrix]  # [experts, 2 * width, hidden]
-    down: Matrix | list[Matrix]  # [experts, hidden, width]
+    gate_up: Matrix  # [experts, 2 * width, hidden]
+    down: Matrix  # [experts, hidden, width]
 
 
 @Op

@@ -7,6 +7,7 @@ from headrace.ops.attention_parts import attend, context_slots, read_cache, read
 from headrace.ops.dispatch import Op
 from headrace.ops.merge import merge_parts
 from headrace.ops.mla_preprocess import MlaQueries, MlaWeights
+from headrace.ops.quantized import dequantize
 from headrace.ops.step import Step
 
 
@@ -35,7 +36,7 @@ def _keys_and_values(rows: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]
     """Expand cache rows in fp32: [keys, latent | rope] -> [keys, heads, nope | rope] and [keys, heads, value]."""
     num_heads, latent, _ = weights.key_up.shape
     latents = rows[:, :latent].float()
-    nope_keys = torch.einsum("sc,hcd->shd", latents, weights.key_up.float())
-    values = torch.einsum("sc,hdc->shd", latents, weights.value_up.float())
+    nope_keys = torch.einsum("sc,hcd->shd", latents, dequantize(weights.key_up, rows.dtype).float())
+    values = torch.einsum("sc,hdc->shd", latents, dequantize(weights.value_up, rows.dtype).float())
     rope_keys = rows[:, None, latent:].float().expand(-1, num_heads, -1)
     return torch.cat([nope_keys, rope_keys], dim=2), values

@@ -9,7 +9,7 @@ from headrace.ops.attention_parts import write_cache
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.projection import linear
-from headrace.ops.quantized import Matrix
+from headrace.ops.quantized import Matrix, dequantize
 from headrace.ops.rope import rotate
 from headrace.ops.step import Step
 
@@ -22,8 +22,8 @@ class MlaWeights(NamedTuple):
     q_norm: Norm | None
     q_up: Matrix | None  # rows: each head's nope and rope | indexer's
     kv_norm: Norm
-    key_up: Tensor  # [heads, latent, nope]
-    value_up: Tensor  # [heads, value, latent]
+    key_up: Matrix  # [heads, latent, nope]
+    value_up: Matrix  # [heads, value, latent]
     rope: Tensor
     index_down: Matrix | None = None  # the indexer's rows, where a quantized `down` cannot hold them
 
@@ -90,6 +90,6 @@ def mla_preprocess(
 
 
 @Op
-def head_linear(x: Tensor, weight: Tensor, out: Tensor) -> None:
+def head_linear(x: Tensor, weight: Matrix, out: Tensor) -> None:
     """Apply a matrix to each head: [tokens, heads, in] and [heads, out, in] -> [tokens, heads, out]."""
-    out.copy_(torch.einsum("thi,hoi->tho", x, weight))
+    out.copy_(torch.einsum("thi,hoi->tho", x, dequantize(weight, x.dtype)))

@@ -7,16 +7,16 @@ from torch import Tensor
 
 
 class PackedMatrix(ABC):
-    """A [rows, columns] matrix in a back end's own layout. References read it through `unpack`."""
+    """A [rows, columns] matrix, or a stack of them, in a back end's own layout. References call `unpack`."""
 
     @property
     @abstractmethod
     def shape(self) -> torch.Size:
-        """The rows and columns of the matrix, without any padding that the layout adds."""
+        """The shape, without any padding that the layout adds."""
 
     @abstractmethod
-    def __getitem__(self, rows: slice) -> "PackedMatrix":
-        """The leading rows, as in `matrix[:count]`, without a copy."""
+    def __getitem__(self, index: int | slice) -> "PackedMatrix":
+        """One matrix of a stack, or the leading rows of a matrix, without a copy."""
 
     @abstractmethod
     def unpack(self) -> Tensor:

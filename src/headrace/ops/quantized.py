@@ -16,9 +16,9 @@ WHOLE_ROW = 2**30  # as a group: one scale for the row
 WIDEST_GROUP = 128  # A group is one step of a kernel's loop,
 NARROWEST_GROUP = 32  # and an 8-bit product on tensor cores needs this many columns.
 LEAST_PEAK = 2.0**-64  # keeps the scale of a group of zeros above zero
-_FP8_MAX = 448
+FP8_MAX = 448
 _INT8_MAX = 127
-_FP32_EXPONENT_BITS = 0x7F800000
+FP32_EXPONENT_BITS = 0x7F800000
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def quantize(x: Tensor, dtype: torch.dtype, group: int) -> Quantized:
     groups = _grouped(x.float(), group)
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
     if dtype == FP8:
-        scales = _power_of_two_below(peaks * (2 / _FP8_MAX))
+        scales = _power_of_two_below(peaks * (2 / FP8_MAX))
         values = groups / scales
     else:
         scales = peaks * (1 / _INT8_MAX)
@@ -93,7 +93,7 @@ def quantize(x: Tensor, dtype: torch.dtype, group: int) -> Quantized:
 
 
 def _power_of_two_below(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) & _FP32_EXPONENT_BITS).view(torch.float32)
+    return (x.view(torch.int32) & FP32_EXPONENT_BITS).view(torch.float32)
 
 
 def _grouped(x: Tensor, group: int) -> Tensor:

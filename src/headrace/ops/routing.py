@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
+from headrace.ops.quantized import Matrix, dequantize
 from headrace.ops.step import Step
 
 
@@ -28,11 +29,11 @@ class Routes(NamedTuple):
 
 
 @Op
-def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: Step) -> Routes:
+def route(x: Tensor, norm: Norm | None, router: Matrix, gating: Gating, step: Step) -> Routes:
     """Choose each token's experts from `norm(x) @ router.T` in fp32. Of equal scores the lowest expert wins."""
     if norm:
         x = rms_norm(x, norm)
-    logits = F.linear(x.float(), router.float())
+    logits = F.linear(x.float(), dequantize(router, x.dtype).float())
     scores = logits.sigmoid() if gating.sigmoid else logits.softmax(1)
 
     biased = scores

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headrace import ops
 from headrace.kv_cache.shard_map import PageStripes, ShardMap
 from headrace.parallel.symmetric import SymmetricAllReduce
 from headrace.parallel_config import ParallelConfig
@@ -115,9 +116,9 @@ class Group:
         self._communicate(partial(collective, out, x.contiguous(), group=self.processes))
         return out
 
-    def _communicate(self, collective: Callable[[], object]) -> None:
-        """Every collective that a graph can hold runs here. It is bound to its tensors, and writes in place."""
-        collective()
+    def _communicate(self, collective: partial) -> None:
+        """Every collective that a graph can hold runs here."""
+        ops.communicate(collective)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """How a kernel's arguments reach it.
 
-Each kernel takes one NamedTuple, whose class also names it. The launcher fills the tuple with tensors and numbers.
-The kernel reads the same tuple, with a pointer in place of each tensor.
+Each kernel takes one NamedTuple, whose class also names it. The launcher fills the tuple with tensors, numbers and
+other such tuples. The kernel reads the same tuple, with a pointer in place of each tensor.
 """
 
 import struct
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ class PointsTo(Enum):
     FLOATS = auto()
     INTS = auto()
     WORDS = auto()
-    BYTES = auto()
+    BYTES = auto()  # of a tensor of any dtype
 
     def dtype(self, target: Target) -> torch.dtype:
         return {
@@ -42,32 +43,54 @@ Bytes = Annotated[Any, PointsTo.BYTES]
 
 
 def field_types(arguments: type, target: Target) -> list[Any]:
-    """For each field: `int`, `bool`, `float`, or the dtype that it points to."""
+    """For each field: `int`, `bool`, `float`, the class of a nested tuple, or the dtype that it points to."""
     types = []
     for annotation in arguments.__annotations__.values():
-        if annotation in (int, bool, float):
-            types.append(annotation)
-        else:
+        if hasattr(annotation, "__metadata__"):
             types.append(annotation.__metadata__[0].dtype(target))
+        else:
+            types.append(annotation)
     return types
 
 
+def is_nested(field_type: Any) -> bool:
+    return isinstance(field_type, type) and issubclass(field_type, tuple)
+
+
 class Packer:
-    """Packs one kernel's arguments, a 64-bit word each."""
+    """Packs one kernel's arguments, a 64-bit word each. A nested tuple's fields stand in its place."""
 
     def __init__(self, arguments: type, target: Target) -> None:
-        types = field_types(arguments, target)
+        types = list(_flat_types(arguments, target))
         self._struct = struct.Struct("".join("d" if each is float else "q" for each in types))
         self._pointers = [(index, each) for index, each in enumerate(types) if isinstance(each, torch.dtype)]
 
     def pack(self, arguments: tuple) -> bytes:
-        words = list(arguments)
+        words = _flat_values(arguments)
         for index, dtype in self._pointers:
             tensor = words[index]
             if tensor is None:
                 words[index] = 0
-            elif tensor.dtype is dtype:
+            elif tensor.dtype is dtype or dtype is torch.uint8:
                 words[index] = tensor.data_ptr()
             else:
-                raise TypeError(f"argument {index} of {type(arguments).__name__} is {tensor.dtype}, not {dtype}")
+                raise TypeError(f"word {index} of {type(arguments).__name__} is {tensor.dtype}, not {dtype}")
         return self._struct.pack(*words)
+
+
+def _flat_types(arguments: type, target: Target) -> Iterator[Any]:
+    for each in field_types(arguments, target):
+        if is_nested(each):
+            yield from _flat_types(each, target)
+        else:
+            yield each
+
+
+def _flat_values(arguments: tuple) -> list[Any]:
+    values = []
+    for each in arguments:
+        if isinstance(each, tuple):
+            values += _flat_values(each)
+        else:
+            values.append(each)
+    return values

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.backends.base import Backend, GraphSizes
-from headrace.backends.cpu import attention, projection, sampling, step
+from headrace.backends.cpu import attention, experts, gqa, indexer, mla, projection, sampling, step, twelve_bits
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.library import PendingLibrary
 from headrace.backends.cpu.memory import Arena
@@ -20,10 +20,18 @@ from headrace.backends.platform import Place, Work
 
 # Each is named for its op, and takes a launcher before the op's arguments.
 _LAUNCHERS: list[Callable] = [
-    attention.gqa_attention,
-    attention.gqa_decode_part,
-    attention.gqa_write,
+    attention.merge_parts,
+    experts.route,
+    experts.run_experts,
+    gqa.gqa_attention,
+    gqa.gqa_decode_part,
+    gqa.gqa_write,
+    indexer.index_preprocess,
+    indexer.lightning_index,
+    mla.absorbed_attention,
+    mla.mla_preprocess,
     projection.add_rms_norm,
+    projection.head_linear,
     projection.linear,
     projection.rms_norm,
     projection.take_rows,
@@ -45,6 +53,7 @@ def kernel_table(launcher: Launcher) -> ops.KernelTable:
 
 class CpuBackend(Backend):
     graph_sizes = GraphSizes(requests=_RECORDED_SIZES, tokens=_RECORDED_SIZES[1:], max_prefills=16)
+    expands_latents = False  # `mla.py` says why.
 
     def __init__(self, place: Place, target: Target) -> None:
         super().__init__(place, target.dtype)
@@ -56,16 +65,14 @@ class CpuBackend(Backend):
         self.kernels = kernel_table(self.launcher)
         self.name = f"{target.isa.name} kernels on {threads} {'thread' if threads == 1 else 'threads'}"
         self._weights = Arena()
+        self._encoder = self.launcher if twelve_bits.is_wanted(target) else None
 
     def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
-        if isinstance(weight, Tensor) and weight.dtype is self.dtype and weight.numel():
-            return PanelMatrix.pack(weight, self._weights, gated=gated)
-        return weight
-
-    def pack_experts(self, weights: ops.Matrix, *, gated: bool = False) -> ops.Matrix | list[ops.Matrix]:
-        if isinstance(weights, Tensor):
-            return [self.pack_weight(expert, gated=gated) for expert in weights]
-        return weights
+        if not (isinstance(weight, Tensor) and weight.dtype is self.dtype and weight.numel()):
+            return weight
+        if self._encoder:
+            self.launcher.library.wait(show_progress=True)
+        return PanelMatrix.pack(weight, self._weights, gated=gated, encoder=self._encoder)
 
     def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return Arena().empty(*shape, dtype=dtype)

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,14 @@ from headrace.backends.cpu.library import PendingLibrary
 from headrace.backends.cpu.memory import BufferPool
 from headrace.backends.cpu.target import Target
 from headrace.backends.cpu.team import HEADER_WORDS, LAUNCH_HEADER, Team
+from headrace.ops.dispatch import Op
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class NotRecordable(Exception):
+    """The work does something that a replay could not repeat."""
 
 
 class Launcher:
@@ -35,10 +44,20 @@ class Launcher:
         pool = self._buffers if self.tape is None else self._recorded_buffers
         return pool.empty(*shape, dtype=dtype or self.target.dtype)
 
+    def is_recorded_buffer(self, tensor: Tensor) -> bool:
+        """Whether this is in memory that recordings share, which stays mapped as long as the launcher lives."""
+        return self._recorded_buffers.holds(tensor)
+
     def reads(self, *tensors: Tensor | None) -> bool:
         """Whether kernels can take these: they are of the model's dtype, and each row is contiguous."""
         dtype = self.target.dtype
         return all(each is None or (each.dtype is dtype and each.stride(-1) == 1) for each in tensors)
+
+    def fall_back(self, op: Op[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run an op's reference, for arguments that its kernel does not take."""
+        if self.tape is not None:
+            raise NotRecordable(f"the CPU kernel of {op.name} does not take these arguments")
+        return op.reference(*args, **kwargs)
 
     def launch(self, arguments: tuple, items: int = 1, *, times: Tensor | None = None) -> None:
         """Run the kernel that takes these arguments, once for each item, on all the team's threads.

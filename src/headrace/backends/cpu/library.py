@@ -20,7 +20,8 @@ from headrace.progress import progress_bar
 from headrace.user_cache import user_cache
 
 CACHE_VARIABLE = "HEADRACE_KERNEL_CACHE"
-UNITS = ("attention", "sampling", "projection", "step", "team")  # the modules of `kernels/`, slowest first
+# The modules of `kernels/` that hold kernels, slowest first.
+UNITS = ("attention", "projection", "sampling", "indexer", "cache_writes", "experts", "twelve_bits", "step", "team")
 _MAX_COMPILERS = 4
 _PROGRESS_SECONDS = 0.2
 
@@ -130,8 +131,7 @@ def source_digest() -> str:
     """Changes with anything that the machine code depends on."""
     package = Path(__file__).parent
     headrace = package.parents[1]
-    constants = [headrace / "messages.py", headrace / "ops" / "request_table.py"]
-    constants += [headrace / "ops" / "sampling.py", headrace / "ops" / "logprobs.py"]
+    constants = [headrace / "messages.py", *sorted((headrace / "ops").glob("*.py"))]
     digest = sha256(f"{llvm.get_process_triple()} {version('numba')} {version('llvmlite')}".encode())
     for path in (*sorted(package.rglob("*.py")), *constants):
         digest.update(path.read_bytes())

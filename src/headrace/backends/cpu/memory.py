@@ -1,5 +1,6 @@
 """Memory on huge pages, which spare a kernel most of its page faults and TLB misses."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
@@ -39,6 +40,7 @@ class BufferPool:
         self._arena = Arena()
         self._free: defaultdict[int, list[memoryview]] = defaultdict(list)  # by the logarithm of the size
         self._leases: dict[int, tuple[weakref.ref, int, memoryview]] = {}
+        self._addresses: set[int] = set()  # of all its buffers
         self._ended: list[weakref.ref] = []
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -46,15 +48,31 @@ class BufferPool:
             self._give_back(self._ended.pop())
         size_class = max(math.prod(shape) * dtype.itemsize - 1, _LINE_BYTES).bit_length()
         free = self._free[size_class]
-        buffer = free.pop() if free else self._arena.take(1 << size_class)
+        buffer = free.pop() if free else self._take(1 << size_class)
         lease = buffer[:]  # It lives as long as the tensor's storage does.
         watch = weakref.ref(lease, self._ended.append)  # A callback in Python could swallow a Ctrl-C.
         self._leases[id(watch)] = (watch, size_class, buffer)
         return _as_tensor(lease, shape, dtype)
 
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._addresses
+
+    def _take(self, size: int) -> memoryview:
+        buffer = self._arena.take(size)
+        self._addresses.add(ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+        return buffer
+
     def _give_back(self, watch: weakref.ref) -> None:
         _, size_class, buffer = self._leases.pop(id(watch))
         self._free[size_class].append(buffer)
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """A view of a pool's buffer that does not keep the buffer from being reused."""
+    storage = tensor.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    flat = torch.frombuffer(memory, dtype=tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _as_tensor(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

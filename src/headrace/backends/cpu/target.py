@@ -13,7 +13,12 @@ LANES = 16  # fp32 values in a kernel's vector. LLVM splits it into as many regi
 STRIPS = 4  # in a panel, each a vector wide
 PANEL = STRIPS * LANES  # rows of a weight matrix that are multiplied together
 MAX_DEPTH = 256  # input columns in one product, so that that much of a panel stays in the nearest caches
+DEPTH_MULTIPLE = 8  # A weight's columns are padded to this, which is how many are transposed at once.
 LEFT_STRIDE = MAX_DEPTH + LANES  # between rows of a product's left side. A power of two would crowd a few cache sets.
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 class Isa(NamedTuple):

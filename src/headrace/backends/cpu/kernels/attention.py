@@ -1,7 +1,9 @@
-"""Paged grouped-query attention. One kernel serves decodes, extends and prefills.
+"""Paged attention. One kernel serves decodes, extends and prefills, of GQA and of absorbed MLA.
 
 Each block of keys and values is laid out as panels in the nearest cache, and then both products are `multiply`.
 """
+
+import math
 
 from numba import boolean, types
 
@@ -23,44 +25,49 @@ from headrace.backends.cpu.attention import (
     VISIBLE_KEYS,
     WORK_WORDS,
     Attend,
+    MergeParts,
     MergeSegments,
     PlanAttention,
-    WriteCache,
 )
-from headrace.backends.cpu.kernels.language import BFLOAT16, Kernel, called, inlined
-from headrace.backends.cpu.kernels.maths import LOG2_E, inverse_rms
-from headrace.backends.cpu.kernels.pointers import (
-    LINE_BYTES,
-    address_of,
-    copy,
-    element_bytes,
-    pointer_cast,
-    prefetch,
-    present,
-    stack_buffer,
+from headrace.backends.cpu.kernels.cache_rows import row_buffer
+from headrace.backends.cpu.kernels.key_blocks import (
+    as_strips,
+    find_rows,
+    key_offset,
+    lay_out_keys,
+    lay_out_values,
+    offsets_buffer,
+    one_run,
+    open_rows,
 )
+from headrace.backends.cpu.kernels.language import ELEMENT_BYTES, OPERAND, Kernel, called, inlined
+from headrace.backends.cpu.kernels.maths import LOG2_E, exp2
+from headrace.backends.cpu.kernels.norms import write_normed, write_rotated
+from headrace.backends.cpu.kernels.pointers import address_of, as_operands, copy, head_of, present, stack_buffer
 from headrace.backends.cpu.kernels.softmax import merge, reset, weigh_block, write_result
-from headrace.backends.cpu.kernels.tiles import (
-    ELEMENT,
-    OPERAND,
-    TILE_ROWS,
-    TRANSPOSED_DEPTHS,
-    Panel,
-    Rows,
-    Streams,
-    copy_into_strip,
-    multiply,
-    transpose_into_strip,
-)
-from headrace.backends.cpu.kernels.vectors import load, store
-from headrace.backends.cpu.target import LANES, LEFT_STRIDE, PANEL, STRIPS
+from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Panel, Rows, divide_up, left_offset, multiply
+from headrace.backends.cpu.kernels.vectors import fma, full, load, store, store_exact
+from headrace.backends.cpu.mla import ListChosen
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
 
 _QUERY_BATCH = 4 * TILE_ROWS  # whose scores are held at once
-_as_panel = pointer_cast(BFLOAT16 if ELEMENT is BFLOAT16 else types.float32)
-_as_operands = pointer_cast(OPERAND)
-_row_offsets = stack_buffer(types.int64, KEY_BLOCK)
 _scores = stack_buffer(types.float32, _QUERY_BATCH * KEY_BLOCK)
 _weights = stack_buffer(OPERAND, _QUERY_BATCH * LEFT_STRIDE)
+_normed_query = stack_buffer(types.float32, MAX_DEPTH)
+
+
+@Kernel
+def list_chosen(args: ListChosen, token, thread):
+    slots = args.slots + token * args.top_k
+    length = 0
+    for index in range(token * args.top_k, (token + 1) * args.top_k):
+        if args.chosen[index] >= 0:
+            slots[length] = args.chosen[index]
+            length += 1
+    args.lengths[token] = length
+    args.query_starts[token + 1] = token + 1
+    if token == 0:
+        args.query_starts[0] = 0
 
 
 @Kernel
@@ -79,7 +86,7 @@ def plan_attention(args: PlanAttention, item, thread):
         segments = (length + SEGMENT - 1) // SEGMENT
         split = tokens == 1 and 1 < segments <= MAX_PARTS - parts
         if split:
-            entry = args.merges + merges * MERGE_WORDS
+            entry = args.lists.merges + merges * MERGE_WORDS
             entry[MERGED_TOKEN] = first_token
             entry[FIRST_PART] = parts
             entry[END_PART] = parts + segments
@@ -90,7 +97,7 @@ def plan_attention(args: PlanAttention, item, thread):
             skipped = 0 if split else (pieces - 1 - piece) * args.item_tokens
             count = min(args.item_tokens, tokens - skipped)
             visible = length - tokens + skipped + 1
-            entry = args.work + work * WORK_WORDS
+            entry = args.lists.work + work * WORK_WORDS
             entry[REQUEST] = request
             entry[FIRST_TOKEN] = first_token + skipped
             entry[TOKENS] = count
@@ -101,98 +108,89 @@ def plan_attention(args: PlanAttention, item, thread):
             work += 1
         if split:
             parts += segments
-    args.num_work[0] = work
-    args.num_merges[0] = merges
-
-
-@called
-def _rotate(out, head, width, angles, norm_weight, eps):
-    """QK-norm if there is a weight, and then RoPE, which pairs column i with i + half."""
-    half = width // 2
-    factor = inverse_rms(head, width, eps) if present(norm_weight) else 1.0
-    for column in range(0, half, LANES):
-        count = half - column
-        first = load(head + column, count)
-        second = load(head + half + column, count)
-        if present(norm_weight):
-            first = first * factor * load(norm_weight + column, count)
-            second = second * factor * load(norm_weight + half + column, count)
-        cos = load(angles + column, count)
-        sin = load(angles + half + column, count)
-        store(out + column, first * cos - second * sin, count)
-        store(out + half + column, second * cos + first * sin, count)
-
-
-@Kernel
-def write_cache(args: WriteCache, token, thread):
-    slot = args.slots[token]
-    if slot < 0:
-        return
-    width = args.width
-    rows = args.cache + slot // args.page_size * args.page_stride + slot % args.page_size * 2 * width
-    keys = args.qkv + token * args.qkv_stride + args.heads * width
-    values = keys + args.kv_heads * width
-    angles = args.rope + args.positions[token] * width
-    for head in range(args.kv_heads):
-        row = rows + head * args.head_stride
-        _rotate(row, keys + head * width, width, angles, args.norm_weight, args.eps)
-        copy(row + width, values + head * width, width)
+    args.lists.num_work[0] = work
+    args.lists.num_merges[0] = merges
 
 
 @Kernel
 def attend(args: Attend, item, thread):
-    work = args.work + item // args.kv_heads * WORK_WORDS
-    group = args.heads // args.kv_heads
-    first_head = item % args.kv_heads * group
+    results = args.results
+    kv_heads = args.keys.cache.heads
+    work = args.work + item // kv_heads * WORK_WORDS
+    group = results.heads // kv_heads
+    first_head = item % kv_heads * group
     rows = work[TOKENS] * group  # A row is one head of one token.
-    state_floats = args.state_floats
-    padded_width = state_floats - VALUES
+    state_floats = results.state_floats
 
-    panels = args.scratch + thread * args.scratch_stride
-    segment_states = panels + 2 * KEY_BLOCK * padded_width
+    segment_states = args.scratch + thread * args.scratch_stride
     states = segment_states + rows * state_floats
-    queries = _as_operands(states + rows * state_floats)
+    queries = states + rows * state_floats
+    block_scratch = queries + divide_up(args.keys.width, MAX_DEPTH) * rows * LEFT_STRIDE
     if work[PART] >= 0:
-        states = args.parts + (work[PART] * args.heads + first_head) * state_floats
+        states = results.parts + (work[PART] * results.heads + first_head) * state_floats
 
     for row in range(rows):
         token = work[FIRST_TOKEN] + row // group
-        query = args.qkv + token * args.qkv_stride + (first_head + row % group) * args.width
-        angles = args.rope + args.positions[token] * args.width
-        _rotate(queries + row * LEFT_STRIDE, query, args.width, angles, args.norm_weight, args.eps)
+        _stage_query(as_operands(queries), rows, row, args.queries, token, first_head + row % group)
 
     reset(states, rows, state_floats)
     for segment in range(work[FIRST_KEY], work[END_KEY], SEGMENT):
         reset(segment_states, rows, state_floats)
         for first_key in range(segment, min(segment + SEGMENT, work[END_KEY]), KEY_BLOCK):
-            _attend_block(args, item, first_key, queries, segment_states, _as_panel(panels))
+            _attend_block(args, item, first_key, as_operands(queries), segment_states, block_scratch)
         for row in range(rows):
             merge(states + row * state_floats, segment_states + row * state_floats, state_floats)
 
     if work[PART] < 0:
         for row in range(rows):
-            index = (work[FIRST_TOKEN] + row // group) * args.heads + first_head + row % group
-            write_result(args.out, args.lses, index, states + row * state_floats, args.width)
+            index = (work[FIRST_TOKEN] + row // group) * results.heads + first_head + row % group
+            write_result(results, index, states + row * state_floats)
+
+
+@called
+def _stage_query(left, rows, row, queries, token, head):
+    query = head_of(queries.heads, token, head)
+    width = queries.heads.width
+    if present(queries.rope.table):
+        normed = _normed_query()
+        write_normed(normed, query, width, queries.norm)
+        write_rotated(left + row * LEFT_STRIDE, normed, queries.rope, token)
+        return
+    joined = row_buffer()
+    copy(joined, query, width)
+    copy(joined + width, head_of(queries.rotated, token, head), queries.rotated.width)
+    width += queries.rotated.width
+    for column in range(0, width, LANES):
+        store_exact(left + left_offset(rows, row, column), load(joined + column, width - column))
 
 
 @inlined
-def _attend_block(args, item, first_key, queries, states, key_strips):
+def _attend_block(args, item, first_key, queries, states, scratch):
     """Adds one block of keys to the running softmax of every query that sees any of them."""
-    work = args.work + item // args.kv_heads * WORK_WORDS
-    group = args.heads // args.kv_heads
-    width = args.width
-    state_floats = args.state_floats
+    cache = args.keys.cache
+    work = args.work + item // cache.heads * WORK_WORDS
+    group = args.results.heads // cache.heads
+    state_floats = args.results.state_floats
     keys = min(KEY_BLOCK, work[END_KEY] - first_key)
-    value_strips = key_strips + KEY_BLOCK * (state_floats - VALUES)
-    key_panel = Panel(key_strips, (state_floats - VALUES) * LANES, width)
+    key_depth = args.keys.width + args.keys.width % 2
+    value_width = args.results.width
+
+    padded_depth = divide_up(key_depth, PANEL) * PANEL
+    key_panel = Panel(as_strips(scratch), padded_depth * LANES, key_depth)
+    value_strips = key_panel.first + KEY_BLOCK * padded_depth
+    spare = scratch + KEY_BLOCK * (padded_depth + state_floats - VALUES)
 
     # Each of the four passes below fetches a quarter of the next block.
     ahead = _next_block(args, item, first_key)
-    quarter = KEY_BLOCK * 2 * width * element_bytes(args.cache) // 4
-    offsets = _row_offsets()
-    _find_rows(offsets, args, item, first_key, keys)
-    _lay_out_keys(key_panel, args.cache, offsets, keys, ahead)
-    _lay_out_values(value_strips, args.cache + width, offsets, keys, width, ahead + quarter)
+    quarter = KEY_BLOCK * cache.row_stride // 4
+    offsets = offsets_buffer()
+    find_rows(offsets, cache, args.keys.table, work[REQUEST], item % cache.heads, first_key, keys)
+    rows_start = open_rows(offsets, cache, keys, key_depth, spare)
+    lay_out_keys(key_panel, rows_start, offsets, keys, ahead, quarter)
+    values_start = rows_start + args.keys.value_start * ELEMENT_BYTES
+    lay_out_values(value_strips, values_start, offsets, keys, value_width, ahead + quarter, quarter)
+    key_share = divide_up(quarter, divide_up(key_depth, MAX_DEPTH))
+    value_share = divide_up(quarter, divide_up(value_width, PANEL))
 
     scores = Rows(_scores(), KEY_BLOCK)
     weights = _weights()
@@ -201,95 +199,66 @@ def _attend_block(args, item, first_key, queries, states, key_strips):
     for first_row in range(max(1 - visible, 0) * group, end_row, _QUERY_BATCH):
         rows = min(_QUERY_BATCH, end_row - first_row)
         batch_states = states + first_row * state_floats
-        batch_queries = queries + first_row * LEFT_STRIDE
-        # The flags are cast, since Numba would compile `multiply` again for each literal.
-        multiply(scores, boolean(False), batch_queries, rows, key_panel, _one_run(ahead + 2 * quarter, quarter))
+        for depth in range(0, key_depth, MAX_DEPTH):
+            left = queries + left_offset(end_row, first_row, depth)
+            panel = Panel(key_panel.first + depth * LANES, key_panel.strip_stride, min(MAX_DEPTH, key_depth - depth))
+            third_quarter = one_run(ahead + 2 * quarter + depth // MAX_DEPTH * key_share, key_share)
+            multiply(scores, depth > 0, left, rows, panel, third_quarter)
         for row in range(rows):
             seen = KEY_BLOCK if visible >= KEY_BLOCK else visible + (first_row + row) // group
             state = batch_states + row * state_floats
             row_scores = scores.first + row * KEY_BLOCK
             weigh_block(state, state_floats, weights + row * LEFT_STRIDE, row_scores, args.scale * LOG2_E, seen)
-        for column in range(0, width, PANEL):
+        for column in range(0, value_width, PANEL):
             sums = Rows(batch_states + VALUES + column, state_floats)
             panel = Panel(value_strips + column * KEY_BLOCK, KEY_BLOCK * LANES, keys + keys % 2)
-            share = PANEL * KEY_BLOCK // 2 * element_bytes(args.cache)
-            last_quarter = _one_run(ahead + 3 * quarter + column // PANEL * share, share)
+            last_quarter = one_run(ahead + 3 * quarter + column // PANEL * value_share, value_share)
+            # The flag is cast, since Numba would compile `multiply` again for a literal.
             multiply(sums, boolean(True), weights, rows, panel, last_quarter)
-
-
-@inlined
-def _one_run(address, length):
-    return Streams(address, length // STRIPS, length // STRIPS)
-
-
-@inlined
-def _row_offset(args, item, key):
-    """Where a key of an item's request and head lies in the cache."""
-    request = args.work[item // args.kv_heads * WORK_WORDS + REQUEST]
-    page = args.page_table[request * args.table_stride + key // args.page_size]
-    return page * args.page_stride + item % args.kv_heads * args.head_stride + key % args.page_size * 2 * args.width
 
 
 @inlined
 def _next_block(args, item, first_key):
     """The address of the block that this thread will probably read next."""
-    work = args.work + item // args.kv_heads * WORK_WORDS
+    cache = args.keys.cache
+    work = args.work + item // cache.heads * WORK_WORDS
     key = first_key + KEY_BLOCK
     if key >= work[END_KEY]:
         item += 1
-        if item == args.num_work[0] * args.kv_heads:
+        if item == args.num_work[0] * cache.heads:
             return address_of(args.work)
-        work = args.work + item // args.kv_heads * WORK_WORDS
+        work = args.work + item // cache.heads * WORK_WORDS
         key = work[FIRST_KEY] + 0
         if key >= work[END_KEY]:
             return address_of(args.work)
-    return address_of(args.cache + _row_offset(args, item, key))
-
-
-@inlined
-def _find_rows(offsets, args, item, first_key, keys):
-    """Past `keys` the last row is repeated: unwritten memory may hold NaN, which a weight of 0 would not hide."""
-    found = 0
-    while found < keys:
-        key = first_key + found
-        in_page = min(args.page_size - key % args.page_size, keys - found)
-        first = _row_offset(args, item, key)
-        for index in range(in_page):
-            offsets[found + index] = first + index * 2 * args.width
-        found += in_page
-    for index in range(keys, KEY_BLOCK):
-        offsets[index] = offsets[keys - 1]
-
-
-@inlined
-def _lay_out_keys(panel, cache, offsets, keys, ahead):
-    """A key is a column of the panel. The last read may run on into the row's value, which is not used."""
-    for key in range(0, keys, LANES):
-        strip = panel.first + key // LANES * panel.strip_stride
-        for depth in range(0, panel.depth, TRANSPOSED_DEPTHS):
-            for _ in range(LANES * TRANSPOSED_DEPTHS * element_bytes(cache) // 2 // LINE_BYTES):
-                prefetch(ahead)
-                ahead += LINE_BYTES
-            transpose_into_strip(strip + depth * LANES, cache + depth, offsets + key)
-
-
-@inlined
-def _lay_out_values(strips, cache, offsets, keys, width, ahead):
-    """A key is a depth of the strips, of which there is one for each 16 columns of a value."""
-    for column in range(0, width, LANES):
-        strip = strips + column * KEY_BLOCK
-        rows = cache + column
-        for key in range(0, keys, 2):
-            prefetch(ahead)
-            ahead += LANES * element_bytes(cache)
-            copy_into_strip(strip + key * LANES, rows + offsets[key], rows + offsets[key + 1], width - column)
+    return address_of(cache.memory + key_offset(cache, args.keys.table, work[REQUEST], item % cache.heads, key))
 
 
 @Kernel
 def merge_segments(args: MergeSegments, item, thread):
-    entry = args.merges + item // args.heads * MERGE_WORDS
-    head = item % args.heads
-    state = args.parts + (entry[FIRST_PART] * args.heads + head) * args.state_floats
+    results = args.results
+    entry = args.merges + item // results.heads * MERGE_WORDS
+    head = item % results.heads
+    state = results.parts + (entry[FIRST_PART] * results.heads + head) * results.state_floats
     for part in range(entry[FIRST_PART] + 1, entry[END_PART]):
-        merge(state, args.parts + (part * args.heads + head) * args.state_floats, args.state_floats)
-    write_result(args.out, args.lses, entry[MERGED_TOKEN] * args.heads + head, state, args.width)
+        merge(state, results.parts + (part * results.heads + head) * results.state_floats, results.state_floats)
+    write_result(results, entry[MERGED_TOKEN] * results.heads + head, state)
+
+
+@Kernel
+def merge_parts(args: MergeParts, row, thread):
+    peak = -math.inf
+    for part in range(args.parts):
+        peak = max(peak, args.lses[part * args.rows + row])
+    for column in range(0, args.width, LANES):
+        totals = full(0.0)
+        values = full(0.0)
+        for part in range(args.parts):
+            index = part * args.rows + row
+            if args.lses[index] != -math.inf:
+                weight = exp2(full((args.lses[index] - peak) * LOG2_E))
+                totals += weight
+                values = fma(weight, load(args.outs + index * args.width + column, args.width - column), values)
+        if peak != -math.inf:
+            values /= totals
+        store(args.out + row * args.width + column, values, args.width - column)

@@ -1,5 +1,6 @@
 """The glue to Numba: its types for pointers and vectors, and how kernels, functions and primitives are declared."""
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from headrace.backends.cpu.arguments import field_types
+from headrace.backends.cpu.arguments import field_types, is_nested
 from headrace.backends.cpu.compiler import TARGET_VARIABLE
 from headrace.backends.cpu.target import Target
 
@@ -54,10 +55,15 @@ ELEMENT_TYPES = {
     torch.int64: types.int64,
     torch.uint8: types.uint8,
 }
+ELEMENT = ELEMENT_TYPES[TARGET.dtype]
+OPERAND = ELEMENT_TYPES[TARGET.operand_dtype]
 
 
 def size_of(element: types.Type) -> int:
     return 2 if isinstance(element, Half) else element.bitwidth // 8
+
+
+ELEMENT_BYTES = size_of(ELEMENT)
 
 
 class Value(NamedTuple):
@@ -173,17 +179,30 @@ class Kernel:
         return compiled.fndesc.mangled_name, compiled.library.get_llvm_str()
 
 
+def _tuple_type(arguments: type) -> Any:
+    scalars = {int: types.int64, bool: types.int64, float: types.float64}
+    fields = []
+    for each in field_types(arguments, TARGET):
+        if is_nested(each):
+            fields.append(_tuple_type(each))
+        else:
+            fields.append(scalars.get(each) or types.CPointer(ELEMENT_TYPES[each]))
+    return types.BaseTuple.from_types(fields, arguments)
+
+
 def _unpacker(arguments: type) -> Callable:
     """A primitive that reads the tuple that `Packer` wrote."""
-    scalars = {int: types.int64, bool: types.int64, float: types.float64}
-    fields = [scalars.get(each) or types.CPointer(ELEMENT_TYPES[each]) for each in field_types(arguments, TARGET)]
-    tuple_type = types.BaseTuple.from_types(fields, arguments)
+    tuple_type = _tuple_type(arguments)
 
     @primitive(tuple_type)
     def unpack(emit, packed):
-        values = []
-        for index, field in enumerate(fields):
-            values.append(emit.load(emit.at(packed.ir, 8 * index, emit.context.get_value_type(field))))
-        return emit.context.make_tuple(emit.builder, tuple_type, values)
+        offsets = itertools.count(step=8)
+
+        def read(field):
+            if isinstance(field, types.BaseTuple):
+                return emit.context.make_tuple(emit.builder, field, [read(each) for each in field])
+            return emit.load(emit.at(packed.ir, next(offsets), emit.context.get_value_type(field)))
+
+        return read(tuple_type)
 
     return unpack

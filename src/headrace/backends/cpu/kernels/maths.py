@@ -1,4 +1,4 @@
-"""Elementary functions of vectors, and the statistic of RMSNorm."""
+"""Elementary functions of vectors."""
 
 import math
 
@@ -7,15 +7,10 @@ from headrace.backends.cpu.kernels.vectors import (
     bits_of,
     fma,
     from_bits,
-    full,
-    load,
     maximum,
-    square_root,
-    sum_of,
     to_floats,
     where,
 )
-from headrace.backends.cpu.target import LANES
 
 LN_2 = math.log(2)
 LOG2_E = 1 / LN_2
@@ -61,14 +56,15 @@ def log1p(x):
 
 
 @inlined
-def silu(x):
-    return x / (1.0 + exp2(maximum(-88.0, x) * -LOG2_E))
+def sigmoid(x):
+    return 1.0 / _one_plus_exp_of_minus(x)
 
 
 @inlined
-def inverse_rms(x, width, eps):
-    squares = full(0.0)
-    for column in range(0, width, LANES):
-        values = load(x + column, width - column)
-        squares = fma(values, values, squares)
-    return 1 / square_root(sum_of(squares) / width + eps)
+def silu(x):
+    return x / _one_plus_exp_of_minus(x)
+
+
+@inlined
+def _one_plus_exp_of_minus(x):
+    return 1.0 + exp2(maximum(-88.0, x) * -LOG2_E)

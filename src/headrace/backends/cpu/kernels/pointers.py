@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from headrace.backends.cpu.kernels.language import I8, I32, I64, define, primitive, size_of
+from headrace.backends.cpu.kernels.language import ELEMENT, I8, I32, I64, OPERAND, define, inlined, primitive, size_of
 
 LINE_BYTES = 64
 
@@ -35,11 +35,6 @@ def address_of(emit, pointer):
     return emit.ptrtoint(pointer.ir, I64)
 
 
-@primitive(types.int64)
-def element_bytes(emit, pointer):
-    return I64(size_of(pointer.type.dtype))
-
-
 def pointer_cast(element: types.Type) -> Callable:
     """A primitive that turns an address, or another pointer, into a pointer to `element`."""
     result = types.CPointer(element)
@@ -52,6 +47,9 @@ def pointer_cast(element: types.Type) -> Callable:
     return cast
 
 
+as_bytes = pointer_cast(types.uint8)
+as_elements = pointer_cast(ELEMENT)
+as_operands = pointer_cast(OPERAND)
 as_floats = pointer_cast(types.float32)
 as_ints = pointer_cast(types.int32)
 as_words = pointer_cast(types.int64)
@@ -83,3 +81,9 @@ def prefetch(emit, address):
     read, every_cache, data = I32(0), I32(3), I32(1)
     pointer = emit.inttoptr(address.ir, I8.as_pointer())
     emit.call_named("llvm.prefetch.p0", ir.VoidType(), pointer, read, every_cache, data)
+
+
+@inlined
+def head_of(heads, token, head):
+    """The start of one head of one token, in a `Heads`."""
+    return heads.first + token * heads.token_stride + head * heads.head_stride

@@ -2,133 +2,159 @@
 
 import math
 
-from numba import types
+from numba import boolean, types
 
-from headrace.backends.cpu.kernels.language import Kernel, inlined
-from headrace.backends.cpu.kernels.maths import inverse_rms, silu
-from headrace.backends.cpu.kernels.pointers import address_of, copy, element_bytes, present, stack_buffer
-from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Panel, Rows, Streams, multiply, strip_offset
+from headrace.backends.cpu.kernels.language import Kernel, called, inlined
+from headrace.backends.cpu.kernels.maths import silu
+from headrace.backends.cpu.kernels.norms import load_normed, norm_factor, write_normed
+from headrace.backends.cpu.kernels.panels import block_buffer, first_outlier, open_block
+from headrace.backends.cpu.kernels.pointers import copy, head_of, present, stack_buffer
+from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Rows, left_offset, multiply, strip_offset
 from headrace.backends.cpu.kernels.vectors import full, load, store
 from headrace.backends.cpu.projection import (
+    FIRST_ROW,
+    GROUP_WORDS,
+    MATRIX,
     MAX_ITEM_TOKENS,
-    STAGED_TOKENS,
+    ROWS,
+    STAGED_ROWS,
     AddRmsNorm,
     Project,
     StageInputs,
+    TakePackedRows,
     TakeRows,
 )
-from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
+from headrace.backends.cpu.target import LANES, MAX_DEPTH, PANEL
 
 _item_sums = stack_buffer(types.float32, MAX_ITEM_TOKENS * PANEL)
 _SHORT_BLOCK = 32  # depths
 _GATES = PANEL // 2  # in a gated panel
 
 
-@inlined
-def _normed(x, column, count, factor, weight, bias):
-    values = load(x + column, count) * factor * load(weight + column, count)
-    if present(bias):
-        values += load(bias + column, count)
-    return values
-
-
-@inlined
-def _staged(args, token, column):
-    return args.staged + (column // MAX_DEPTH * args.tokens + token) * LEFT_STRIDE + column % MAX_DEPTH
-
-
 @Kernel
 def stage_inputs(args: StageInputs, item, thread):
-    for token in range(item * STAGED_TOKENS, min((item + 1) * STAGED_TOKENS, args.tokens)):
-        x = args.x + token * args.x_stride
-        factor = inverse_rms(x, args.width, args.eps) if present(args.norm_weight) else 1.0
-        for column in range(0, args.width, LANES):
-            count = args.width - column
-            if present(args.norm_weight):
-                values = _normed(x, column, count, factor, args.norm_weight, args.norm_bias)
-            else:
-                values = load(x + column, count)
-            store(_staged(args, token, column), values)
+    staged = args.staged
+    rows = staged.heads * staged.tokens
+    width = args.x.width
+    for row in range(item * STAGED_ROWS, min((item + 1) * STAGED_ROWS, rows)):
+        token = args.sources[row] + 0 if present(args.sources) else row % staged.tokens
+        if token < 0:
+            continue
+        x = head_of(args.x, token, row // staged.tokens)
+        factor = norm_factor(x, width, args.norm)
+        for column in range(0, width, LANES):
+            values = load_normed(x, column, width - column, factor, args.norm)
+            store(staged.first + left_offset(rows, row, column), values)
 
 
 @Kernel
 def project(args: Project, item, thread):
-    panel_index = item % args.num_panels
-    first_token = item // args.num_panels * args.item_tokens
-    tokens = min(args.item_tokens, args.tokens - first_token)
-    if tokens <= 0:
-        return
+    staged = args.staged
+    weights = args.weights
+    group = item // weights.per_matrix
+    panel_index = item - group * weights.per_matrix
+    matrix, head, first_token, tokens = _find_group(args, group)
+    panel = matrix * weights.per_matrix + panel_index
 
     sums = _item_sums()
-    # Few tokens are bound by memory, which is fastest when it is asked only a little ahead.
-    block = _SHORT_BLOCK if tokens <= TILE_ROWS else MAX_DEPTH
-    for first in range(0, args.depth, block):
-        depth = min(block, args.depth - first)
-        inputs = _staged(args, first_token, first)
-        weights = Panel(args.strips + (panel_index * args.depth + first) * LANES, args.strip_stride, depth)
-        # The next block follows in each strip, even when it is the next item's.
-        size = element_bytes(args.strips)
-        ahead = Streams(address_of(weights.first + block * LANES), args.strip_stride * size, depth * LANES * size)
-        multiply(Rows(sums, PANEL), first > 0, inputs, tokens, weights, ahead)
+    buffer = block_buffer()
+    # Few tokens are bound by memory, which is fastest when it is asked steadily, and only a little ahead.
+    is_few = tokens <= TILE_ROWS
+    block_depth = _SHORT_BLOCK if is_few else MAX_DEPTH
+    outlier = first_outlier(weights, panel)
+    for first in range(0, weights.depth, block_depth):
+        depth = min(block_depth, weights.depth - first)
+        block, ahead, outlier = open_block(weights, panel, first, depth, outlier, buffer, is_few)
+        inputs = staged.first + left_offset(staged.heads * staged.tokens, head * staged.tokens + first_token, first)
+        multiply(Rows(sums, PANEL), first > 0, inputs, tokens, block, ahead)
 
     panel_outputs = _GATES if args.gated else PANEL
     first_output = panel_index * panel_outputs
     for row in range(tokens):
-        for column in range(0, min(panel_outputs, args.outputs - first_output), LANES):
-            _finish(args, sums + row * PANEL + column, first_token + row, first_output + column)
+        for column in range(0, min(panel_outputs, args.out.width - first_output), LANES):
+            _finish(args, sums + row * PANEL + column, first_token + row, head, first_output + column)
 
 
 @inlined
-def _finish(args, sums, token, output):
+def _find_group(args, index):
+    """The matrix that an item multiplies by, and the head, first token and number of tokens that it takes."""
+    if present(args.groups):
+        group = args.groups + index * GROUP_WORDS
+        return group[MATRIX] + 0, 0, group[FIRST_ROW] + 0, group[ROWS] + 0
+    head = index // args.chunks
+    chunk = index - head * args.chunks
+    first_token = chunk * args.staged.tokens // args.chunks
+    return head, head, first_token, (chunk + 1) * args.staged.tokens // args.chunks - first_token
+
+
+@inlined
+def _finish(args, sums, token, head, output):
     """Turns one vector of sums into outputs."""
-    count = args.outputs - output
+    count = args.out.width - output
     values = load(sums)
     if present(args.bias):
         values += load(args.bias + output, count)
     if args.gated:
         up = load(sums + _GATES)
         if present(args.bias):
-            up += load(args.bias + args.outputs + output, count)
+            up += load(args.bias + args.out.width + output, count)
         values = silu(values) * up
     values *= args.scale
-    if present(args.residual):
-        values += load(args.residual + token * args.residual_stride + output, count)
-    store(args.out + token * args.out_stride + output, values, count)
+    if present(args.residual.first):
+        values += load(head_of(args.residual, token, head) + output, count)
+    offset = token * args.out.token_stride + head * args.out.head_stride + output
+    if present(args.float_out):
+        store(args.float_out + offset, values, count)
+    else:
+        store(args.out.first + offset, values, count)
 
 
 @Kernel
 def add_rms_norm(args: AddRmsNorm, token, thread):
-    x = args.x + token * args.x_stride
-    if present(args.residual):
-        residual = args.residual + token * args.residual_stride
-        total = args.total + token * args.width
-        for column in range(0, args.width, LANES):
-            count = args.width - column
+    width = args.x.width
+    x = head_of(args.x, token, 0)
+    if present(args.residual.first):
+        residual = head_of(args.residual, token, 0)
+        total = args.total + token * width
+        for column in range(0, width, LANES):
+            count = width - column
             store(total + column, load(x + column, count) + load(residual + column, count), count)
         x = total
-    factor = inverse_rms(x, args.width, args.eps)
-    for column in range(0, args.width, LANES):
-        count = args.width - column
-        values = _normed(x, column, count, factor, args.norm_weight, args.norm_bias)
-        store(args.out + token * args.width + column, values, count)
+    write_normed(args.out + token * width, x, width, args.norm)
 
 
 @Kernel
 def take_rows(args: TakeRows, item, thread):
-    out = args.out + item * args.out_stride
+    out = head_of(args.out, item, 0)
     row = args.indices[item]
-    if not 0 <= row < args.rows:  # The request then fails, and no stray address is read.
-        for column in range(0, args.width, LANES):
-            store(out + column, full(math.nan), args.width - column)
+    is_valid = 0 <= row < args.rows
+    if is_valid:
+        copy(out, head_of(args.table, row, 0), args.out.width)
+    _finish_row(out, args.out.width, args.scale, is_valid)
+
+
+@Kernel
+def take_packed_rows(args: TakePackedRows, item, thread):
+    out = head_of(args.out, item, 0)
+    row = args.indices[item]
+    is_valid = 0 <= row < args.rows
+    if is_valid:
+        buffer = block_buffer()
+        outlier = first_outlier(args.table, row // PANEL)
+        for first in range(0, args.table.depth, _SHORT_BLOCK):
+            depth = min(_SHORT_BLOCK, args.table.depth - first)
+            block, _, outlier = open_block(args.table, row // PANEL, first, depth, outlier, buffer, boolean(False))
+            strip = block.first + row % PANEL // LANES * block.strip_stride
+            for column in range(min(depth, args.out.width - first)):
+                out[first + column] = strip[strip_offset(column, row % LANES)]
+    _finish_row(out, args.out.width, args.scale, is_valid)
+
+
+@called
+def _finish_row(out, width, scale, is_valid):
+    """A row that is out of range becomes NaN. The request then fails, and no stray address has been read."""
+    if is_valid and scale == 1:
         return
-    if args.is_packed:
-        depth = args.width + args.width % 2
-        strip = args.table + row % PANEL // LANES * args.stride + row // PANEL * depth * LANES
-        for column in range(args.width):
-            out[column] = strip[strip_offset(column, row % LANES)]
-    else:
-        copy(out, args.table + row * args.stride, args.width)
-    if args.scale != 1:
-        for column in range(0, args.width, LANES):
-            count = args.width - column
-            store(out + column, load(out + column, count) * args.scale, count)
+    for column in range(0, width, LANES):
+        count = width - column
+        store(out + column, load(out + column, count) * scale if is_valid else full(math.nan), count)

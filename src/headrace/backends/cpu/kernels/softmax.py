@@ -76,11 +76,12 @@ def merge(state, later, state_floats):
 
 
 @called
-def write_result(out, lses, index, state, width):
+def write_result(results, index, state):
     """Writes row `index` of the output, and its log-sum-exp if those are wanted. With no keys they are 0 and -inf."""
     total = sum_of(load(state + TOTALS))
     factor = 0.0 if total == 0 else 1 / total
-    for column in range(0, width, LANES):
-        store(out + index * width + column, load(state + VALUES + column) * factor, width - column)
-    if present(lses):
-        lses[index] = -math.inf if total == 0 else state[PEAK] * LN_2 + max_of(log(full(total)))
+    out = results.out + index * results.width
+    for column in range(0, results.width, LANES):
+        store(out + column, load(state + VALUES + column) * factor, results.width - column)
+    if present(results.lses):
+        results.lses[index] = -math.inf if total == 0 else state[PEAK] * LN_2 + max_of(log(full(total)))

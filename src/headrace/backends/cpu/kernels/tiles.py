@@ -14,10 +14,11 @@ from numba.core import cgutils
 
 from headrace.backends.cpu.kernels.language import (
     BFLOAT16,
-    ELEMENT_TYPES,
+    ELEMENT,
     F32,
     I32,
     I64,
+    OPERAND,
     TARGET,
     Vector,
     called,
@@ -29,10 +30,8 @@ from headrace.backends.cpu.kernels.language import (
 )
 from headrace.backends.cpu.kernels.pointers import prefetch
 from headrace.backends.cpu.kernels.vectors import BFloatType, emit_fma, load_stored, stored_type, widen
-from headrace.backends.cpu.target import LANES, LEFT_STRIDE, PANEL, STRIPS
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL, STRIPS
 
-ELEMENT = ELEMENT_TYPES[TARGET.dtype]
-OPERAND = ELEMENT_TYPES[TARGET.operand_dtype]
 INTERLEAVED = 2 if ELEMENT is BFLOAT16 else 1  # depths that are stored side by side
 TILE_ROWS = 6
 
@@ -59,6 +58,12 @@ class Streams(NamedTuple):
     address: int
     stride: int
     length: int
+
+
+@inlined
+def left_offset(rows, row, column):
+    """Where an element lies in a left side that is deeper than one product: [depth block, row, column]."""
+    return (column // MAX_DEPTH * rows + row) * LEFT_STRIDE + column % MAX_DEPTH
 
 
 @inlined
@@ -150,7 +155,7 @@ def _tile_product(rows: int) -> Callable:
 
     @inlined
     def product(sums, adds, left, panel, ahead):
-        pace = _divide_up(ahead.length, PANEL // columns * (panel.depth // 2))
+        pace = divide_up(ahead.length, PANEL // columns * (panel.depth // 2))
         fetched = ahead.address
         for column in range(0, PANEL, columns):
             tile = load_tile(sums.first + column, sums.stride) if adds else zero_tile()
@@ -169,7 +174,7 @@ _product_1, _product_2, _product_3, _product_4, _product_5, _product_6 = map(_ti
 
 
 @inlined
-def _divide_up(count, divisor):
+def divide_up(count, divisor):
     return int64(uint32(count + divisor - 1) // uint32(divisor))  # Unsigned division is much the quickest.
 
 
@@ -181,10 +186,10 @@ def multiply(sums, adds, left, rows, panel, ahead):
     """
     never_inline()
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    share = _divide_up(ahead.length, tiles)
+    share = divide_up(ahead.length, tiles)
     row = 0
     for tile in range(tiles):
-        height = _divide_up(rows - row, tiles - tile)
+        height = divide_up(rows - row, tiles - tile)
         arguments = (
             Rows(sums.first + row * sums.stride, sums.stride),
             adds,
@@ -222,20 +227,22 @@ def copy_into_strip(emit, strip, first, second, count):
     emit.store(both, emit.at(strip.ir, 0, both.type), align=4)
 
 
-TRANSPOSED_DEPTHS = 4 * INTERLEAVED
+TRANSPOSED_DEPTHS = 4 * INTERLEAVED  # of rows in the model's dtype
 
 
 @primitive(types.void)
 def transpose_into_strip(emit, strip, source, offsets):
-    """Fills `TRANSPOSED_DEPTHS` depths of a strip, from the 16 rows that start at `source + offsets[i]`.
+    """Fills a few depths of a strip, from the 16 rows that start `offsets[i]` bytes past `source`.
 
     The strip's type is as above. Either way a row gives four 32-bit words.
     """
     element = source.type.dtype
+    depths = 8 if element is BFLOAT16 else 4
 
     def words_of(row):
-        start = emit.gep(source.ir, [emit.load(emit.gep(offsets.ir, [I64(row)]))])
-        stored = emit.load(emit.at(start, 0, stored_type(emit, source, TRANSPOSED_DEPTHS)), align=size_of(element))
+        offset = emit.load(emit.gep(offsets.ir, [I64(row)]))
+        start = emit.at(source.ir, offset, stored_type(emit, source, depths))
+        stored = emit.load(start, align=size_of(element))
         return emit.bitcast(stored if element is BFLOAT16 else widen(emit, stored, element), ir.VectorType(F32, 4))
 
     def joined(pieces):

@@ -14,6 +14,7 @@ from headrace.backends.cpu.kernels.language import (
     BFLOAT16,
     F32,
     FLOAT16,
+    I8,
     I16,
     I32,
     I64,
@@ -182,7 +183,7 @@ def any_of(emit, flags):
 
 
 def widen(emit, stored, element):
-    """A vector as it is stored -> fp32, or int32."""
+    """A vector as it is stored -> fp32, or int32. A byte's top bit fills the rest, as a sign does."""
     lanes = stored.type.count
     floats = ir.VectorType(F32, lanes)
     if element is BFLOAT16:
@@ -190,11 +191,15 @@ def widen(emit, stored, element):
         return emit.bitcast(emit.shl(words, constant(words.type, 16)), floats)
     if element is FLOAT16:
         return emit.fpext(emit.bitcast(stored, ir.VectorType(ir.HalfType(), lanes)), floats)
+    if element == types.uint8:
+        return emit.sext(stored, ir.VectorType(I32, lanes))
     return stored
 
 
 def _narrow(emit, floats, element):
     """Rounds to the nearest, and to even on a tie."""
+    if element == types.uint8:
+        return emit.trunc(floats, ir.VectorType(I8, LANES))
     halves = ir.VectorType(I16, LANES)
     if element is FLOAT16:
         return emit.bitcast(emit.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES)), halves)
@@ -218,7 +223,7 @@ def _is_short(emit, count):
     return emit.icmp_signed("<", emit.cast(count, types.int64), I64(LANES))
 
 
-@primitive(lambda pointer, *count: INTS if pointer.dtype == types.int32 else FLOATS)
+@primitive(lambda pointer, *count: INTS if isinstance(pointer.dtype, types.Integer) else FLOATS)
 def load(emit, pointer, count=None):
     """16 elements. If `count` is less, memory past it is not touched, and zeros stand for it."""
     return widen(emit, load_stored(emit, pointer, count), pointer.type.dtype)
@@ -256,3 +261,15 @@ def store(emit, pointer, vector, count=None):
             cgutils.raw_memcpy(emit.builder, destination, spilled, emit.cast(count, types.int64), size_of(element))
         with whole:
             emit.store(stored, destination, align=size_of(element))
+
+
+@primitive(types.void)
+def store_exact(emit, pointer, floats):
+    """As `store`, for 16 values that need no rounding if they become bf16, which is then much cheaper."""
+    element = pointer.type.dtype
+    if element is BFLOAT16:
+        upper_halves = emit.lshr(emit.bitcast(floats.ir, _INTS_IR), constant(_INTS_IR, 16))
+        stored = emit.trunc(upper_halves, ir.VectorType(I16, LANES))
+    else:
+        stored = _narrow(emit, floats.ir, element)
+    emit.store(stored, emit.at(pointer.ir, 0, stored.type), align=size_of(element))

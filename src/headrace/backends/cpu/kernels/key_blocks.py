@@ -1,0 +1,102 @@
+"""Finds a block of keys in the cache, and lays it out as panels in the nearest cache, for `multiply`."""
+
+from numba import types
+
+from headrace.backends.cpu.attention import KEY_BLOCK
+from headrace.backends.cpu.kernels.cache_rows import read_row, row_offset
+from headrace.backends.cpu.kernels.language import BFLOAT16, ELEMENT, ELEMENT_BYTES, inlined
+from headrace.backends.cpu.kernels.pointers import (
+    LINE_BYTES,
+    as_bytes,
+    as_elements,
+    pointer_cast,
+    prefetch,
+    stack_buffer,
+)
+from headrace.backends.cpu.kernels.tiles import (
+    TRANSPOSED_DEPTHS,
+    Streams,
+    copy_into_strip,
+    divide_up,
+    transpose_into_strip,
+)
+from headrace.backends.cpu.target import LANES, STRIPS
+
+as_strips = pointer_cast(BFLOAT16 if ELEMENT is BFLOAT16 else types.float32)
+offsets_buffer = stack_buffer(types.int64, KEY_BLOCK)
+_LINES_PER_TRANSPOSITION = LANES * TRANSPOSED_DEPTHS * ELEMENT_BYTES // 2 // LINE_BYTES
+
+
+@inlined
+def key_offset(cache, table, request, head, key):
+    """Where a request's key lies in the cache, in bytes."""
+    entries = table.entries + request * table.stride
+    if table.holds_slots:
+        return row_offset(cache, entries[key], head)
+    page = entries[key // cache.page_size]
+    return page * cache.page_stride + head * cache.head_stride + key % cache.page_size * cache.row_stride
+
+
+@inlined
+def find_rows(offsets, cache, table, request, head, first_key, keys):
+    found = 0
+    while found < keys:
+        key = first_key + found
+        together = 1 if table.holds_slots else min(cache.page_size - key % cache.page_size, keys - found)
+        first = key_offset(cache, table, request, head, key)
+        for index in range(together):
+            offsets[found + index] = first + index * cache.row_stride
+        found += together
+
+
+@inlined
+def open_rows(offsets, cache, keys, key_width, spare):
+    """Returns the address that `offsets` now count from, with rows of the model's dtype there.
+
+    That is the cache itself, unless its rows are FP8 or a read would pass their end. They are then copied to `spare`.
+    Past `keys` the last row is repeated: unwritten memory may hold NaN, which a weight of 0 would not hide.
+    """
+    rows = cache.memory
+    if cache.fp8_parts or divide_up(key_width, TRANSPOSED_DEPTHS) * TRANSPOSED_DEPTHS > cache.width:
+        rows = as_bytes(spare)
+        stride = (divide_up(cache.width, LANES) + 1) * LANES * ELEMENT_BYTES
+        for key in range(keys):
+            read_row(as_elements(rows + key * stride), cache, cache.memory + offsets[key])
+            offsets[key] = key * stride
+    for key in range(keys, KEY_BLOCK):
+        offsets[key] = offsets[keys - 1]
+    return rows
+
+
+@inlined
+def lay_out_keys(panel, rows, offsets, keys, ahead, ahead_bytes):
+    """A key is a column of the panel. Meanwhile it fetches so many bytes from the address `ahead`."""
+    pace = divide_up(ahead_bytes, STRIPS * divide_up(panel.depth, TRANSPOSED_DEPTHS) * _LINES_PER_TRANSPOSITION)
+    for key in range(0, keys, LANES):
+        strip = panel.first + key // LANES * panel.strip_stride
+        for depth in range(0, panel.depth, TRANSPOSED_DEPTHS):
+            for _ in range(_LINES_PER_TRANSPOSITION):
+                prefetch(ahead)
+                ahead += pace
+            transpose_into_strip(strip + depth * LANES, as_elements(rows) + depth, offsets + key)
+
+
+@inlined
+def lay_out_values(strips, rows, offsets, keys, width, ahead, ahead_bytes):
+    """A key is a depth of the strips, of which there is one for each 16 columns of a value."""
+    pace = divide_up(ahead_bytes, divide_up(width, LANES) * KEY_BLOCK // 2)
+    for column in range(0, width, LANES):
+        strip = strips + column * KEY_BLOCK
+        columns = rows + column * ELEMENT_BYTES
+        for key in range(0, keys, 2):
+            prefetch(ahead)
+            ahead += pace
+            first = as_elements(columns + offsets[key])
+            second = as_elements(columns + offsets[key + 1])
+            copy_into_strip(strip + key * LANES, first, second, width - column)
+
+
+@inlined
+def one_run(address, length):
+    """Consecutive bytes, for `multiply` to fetch."""
+    return Streams(address, length // STRIPS, length // STRIPS)

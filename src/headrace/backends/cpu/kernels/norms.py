@@ -1,0 +1,50 @@
+"""RMSNorm and RoPE of one row, as parts of other kernels."""
+
+from headrace.backends.cpu.kernels.language import called, inlined
+from headrace.backends.cpu.kernels.pointers import present
+from headrace.backends.cpu.kernels.vectors import fma, full, load, square_root, store, sum_of
+from headrace.backends.cpu.target import LANES
+
+
+@called
+def norm_factor(x, width, norm):
+    """The inverse of the row's RMS, or 1 if there is no norm."""
+    if not present(norm.weight):
+        return 1.0
+    squares = full(0.0)
+    for column in range(0, width, LANES):
+        values = load(x + column, width - column)
+        squares = fma(values, values, squares)
+    return 1 / square_root(sum_of(squares) / width + norm.eps)
+
+
+@inlined
+def load_normed(x, column, count, factor, norm):
+    values = load(x + column, count)
+    if present(norm.weight):
+        values = values * factor * load(norm.weight + column, count)
+    if present(norm.bias):
+        values += load(norm.bias + column, count)
+    return values
+
+
+@called
+def write_normed(out, x, width, norm):
+    factor = norm_factor(x, width, norm)
+    for column in range(0, width, LANES):
+        store(out + column, load_normed(x, column, width - column, factor, norm), width - column)
+
+
+@called
+def write_rotated(out, head, rope, token):
+    """RoPE, which pairs column i with i + half. `out` may be `head`."""
+    half = rope.width // 2
+    angles = rope.table + rope.positions[token] * rope.width
+    for column in range(0, half, LANES):
+        count = half - column
+        first = load(head + column, count)
+        second = load(head + half + column, count)
+        cos = load(angles + column, count)
+        sin = load(angles + half + column, count)
+        store(out + column, first * cos - second * sin, count)
+        store(out + half + column, second * cos + first * sin, count)
