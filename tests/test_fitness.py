@@ -54,7 +54,7 @@ def headers(tmp_path, monkeypatch):
     [
         (T4, {"dtype": "float16"}, "capability 7.5.*kernels=torch", {"kernels": "torch"}),
         (T4, {"kernels": "torch"}, "bfloat16 need 8.0.*dtype=float16", {"dtype": "float16"}),
-        (A100, {"quantization": "fp8"}, "FP8 weights need 8.9.*kernels=torch", {"kernels": "torch"}),
+        (A100, {"quantization": "fp8"}, "quantization=fp8 needs 8.9; leave it out", {"quantization": None}),
         (A100, {"kv_cache_dtype": "fp8"}, "FP8 cache needs 8.9.*kv_cache_dtype=auto", {"kv_cache_dtype": "auto"}),
     ],
 )

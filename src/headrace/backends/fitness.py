@@ -11,16 +11,15 @@ from pathlib import Path
 
 import torch
 
+from headrace.backends.platform import FP8_CAPABILITY
 from headrace.errors import UserError
 
-# Compute capabilities. AMD's data-center GPUs report higher numbers than both.
-_AMPERE = (8, 0)  # the first with bfloat16, and the oldest that Triton supports
-_ADA = (8, 9)  # the first with FP8
+_AMPERE = (8, 0)  # the first compute capability with bfloat16, and the oldest that Triton supports
 _WITHOUT_TRITON = "or set kernels=torch, which is much slower"
 
 
 def check_fitness(
-    device: torch.device, *, dtype: torch.dtype, kernels: str, fp8_weights: bool, fp8_cache: bool
+    device: torch.device, *, dtype: torch.dtype, kernels: str, quantizes_to_fp8: bool, fp8_cache: bool
 ) -> None:
     """Raise a UserError for all that can be known before the weights load. `kernels` is the engine's option."""
     if device.type != "cuda":
@@ -33,9 +32,9 @@ def check_fitness(
             f"{card}, and Triton's kernels and bfloat16 need 8.0; use a newer GPU, {_WITHOUT_TRITON}, "
             "together with dtype=float16"
         )
-    if uses_triton and capability < _ADA:
-        if fp8_weights:
-            raise UserError(f"{card}, and FP8 weights need 8.9; use 16-bit or int8 weights, {_WITHOUT_TRITON}")
+    if uses_triton and capability < FP8_CAPABILITY:
+        if quantizes_to_fp8:
+            raise UserError(f"{card}, and quantization=fp8 needs 8.9; leave it out, or use an int8 checkpoint")
         if fp8_cache:
             raise UserError(f"{card}, and an FP8 cache needs 8.9; set kv_cache_dtype=auto")
     _check_pytorch(device, card)

@@ -13,6 +13,7 @@ from headrace.backends.host_memory import HostMemory
 from headrace.errors import UserError
 
 GIB = 2**30
+FP8_CAPABILITY = (8, 9)  # the first compute capability with FP8; AMD's data-center GPUs report higher ones
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CPU_CACHE_BYTES = GIB
 _LEAST_CPU_CACHE_BYTES = GIB // 16
@@ -91,6 +92,11 @@ class Platform:
         self.place = place
         self._host_memory = HostMemory()
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether kernels on this device can read FP8 values."""
+        return True
+
     def pick_dtype(self, name: str, stored: str | None) -> torch.dtype:
         """Interpret the `dtype` option, for a checkpoint of the type `stored`."""
         if name != "auto":
@@ -152,6 +158,10 @@ class CudaPlatform(Platform):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self.collectives_through_host = place.sharers > 1  # NCCL refuses two ranks on one GPU.
+
+    @property
+    def has_fp8(self) -> bool:
+        return torch.cuda.get_device_capability(self.place.device) >= FP8_CAPABILITY
 
     def select(self) -> AbstractContextManager:
         return torch.cuda.device(self.place.device)

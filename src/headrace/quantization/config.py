@@ -1,5 +1,6 @@
 """Reads a checkpoint's `quantization_config`, and refuses every scheme that is not served."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, ClassVar, Literal
@@ -13,6 +14,8 @@ from headrace.backends import Backend
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.quantization.formats import Prequantized, QuantizeAtLoad, Scheme, Unquantized, WeightFormat, WeightSource
+
+logger = logging.getLogger(__name__)
 
 _Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, multiple_of=ops.NARROWEST_GROUP)]]
 _Unused = Annotated[dict, Meta(max_length=0)] | None
@@ -95,11 +98,18 @@ def choose_format(checkpoint: Checkpoint) -> Callable[[WeightSource, Backend], W
     if asked not in (None, declared["quant_method"]):
         raise UserError(f"quantization={asked}, but {options.model} is quantized as {declared['quant_method']}")
     if options.load_format == "dummy":
-        return partial(QuantizeAtLoad, scheme=stored.scheme())
-    return partial(Prequantized, scheme=stored.scheme(), scale_suffix=stored.scale_suffix)
+        return partial(_runnable, partial(QuantizeAtLoad, scheme=stored.scheme()))
+    return partial(_runnable, partial(Prequantized, scheme=stored.scheme(), scale_suffix=stored.scale_suffix))
 
 
-def has_fp8_weights(checkpoint: Checkpoint) -> bool:
-    """Whether the model's linear layers will be held in FP8."""
-    reader = choose_format(checkpoint)
-    return isinstance(reader, partial) and reader.keywords["scheme"].dtype == ops.FP8
+def _runnable(
+    make_format: Callable[[WeightSource, Backend], Prequantized | QuantizeAtLoad],
+    source: WeightSource,
+    backend: Backend,
+) -> WeightFormat:
+    """A checkpoint's own format, unless that is FP8 and the back end's kernels cannot use it on this device."""
+    stored = make_format(source, backend)
+    if stored.scheme.dtype == ops.FP8 and backend.kernels and not backend.platform.has_fp8:
+        logger.warning("This GPU has no FP8, so the weights are dequantized as they load, and take twice the memory")
+        return stored.for_tensors()
+    return stored

@@ -17,7 +17,6 @@ from headrace.errors import UserError
 from headrace.kv_cache.memory import allocate_cache
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.models import load_model
-from headrace.quantization import has_fp8_weights
 from headrace.runner.graphs import NO_GRAPHS, Buckets, ForwardKey, GraphKey, SamplingKey, covering
 from headrace.runner.logprobs import PendingLogprobs, Scorer
 from headrace.runner.profile import CacheProfile, heaviest_plans
@@ -308,7 +307,7 @@ def check_place(checkpoint: Checkpoint, place: Place) -> None:
         place.device,
         dtype=platform_of(place).pick_dtype(options.dtype, checkpoint.config.dtype),
         kernels=options.kernels,
-        fp8_weights=has_fp8_weights(checkpoint),
+        quantizes_to_fp8=options.quantization == "fp8" and not checkpoint.config.quantization_config,
         fp8_cache=options.kv_cache_dtype != "auto",
     )
 
