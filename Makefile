@@ -10,6 +10,9 @@ VLLM := build/vllm/imports/installed build/vllm/0.26.0/installed build/vllm/0.36
 chat: .venv/installed
 	$(BIN)/headrace chat $(MODEL) --prompt "$$PROMPT"
 
+# The suite is written for the CPU, so it is shown no GPU. `test-gpu` is for the card.
+test test-fast: export CUDA_VISIBLE_DEVICES :=
+
 test: .venv/installed $(if $(filter Linux,$(shell uname)),$(VLLM))
 	$(BIN)/pytest -q -n 2 --dist loadfile
 

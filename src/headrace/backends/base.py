@@ -1,8 +1,9 @@
 """What the runner and the layers ask of a device. The base class runs every op's reference, on any device."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +25,22 @@ class Graphs(Protocol):
         """The replay of that piece of work, or None if it could not be captured and must run eagerly."""
 
 
+class KernelFailure(RuntimeError):
+    """Some ops' kernels cannot be compiled, or cannot be loaded on this device."""
+
+    def __init__(self, errors: Mapping[str, Exception]) -> None:
+        self.reasons = {op: describe_error(error) for op, error in errors.items()}
+        super().__init__("; ".join(f"{op}: {reason}" for op, reason in self.reasons.items()))
+
+
+def describe_error(error: BaseException) -> str:
+    """One line for the log. Triton's errors quote the kernel's source, and name the cause last."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1]}"
+
+
 class Backend:
     name = "PyTorch ops"
     kernels: ops.KernelTable = ops.NO_KERNELS  # An op that is not here runs its reference.
@@ -35,6 +52,7 @@ class Backend:
         self.device = place.device
         self.dtype = dtype
         self.platform = platform_of(place)
+        self.tile_choices: Mapping[str, str] = {}  # what a saved table prefers to the default tiles
         self.host_threads = torch.get_num_threads()  # for all the machine's ranks together
         if place.local_ranks > 1:
             torch.set_num_threads(max(self.host_threads // place.local_ranks, 1))
@@ -44,6 +62,17 @@ class Backend:
         """Within this, ops run this back end's kernels on its device."""
         with torch.inference_mode(), ops.using_kernels(self.kernels), self.platform.select():
             yield
+
+    @contextmanager
+    def wrapping_kernels(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """Within this, each op that has a kernel calls `wrapper(kernel, op, *args, **kwargs)`."""
+        kernels = self.kernels
+        self.kernels = {name: partial(wrapper, kernel, getattr(ops, name)) for name, kernel in kernels.items()}
+        try:
+            with self.activate():
+                yield
+        finally:
+            self.kernels = kernels
 
     def new_weight(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory to read a tensor into, before it is packed."""
@@ -58,7 +87,14 @@ class Backend:
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     def warm_up(self, dry_run: Work) -> None:
-        """Get every kernel ready, once the weights are loaded. `dry_run` launches each that a step can."""
+        """Get every kernel ready, once the weights are loaded. `dry_run` launches each that a step can.
+
+        It raises `KernelFailure` only after the whole of `dry_run`, so that ranks stay in step.
+        """
+
+    def environment(self) -> dict[str, str]:
+        """All that bears on whether the kernels work here, beside the model. One item is the `card`."""
+        return {"card": self.device.type, "torch": torch.__version__, "kernels": self.name}
 
     def capture(self, work: Mapping[Hashable, Work]) -> Graphs:
         """Make each function a graph, now or on first use. Results must go to buffers that outlive the call."""

@@ -1,6 +1,12 @@
 """The Triton back end."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+import triton
 
 from headrace import ops
 from headrace.backends.base import Backend, Graphs, Work
@@ -23,6 +29,7 @@ from headrace.backends.triton import (
     transpose,
 )
 from headrace.backends.triton.launch import compile_only
+from headrace.backends.triton.tiles.tunable import using_choices
 
 KERNELS: ops.KernelTable = {
     "gqa_attention": attention.gqa_attention,
@@ -56,11 +63,34 @@ class TritonBackend(Backend):
     kernels = KERNELS
     graph_sizes = CUDA_GRAPH_SIZES
 
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        with super().activate(), using_choices(self.tile_choices):
+            yield
+
     def warm_up(self, dry_run: Work) -> None:
         if self.platform.is_cpu:  # The interpreter compiles nothing.
             return
-        with compile_only():
+        is_first_rank = self.place.local_ranks == 1 or not self.device.index
+        with compile_only(show_progress=is_first_rank) as compilation, self.wrapping_kernels(compilation.run_op):
             dry_run()
+
+    def environment(self) -> dict[str, str]:
+        found = super().environment() | {"triton": triton.__version__, "source": _source_digest()}
+        if self.device.type == "cuda":
+            found["card"] = torch.cuda.get_device_name(self.device)
+            found["cuda"] = str(torch.version.cuda or torch.version.hip)
+            found["cudnn"] = str(torch.backends.cudnn.version())
+        return found
 
     def capture(self, work: Mapping[Hashable, Work]) -> Graphs:
         return capture_cuda_graphs(work, self.place)
+
+
+def _source_digest() -> str:
+    """A hash of the kernels, their tile tables and their references."""
+    digest = sha256()
+    for folder in (Path(__file__).parent, Path(ops.__file__).parent):
+        for file in sorted(folder.rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -1,19 +1,20 @@
 """How every kernel is launched: chained to its predecessor on Hopper, and compiled ahead in parallel."""
 
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-_compile_only = ContextVar("compile_only", default=False)
+from headrace.backends.triton.compilation import Compilation, ZeroedIndices
+
+_compilation: ContextVar[Compilation | None] = ContextVar("compilation", default=None)
+_compiled: dict[Hashable, Any] = {}  # every variant that has been launched
+_NO_HOOKS = (None, None, None)  # a launch's metadata, and the functions to call with it before and after
 
 # Cards that want the same tiles. "ada" stands for all with about 100 KB of shared memory, such as the A10 and RTX 5090.
 Family = Literal["ampere", "ada", "hopper", "blackwell", "other"]
@@ -55,26 +56,43 @@ def hardware() -> Hardware:
 def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
     """Run a kernel. Each takes `PDL`, and must call `wait_for_inputs` before it touches anything but weights."""
     has_pdl = hardware().has_pdl
+    arguments["PDL"] = has_pdl
     if has_pdl:
         arguments["launch_pdl"] = True
     else:
         arguments.pop("maxnreg", None)  # Register budgets are chosen for Hopper.
-    if _compile_only.get():  # PyTorch ops may go on to index by what this kernel has not written.
-        for argument in arguments.values():
-            if isinstance(argument, torch.Tensor) and argument.dtype == torch.int32:
-                argument.zero_()
-    kernel.run(grid=grid, warmup=_compile_only.get(), PDL=has_pdl, **arguments)
+    if not isinstance(kernel, triton.JITFunction):  # It is interpreted.
+        kernel.run(grid=grid, warmup=False, **arguments)
+        return
+
+    # Triton's binder says what a variant is specialised on. The rest of `kernel.run` is needed only once for each.
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    bind = kernel.device_caches[device][-1]
+    bound, specialization, options = bind(**arguments)
+    key = (kernel.fn, device, *specialization, *options.items())
+
+    if compilation := _compilation.get():
+        compilation.add(key, kernel, arguments)
+    elif compiled := _compiled.get(key):
+        x, y, z = (*grid, 1, 1)[:3]
+        stream = driver.get_current_stream(device)
+        compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *bound.values())
+    else:
+        _compiled[key] = kernel.run(grid=grid, warmup=False, **arguments)
 
 
 @contextmanager
-def compile_only() -> Iterator[None]:
-    """Within this, launches run nothing; on leaving it, all their kernels are compiled."""
-    token = _compile_only.set(True)
-    try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
-            yield
-    finally:
-        _compile_only.reset(token)
+def compile_only(show_progress: bool = False) -> Iterator[Compilation]:
+    """Within this, launches run nothing. On leaving it, all their kernels are compiled or `KernelFailure` is raised."""
+    with closing(Compilation()) as compilation:
+        token = _compilation.set(compilation)
+        try:
+            with ZeroedIndices():
+                yield compilation
+        finally:
+            _compilation.reset(token)
+        compilation.finish(show_progress)
 
 
 def padded(size: int, least: int = 16) -> int:
