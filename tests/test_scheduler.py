@@ -246,7 +246,8 @@ def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed, clock):
             max_tokens, stops = rng.randint(1, 10), frozenset(rng.choice([(), (), (0,)]))
             handoff = rng.choice([{}, {}, {"lease": "held"}, {"source": Source("", 0, "")}])
             sampling = Sampling(masked=rng.random() < 0.2, presence_penalty=rng.choice([0.0, 1.0]))
-            harness.add(prompt, max_tokens, stop_token_ids=stops, sampling=sampling, **handoff)
+            priority = len(prompt) % 3 if seed % 3 == 0 else 0
+            harness.add(prompt, max_tokens, stop_token_ids=stops, sampling=sampling, priority=priority, **handoff)
             expected.append(expected_output(prompt, max_tokens, stops))
         if expected and rng.random() < 0.15:
             victim = rng.randrange(len(expected))
@@ -390,6 +391,40 @@ def test_sharing_a_step_among_prompts_wastes_none_of_it(seed):
         harness.add(unique_prompt(harness, rng.choice([2, 5, 17, 90])), 1)
     harness.drain()
     assert {plan.num_tokens for plan in harness.plans[:-1]} == {16}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_request_starts_or_keeps_its_pages_at_the_cost_of_a_more_urgent_one(seed):
+    rng = random.Random(seed)
+    harness = Harness(pages=12, max_seqs=rng.randint(2, 6), max_tokens=rng.choice([7, 50]), in_flight=1)
+    scheduler = harness.scheduler
+    priorities = []
+    expected = []
+    while len(priorities) < 30 or scheduler.has_work:
+        if len(priorities) < 30:
+            prompt = unique_prompt(harness, rng.randint(2, 10))
+            priorities.append(rng.choice([-5, 0, 0, 3]))
+            expected.append(expected_output(prompt, 12))
+            harness.add(prompt, 12, priority=priorities[-1])
+        ran_before = set(scheduler.running)
+        harness.launch()
+        for started in scheduler.running.keys() - ran_before:
+            assert all(priorities[started] <= priorities[other] for other in scheduler.waiting)
+        for preempted in ran_before - scheduler.running.keys():
+            assert all(priorities[preempted] >= priorities[other] for other in scheduler.running)
+        harness.complete()
+    assert harness.outputs == expected
+    assert scheduler.preemptions > 0
+
+
+def test_an_urgent_prompt_gets_the_whole_of_each_step():
+    harness = Harness(pages=999, in_flight=1)
+    harness.add(unique_prompt(harness, 400), 1)
+    harness.step()
+    harness.add(unique_prompt(harness, 4), 1)
+    urgent = harness.add(unique_prompt(harness, 48), 1, priority=-1)
+    assert harness.steps_until_finished(urgent) == 3
+    assert list(harness.finished) == [urgent]
 
 
 def test_prompts_of_one_length_are_served_in_turn():

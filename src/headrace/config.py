@@ -21,6 +21,7 @@ _HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
     "disable_log_stats": (False, True),
     "enable_chunked_prefill": (True,),
+    "scheduling_policy": ("fcfs", "priority"),
     "trust_remote_code": (False, True),
 }
 

@@ -12,6 +12,8 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any, ClassVar, Self
 
+import msgspec
+
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
@@ -28,8 +30,10 @@ logger = logging.getLogger(__name__)
 
 PromptInput = str | dict[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
 Run = Generator[tuple[Choice, str], None, None]  # each choice that has advanced, with its new text
 
+_TOKENIZATION_KWARGS = {"truncate_prompt_tokens", "truncation_side"}
 _BUSY = "this LLM is already generating; pass all the prompts to one call"
 
 
@@ -64,25 +68,38 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Priority = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. If any prompt is refused, none is run."""
         if isinstance(prompts, str | dict):
             prompts = [prompts]
-        tokenized = [self._input_processor.read_prompt(prompt) for prompt in prompts]
-        return self._complete(tokenized, sampling_params, use_tqdm)
+        prompts = list(prompts)
+        params = self._params_for_each(len(prompts), sampling_params, tokenization_kwargs)
+        tokenized = [self._input_processor.read_prompt(prompt, each.truncates) for prompt, each in zip(prompts, params)]
+        _set_priorities(tokenized, priority)
+        return self._complete(tokenized, params, use_tqdm)
 
     def chat(
         self,
         messages: list[Message] | list[list[Message]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        *,
+        priority: Priority = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. `render_chat` lists the template options."""
         is_batch = bool(messages) and isinstance(messages[0], list)
         conversations: list[Any] = messages if is_batch else [messages]
-        prompts = [self._input_processor.chat_prompt(each, **template_options) for each in conversations]
-        return self._complete(prompts, sampling_params, use_tqdm)
+        params = self._params_for_each(len(conversations), sampling_params, tokenization_kwargs)
+        prompts = [
+            self._input_processor.chat_prompt(conversation, truncates=each.truncates, **template_options)
+            for conversation, each in zip(conversations, params)
+        ]
+        _set_priorities(prompts, priority)
+        return self._complete(prompts, params, use_tqdm)
 
     def stream_chat(
         self, messages: list[Message], sampling_params: SamplingParams | None = None, **template_options: Any
@@ -91,7 +108,7 @@ class LLM:
         params = sampling_params or self._input_processor.default_params
         if params.n != 1:
             raise UserError("stream_chat yields one answer, so n must be 1")
-        prompt = self._input_processor.chat_prompt(messages, **template_options)
+        prompt = self._input_processor.chat_prompt(messages, truncates=params.truncates, **template_options)
         (choice,) = self._input_processor.open(prompt, self._check_params(params))
         with closing(self._start([choice])) as run:
             for _, text in run:
@@ -145,7 +162,26 @@ class LLM:
                 'start the process with multiprocessing\'s "spawn" method, and make the LLM there'
             )
 
-    def _complete(self, prompts: list[Prompt], params: Params, show_progress: bool) -> list[RequestOutput]:
+    def _params_for_each(
+        self, num_prompts: int, params: Params, tokenization_kwargs: dict[str, Any] | None
+    ) -> Sequence[SamplingParams]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or self._input_processor.default_params] * num_prompts
+        if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
+            raise UserError("sampling_params must be a headrace.SamplingParams or a list of them")
+        if len(params) != num_prompts:
+            raise UserError(f"there are {num_prompts} prompts and {len(params)} sampling_params")
+        if not tokenization_kwargs:
+            return params
+        if unknown := tokenization_kwargs.keys() - _TOKENIZATION_KWARGS:
+            raise UserError(f"Headrace does not support {', '.join(sorted(unknown))} in tokenization_kwargs")
+        distinct = {id(each): each for each in params}
+        changed = {key: msgspec.structs.replace(each, **tokenization_kwargs) for key, each in distinct.items()}
+        return [changed[id(each)] for each in params]
+
+    def _complete(
+        self, prompts: list[Prompt], params: Sequence[SamplingParams], show_progress: bool
+    ) -> list[RequestOutput]:
         self._check_not_forked()
         groups = self._open(prompts, params)
         choices = [choice for group in groups for choice in group]
@@ -159,14 +195,8 @@ class LLM:
         _log_errors(groups)
         return [self._request_output(prompt, group) for prompt, group in zip(prompts, groups)]
 
-    def _open(self, prompts: list[Prompt], params: Params) -> list[list[Choice]]:
+    def _open(self, prompts: list[Prompt], params: Sequence[SamplingParams]) -> list[list[Choice]]:
         """Check each prompt with its settings, and return its `n` choices."""
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or self._input_processor.default_params] * len(prompts)
-        if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
-            raise UserError("sampling_params must be a headrace.SamplingParams or a list of them")
-        if len(params) != len(prompts):
-            raise UserError(f"there are {len(prompts)} prompts and {len(params)} sampling_params")
         groups = []
         checked: dict[int, CheckedParams] = {}  # by identity, since prompts often share their settings
         for index, (prompt, each) in enumerate(zip(prompts, params)):
@@ -175,7 +205,7 @@ class LLM:
                     checked[id(each)] = self._check_params(each)
                 groups.append(self._input_processor.open(prompt, checked[id(each)]))
             except UserError as error:
-                raise UserError(f"prompt {index}: {error}") from None
+                raise type(error)(f"prompt {index}: {error}") from None
         return groups
 
     def _check_params(self, params: SamplingParams) -> CheckedParams:
@@ -261,6 +291,17 @@ class LLM:
             finish_reason=choice.finish_reason,
             stop_reason=choice.stop_reason,
         )
+
+
+def _set_priorities(prompts: list[Prompt], priority: Priority) -> None:
+    if priority is None:
+        return
+    if not isinstance(priority, Sequence):
+        priority = [priority] * len(prompts)
+    if len(priority) != len(prompts):
+        raise UserError(f"there are {len(prompts)} prompts and {len(priority)} priorities")
+    for prompt, each in zip(prompts, priority):
+        prompt.priority = each
 
 
 def _log_errors(groups: list[list[Choice]]) -> None:

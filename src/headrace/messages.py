@@ -25,12 +25,14 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
-    masked: bool = False  # A grammar supplies a mask for each token.
+    allowed_tokens: bytes = b""  # a bit for each token that may be sampled at all; empty if any may
+    bad_words: tuple[tuple[int, ...], ...] = ()  # those of several tokens
+    masked: bool = False  # The host supplies a mask for each token, for a grammar or for `bad_words`.
 
     @property
     def adjusts_logits(self) -> bool:
         penalized = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalized or self.logit_bias or self.min_tokens)
+        return bool(penalized or self.logit_bias or self.min_tokens or self.allowed_tokens)
 
     @property
     def is_argmax(self) -> bool:
@@ -73,6 +75,7 @@ class Request(Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    priority: int = 0  # Lower is served first.
     grammar: Grammar | None = None
     lease: str = ""  # Hold the prompt's pages under this name, for a decode instance.
     source: Source | None = None

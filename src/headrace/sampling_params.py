@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,6 +12,10 @@ MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORDS_LENGTH = 8192  # characters of them all
+
+Side = Literal["left", "right"]
 
 # A field set to None takes the checkpoint's value, or else this one.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -30,9 +34,10 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "min_tokens": (int, 0, 2**63 - 1),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (int, -1, 2**63 - 1),
 }
 _NUMBER_TYPES: dict[type, tuple[Any, str]] = {int: (numbers.Integral, "an integer"), float: (numbers.Real, "a number")}
-_OPTIONAL = {*NEUTRAL, "seed", "max_tokens", "logprobs", "prompt_logprobs"}
+_OPTIONAL = {*NEUTRAL, "seed", "max_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
 
 
 def _checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
@@ -42,6 +47,10 @@ def _checked_number(name: str, value: Any, kind: type, low: float, high: float) 
     if not low <= value <= high:
         raise UserError(f"{name} must be between {low} and {high}, not {value}")
     return kind(value)
+
+
+def checked_priority(priority: Any) -> int:
+    return _checked_number("priority", priority, int, low=-(2**31), high=2**31 - 1)
 
 
 class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -71,6 +80,8 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | list[str] | None = None
@@ -82,6 +93,8 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     detokenize: bool = True
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
+    truncate_prompt_tokens: int | None = None  # how many to keep; -1 for as many as leave room for max_tokens
+    truncation_side: Side | None = None  # the end that is cut off; by default the left
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -99,6 +112,21 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         self._check_stops()
         if self.logit_bias is not None:
             self.logit_bias = _checked_bias(self.logit_bias)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _checked_allowed_ids(self.allowed_token_ids)
+        if self.bad_words is not None:
+            self.bad_words = _checked_bad_words(self.bad_words)
+        if self.truncate_prompt_tokens == 0:
+            raise UserError("truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
+        if self.truncation_side not in (None, "left", "right"):
+            raise UserError(f'truncation_side must be "left" or "right", not {self.truncation_side!r}')
+
+    @property
+    def truncates(self) -> Side | None:
+        """The end that a long prompt loses, or None if a prompt is to stay whole."""
+        if self.truncate_prompt_tokens is None:
+            return None
+        return self.truncation_side or "left"
 
     def _check_stops(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -129,9 +157,28 @@ def _checked_bias(logit_bias: Any) -> dict[int, float]:
     return checked
 
 
+def _checked_allowed_ids(tokens: Any) -> list[int]:
+    if not isinstance(tokens, list | tuple | set | range) or not tokens:
+        raise UserError("allowed_token_ids must be a list of at least one token id")
+    return _distinct_token_ids("allowed_token_ids", tokens)
+
+
+def _checked_bad_words(words: Any) -> list[str]:
+    if not isinstance(words, list | tuple) or len(words) > MAX_BAD_WORDS:
+        raise UserError(f"bad_words must be a list of at most {MAX_BAD_WORDS} strings")
+    if not all(isinstance(word, str) and word for word in words):
+        raise UserError("each of bad_words must be a string that is not empty")
+    if sum(map(len, words)) > MAX_BAD_WORDS_LENGTH:
+        raise UserError(f"bad_words may have at most {MAX_BAD_WORDS_LENGTH} characters in all")
+    return list(words)
+
+
 def _distinct_token_ids(field: str, tokens: Collection[Any]) -> list[int]:
-    if set(map(type, tokens)) == {int}:  # Then repeats can go first, and cost no check each.
-        tokens = dict.fromkeys(tokens)
+    if set(map(type, tokens)) == {int}:  # Then only the extremes need a check.
+        tokens = list(dict.fromkeys(tokens))
+        _token_id(field, min(tokens))
+        _token_id(field, max(tokens))
+        return tokens
     return list(dict.fromkeys(_token_id(field, token) for token in tokens))
 
 

@@ -73,6 +73,12 @@ class Tokenizer:
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
+    @cached_property
+    def num_leading_tokens(self) -> int:
+        """How many special tokens, such as BOS, `encode` puts before a text."""
+        is_added = self.backend.encode("a").special_tokens_mask
+        return [*is_added, 0].index(0)
+
     def encode_pieces(self, pieces: list[str]) -> list[int]:
         """The tokens of a text that has been cut up, so that no token spans a cut. It adds no special tokens."""
         token_ids = self.encode(pieces[0], add_special_tokens=False)

@@ -98,8 +98,8 @@ class Engine:
     def add(self, request: Request) -> None:
         if self.transfers:
             self.transfers.expect(request)
-        if request.grammar:
-            self.grammars.add(request, request.grammar)  # It joins the queue once its grammar is ready.
+        if request.sampling.masked:
+            self.grammars.add(request)  # It joins the queue once its first mask is ready.
         else:
             self.replicas.add_request(request)
 

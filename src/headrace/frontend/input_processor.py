@@ -19,8 +19,9 @@ from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.markers import MarkerEscaper, turn_markers
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.reply import END_THINK, THINK
+from headrace.frontend.token_limits import TokenLimits, token_limits
 from headrace.messages import Grammar, Reasoning, Request, Sampling
-from headrace.sampling_params import NEUTRAL, SamplingParams
+from headrace.sampling_params import NEUTRAL, SamplingParams, Side, checked_priority
 from headrace.structured_output.grammars import grammar_of
 from headrace.tokenizer import Tokenizer
 
@@ -33,6 +34,8 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None
     cache_salt: str = ""
+    priority: int = 0
+    num_leading_tokens: int = 0  # that the tokenizer has put before the text, and that truncation keeps
     reasoning: Reasoning | None = None  # None where the answer cannot begin with any
     markup: str = ""  # Special tokens in this are kept in the output, for a parser to read.
 
@@ -81,7 +84,38 @@ class InputProcessor:
         self._check_ids("tokens", token_ids)
         return self.tokenizer.decode(token_ids)
 
-    def read_prompt(self, prompt: str | dict[str, Any]) -> Prompt:
+    def text_prompt(self, text: str, add_special_tokens: bool = True, truncates: Side | None = None) -> Prompt:
+        """Tokenise a raw prompt. With `truncates`, no text is too long, and `truncate` must follow."""
+        (text,) = self._shortened([text], truncates)
+        prompt = Prompt(self.encode(text, add_special_tokens), text)
+        if add_special_tokens:
+            prompt.num_leading_tokens = self.tokenizer.num_leading_tokens
+        return prompt
+
+    def truncate(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Cut a prompt down to `truncate_prompt_tokens`, if that is set."""
+        limit = params.truncate_prompt_tokens
+        if limit is None:
+            return
+        if limit > self.max_model_len:
+            raise UserError(f"truncate_prompt_tokens is {limit}, above the context limit of {self.max_model_len}")
+        if limit == -1:
+            limit = self.max_model_len - 1
+            if params.max_tokens is not None and params.max_tokens < self.max_model_len:
+                limit = self.max_model_len - params.max_tokens
+        tokens = prompt.token_ids
+        if len(tokens) <= limit:
+            return
+        num_leading = min(prompt.num_leading_tokens, limit - 1)
+        if params.truncates == "left":
+            prompt.token_ids = [*tokens[:num_leading], *tokens[len(tokens) - limit + num_leading :]]
+        else:
+            prompt.token_ids = tokens[:limit]
+            prompt.reasoning = None  # It was read from the end that has gone.
+        if prompt.text is not None and self._checkpoint.tokenizer:
+            prompt.text = self.decode(prompt.token_ids[num_leading:])
+
+    def read_prompt(self, prompt: str | dict[str, Any], truncates: Side | None = None) -> Prompt:
         """From vLLM's forms: text, or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
         fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, dict):
@@ -90,13 +124,25 @@ class InputProcessor:
             raise UserError(f"Headrace does not support the prompt field {', '.join(map(str, unknown))}")
         text = fields.get("prompt")
         token_ids = fields.get("prompt_token_ids")
-        if token_ids is None:
-            if not isinstance(text, str):
-                raise UserError("a prompt needs text under `prompt`, or `prompt_token_ids`")
-            token_ids = self.encode(text)
-        return Prompt(token_ids, text, cache_salt=fields.get("cache_salt") or "")
+        if token_ids is not None:
+            if not hasattr(token_ids, "__len__"):
+                raise UserError("prompt_token_ids must be a list of token ids")
+            result = Prompt(token_ids, text)
+        elif isinstance(text, str):
+            result = self.text_prompt(text, truncates=truncates)
+        else:
+            raise UserError("a prompt needs text under `prompt`, or `prompt_token_ids`")
+        result.cache_salt = fields.get("cache_salt") or ""
+        return result
 
-    def chat_prompt(self, messages: list[Message], literal_markers: bool | None = None, **options: Any) -> Prompt:
+    def chat_prompt(
+        self,
+        messages: list[Message],
+        literal_markers: bool | None = None,
+        *,
+        truncates: Side | None = None,
+        **options: Any,
+    ) -> Prompt:
         """Render and tokenise a conversation. `render_chat` lists the options.
 
         Special tokens and turn markers in a user's or a tool's message stay text. With `literal_markers`
@@ -110,11 +156,12 @@ class InputProcessor:
             escaper = self._escaper(template, every_token=bool(literal_markers), max_model_len=self.max_model_len)
 
             def escape(field: str) -> str:
-                return escaper.escape(self._checked_text(field))
+                return escaper.escape(self._checked_text(field, any_length=truncates is not None))
 
             rendered = render_chat(self.tokenizer, messages, escape=escape, **options)
             _check_unicode("the prompt", rendered)
             pieces = escaper.split(rendered)
+        pieces = self._shortened(pieces, truncates)
         text = self._checked_text("".join(pieces))
         # The template writes BOS itself where the model wants one.
         token_ids = self.tokenizer.encode_pieces(pieces)
@@ -125,6 +172,8 @@ class InputProcessor:
         params = params.with_defaults(self._defaults)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
+        _check_unicode("bad_words", "".join(params.bad_words or ()))
         if params.stop and self._checkpoint.tokenizer is None:
             raise UserError("stop strings need a tokenizer, and skip_tokenizer_init is set")
         if params.structured_outputs:
@@ -136,14 +185,14 @@ class InputProcessor:
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_token_ids |= self._eos_token_ids
-        if params.min_tokens and all(token in stop_token_ids for token in range(self._checkpoint.num_real_tokens)):
-            raise UserError("min_tokens leaves no token to sample, because stop_token_ids and EOS cover the vocabulary")
-        sampling = self._sampling(params, masked=grammar is not None)
+        limits = token_limits(params, self._checkpoint, stop_token_ids)
+        sampling = self._sampling(params, limits, has_grammar=grammar is not None)
         return CheckedParams(params=params, sampling=sampling, stop_token_ids=stop_token_ids, grammar=grammar)
 
     def open(self, prompt: Prompt, checked: CheckedParams) -> list[Choice]:
         """One `Choice`, with its engine request, for each of the `n` outputs. Only the first scores the prompt."""
         params = checked.params
+        self.truncate(prompt, params)
         tokens = self._checked_tokens(prompt.token_ids, needs_output=params.max_tokens != 0)
         _check_unicode("cache_salt", prompt.cache_salt)
         room = self.max_model_len - len(tokens)
@@ -168,19 +217,21 @@ class InputProcessor:
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs if index == 0 else None,
                 cache_salt=prompt.cache_salt,
+                priority=checked_priority(prompt.priority),
                 grammar=grammar,
             )
             choices.append(Choice(request, params, self._detokenizer(tokens, params, prompt.markup)))
         return choices
 
-    def _sampling(self, params: SamplingParams, masked: bool) -> Sampling:
-        fields = {name: getattr(params, name) for name in Sampling.__struct_fields__ if name != "masked"}
+    def _sampling(self, params: SamplingParams, limits: TokenLimits, has_grammar: bool) -> Sampling:
+        fields = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}
         if fields["temperature"] < _GREEDY_BELOW:
             fields |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         if not 0 < fields["top_k"] < self._checkpoint.num_real_tokens:
             fields["top_k"] = 0
         fields |= {"seed": 0, "logit_bias": params.logit_bias or {}}
-        return Sampling(**fields, masked=masked)
+        fields |= limits._asdict()
+        return Sampling(**fields, masked=has_grammar or bool(limits.bad_words))
 
     def _detokenizer(self, prompt: array, params: SamplingParams, markup: str) -> Detokenizer | None:
         if not params.detokenize or self._checkpoint.tokenizer is None:
@@ -208,8 +259,26 @@ class InputProcessor:
             is_open=tail.endswith(THINK),
         )
 
-    def _checked_text(self, text: str) -> str:
-        if len(text) > self.max_model_len * self.tokenizer.max_token_length:
+    @property
+    def _max_characters(self) -> int:
+        """A longer text has more tokens than the context holds."""
+        return self.max_model_len * self.tokenizer.max_token_length
+
+    def _shortened(self, pieces: list[str], truncates: Side | None) -> list[str]:
+        """A text's pieces without the characters that truncation is sure to drop, which then need no tokenising."""
+        if truncates is None:
+            return pieces
+        start = 0
+        if truncates == "left":
+            start = sum(map(len, pieces)) - self._max_characters
+        kept = []
+        for piece in pieces:
+            kept.append(piece[max(start, 0) : max(start + self._max_characters, 0)])
+            start -= len(piece)
+        return kept
+
+    def _checked_text(self, text: str, any_length: bool = False) -> str:
+        if len(text) > self._max_characters and not any_length:
             raise PromptTooLongError.because(f"a prompt of {len(text)} characters cannot fit", self.max_model_len)
         _check_unicode("the prompt", text)
         return text

@@ -4,6 +4,7 @@ import math
 import struct
 from array import array
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,4 +79,8 @@ def _reset_logit_bias(rows: RequestTable, request: NewRequest) -> None:
     logit_bias = request.sampling.logit_bias
     tokens = upload_values(list(logit_bias), torch.int64, rows.device)
     amounts = upload_values(list(logit_bias.values()), torch.float32, rows.device)
-    rows.bias[request.row].zero_().index_copy_(0, tokens, amounts)
+    bias = rows.bias[request.row].zero_().index_copy_(0, tokens, amounts)
+    if request.sampling.allowed_tokens:
+        packed = np.frombuffer(request.sampling.allowed_tokens, np.uint8)
+        is_banned = np.unpackbits(packed, count=len(bias), bitorder="little") == 0
+        bias.masked_fill_(upload(torch.from_numpy(is_banned), rows.device), -math.inf)

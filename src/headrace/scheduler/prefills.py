@@ -3,10 +3,13 @@
 Half of the budget goes to the prompts that arrived first, and the rest to those with the least left to compute.
 So a short request passes a long prompt, and the oldest prompt never runs at less than half speed. Prompts of one
 length are served strictly in order, and no budget goes unused.
+
+All this holds among prompts of one priority. Those that are less urgent share what the more urgent leave.
 """
 
 from collections.abc import Callable
 from enum import Enum, auto
+from itertools import groupby
 
 from headrace.scheduler.kv_cache_manager import KVCacheManager
 from headrace.scheduler.sequence import Sequence
@@ -53,9 +56,14 @@ def share_budget(
                 counts[sequence] += count
                 share -= count
 
-    oldest_first = sorted(running + waiting, key=lambda sequence: sequence.arrival)
-    serve(oldest_first, share=(budget + 1) // 2)
+    in_order = sorted(running + waiting, key=lambda sequence: (sequence.request.priority, sequence.arrival))
+    for _, peers in groupby(in_order, key=lambda sequence: sequence.request.priority):
+        unspent = budget - sum(counts.values())
+        if unspent == 0:
+            break
+        oldest_first = list(peers)
+        serve(oldest_first, share=(unspent + 1) // 2)
 
-    candidates = [sequence for sequence in oldest_first if sequence in counts or sequence in admissible]
-    serve(sorted(candidates, key=tokens_left), share=budget - sum(counts.values()))
+        candidates = [sequence for sequence in oldest_first if sequence in counts or sequence in admissible]
+        serve(sorted(candidates, key=tokens_left), share=budget - sum(counts.values()))
     return {sequence: count for sequence, count in counts.items() if count}

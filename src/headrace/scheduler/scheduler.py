@@ -5,7 +5,7 @@
 
 import itertools
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from headrace.scheduler.kv_cache_manager import KVCacheManager
 from headrace.scheduler.pages import PagePool
 from headrace.scheduler.plan_builder import PlanBuilder
 from headrace.scheduler.prefills import Admission, share_budget
+from headrace.scheduler.request_queue import RequestQueue
 from headrace.scheduler.sequence import Sequence
 
 
@@ -52,7 +53,7 @@ class Scheduler:
         self._plans = PlanBuilder(page_size)
         self._drafts = DraftPolicy(speculation, self.kv_cache) if speculation else None
 
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.waiting = RequestQueue()
         self.fetching: dict[int, Sequence] = {}  # These have a row and pages, which a copy is filling.
         self.running: dict[int, Sequence] = {}  # in the order in which they started
         self.preemptions = 0
@@ -89,7 +90,7 @@ class Scheduler:
         if needed > capacity:
             raise UserError(f"the request needs {needed} tokens and the cache holds {capacity}")
         sequence.arrival = next(self._arrivals)
-        self.waiting[sequence.request.id] = sequence
+        self.waiting.add(sequence)
 
     def abort_request(self, request_id: int) -> None:
         """Stop a sequence. An unknown or finished id is ignored, here and in `defer` and `resume`."""
@@ -98,7 +99,7 @@ class Scheduler:
         elif request_id in self.fetching:
             self.fetching[request_id].is_finished = True  # `fetched` frees its pages.
         else:
-            self.waiting.pop(request_id, None)
+            self.waiting.discard(request_id)
 
     def defer(self, request_id: int) -> None:
         """Discard the token that the one step in flight samples for a sequence, and leave it out until `resume`.
@@ -246,8 +247,7 @@ class Scheduler:
         while idle and len(self._free_rows) < num_wanted:
             sequence = idle.pop()
             sequence.has_yielded_row = True
-            self._preempt(sequence)
-            self.waiting.move_to_end(sequence.request.id)
+            self._preempt(sequence, at_front=False)
 
     def _ready_to_start(self) -> Iterator[Sequence]:
         return (sequence for sequence in self.waiting.values() if not sequence.is_deferred)
@@ -256,7 +256,7 @@ class Scheduler:
         return bool(self._in_flight) and sequence.last_step >= self._in_flight[0].number
 
     def _make_room_for_decodes(self) -> bool:
-        """Give a page to each sequence that has filled its last one, preempting the youngest if need be."""
+        """Give a page to each sequence that has filled its last one, preempting others if need be."""
         full = [
             sequence
             for sequence in self.running.values()
@@ -267,7 +267,9 @@ class Scheduler:
             while sequence.request.id in self.running and not self.kv_cache.reserve(sequence, sequence.num_tokens):
                 if self._in_flight:  # Its result may free pages, and a victim must have no token on the way.
                     return False
-                self._preempt(next(reversed(self.running.values())))
+                youngest_first = reversed(self.running.values())
+                least_urgent = max(youngest_first, key=lambda each: each.request.priority)
+                self._preempt(least_urgent, at_front=True)
         return True
 
     def _schedule_prefills(self, budget: int, may_admit: bool) -> list[tuple[Sequence, int]]:
@@ -301,7 +303,7 @@ class Scheduler:
         if not self.kv_cache.allocate(sequence, prefix):
             return Admission.NO_ROOM
 
-        del self.waiting[sequence.request.id]
+        self.waiting.discard(sequence.request.id)
         sequence.row = self._free_rows.pop()
         pending_hashes.update(self.kv_cache.unpublished_hashes(sequence))
         if self._connector.fetch(sequence):
@@ -317,10 +319,9 @@ class Scheduler:
             sequence.started_at = time.monotonic()
             sequence.num_cached_tokens = num_cached_tokens
 
-    def _preempt(self, sequence: Sequence) -> None:
-        request_id = sequence.request.id
-        self.waiting[request_id] = self.running.pop(request_id)
-        self.waiting.move_to_end(request_id, last=False)
+    def _preempt(self, sequence: Sequence, at_front: bool) -> None:
+        del self.running[sequence.request.id]
+        self.waiting.add(sequence, at_front)
         self._free(sequence)
         self.preemptions += 1
 

@@ -4,6 +4,8 @@ A request joins the scheduler once its first mask has come. If a later mask miss
 sequence is deferred until it comes, and the others go on. Masks follow confirmed tokens and belong to
 a request, not to a row, so preemption does not touch them.
 
+A sequence that has bad words and no grammar needs no process, and its masks are never late.
+
 Sequences with one grammar share a process, but only one that has had a process to itself is refused for its cost.
 """
 
@@ -12,8 +14,9 @@ from dataclasses import dataclass, field
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
-from headrace.messages import Grammar, Masks, Plan, Reasoning, Request, Update
+from headrace.messages import Grammar, Masks, Plan, Request, Update
 from headrace.structured_output.protocol import Ended, VocabularySource
+from headrace.structured_output.token_filter import TokenFilter
 from headrace.structured_output.worker_client import WorkerClient
 from headrace.structured_output.worker_pool import MAX_WORKERS, WorkerPool
 
@@ -24,8 +27,8 @@ _PATIENCE_ALONE_S = 0.05  # when the step has nothing else to sample
 @dataclass(slots=True)
 class _Sequence:
     request: Request
-    reasoning: Reasoning | None
-    worker: WorkerClient
+    token_filter: TokenFilter | None = None
+    worker: WorkerClient | None = None  # None if it has no grammar
     tokens: list[int] = field(default_factory=list)  # its output so far
     mask: bytes | None = None  # for its next token
     failure: Ended | None = None
@@ -84,11 +87,16 @@ class StructuredOutputManager:
             kind = UserError if worker.ending.is_user_error else RuntimeError
             raise kind(worker.ending.cause)
 
-    def add(self, request: Request, grammar: Grammar) -> None:
-        worker = self.pool.acquire(grammar)
-        sequence = _Sequence(request, grammar.reasoning, worker)
+    def add(self, request: Request) -> None:
+        sequence = _Sequence(request)
+        if request.sampling.allowed_tokens:
+            sequence.token_filter = TokenFilter(request)
         self._sequences[request.id] = sequence
         self._new.add(request.id)
+        if request.grammar is None:
+            self._set_mask(request.id, grammar_mask=None)
+            return
+        worker = self.pool.acquire(request.grammar)
         self._assign(sequence, worker)
         if worker.ending:
             self._fail(request.id, worker.ending)
@@ -102,6 +110,8 @@ class StructuredOutputManager:
         self._deferred.discard(request_id)
         self._changed.pop(request_id, None)
         worker = sequence.worker
+        if worker is None:
+            return
         is_slow = worker.backlog_seconds > _PATIENCE_S
         worker.request_ids.discard(request_id)
         worker.owed.pop(request_id, None)
@@ -123,8 +133,11 @@ class StructuredOutputManager:
             elif sequence and update.tokens:
                 sequence.mask = None
                 sequence.tokens += update.tokens
-                sequence.worker.ask_for_mask(update.id, update.tokens)
-                self._to_flush.add(sequence.worker)
+                if sequence.worker is None:
+                    self._set_mask(update.id, grammar_mask=None)
+                else:
+                    sequence.worker.ask_for_mask(update.id, update.tokens)
+                    self._to_flush.add(sequence.worker)
         self._flush()
 
     def poll(self) -> GrammarEvents:
@@ -199,7 +212,8 @@ class StructuredOutputManager:
         sequence.worker = worker
         worker.request_ids.add(request_id)
         worker.num_served += 1
-        worker.news.started[request_id] = sequence.reasoning
+        assert sequence.request.grammar
+        worker.news.started[request_id] = sequence.request.grammar.reasoning
         if sequence.tokens:
             worker.news.histories[request_id] = sequence.tokens[:]
         if sequence.mask is None:
@@ -224,7 +238,7 @@ class StructuredOutputManager:
         while missing:
             self.wait(timeout)
             missing = [sequence for sequence in missing if sequence.mask is None]
-            coming = {sequence.worker for sequence in missing if not sequence.failure}
+            coming = {sequence.worker for sequence in missing if sequence.worker and not sequence.failure}
             timeout = began - time.monotonic() + self._patience(wanted, coming, has_neighbours)
             if timeout <= 0:
                 break
@@ -240,11 +254,19 @@ class StructuredOutputManager:
             return _PATIENCE_S
         return 0.0
 
-    def _set_mask(self, request_id: int, mask: bytes) -> None:
-        if sequence := self._sequences.get(request_id):
-            sequence.mask = mask
-            if request_id in self._new or request_id in self._deferred:
-                self._changed[request_id] = sequence
+    def _set_mask(self, request_id: int, grammar_mask: bytes | None) -> None:
+        sequence = self._sequences.get(request_id)
+        if sequence is None:
+            return
+        if sequence.token_filter is None:
+            sequence.mask = grammar_mask
+        else:
+            try:
+                sequence.mask = sequence.token_filter.next_mask(sequence.tokens, grammar_mask)
+            except UserError as error:
+                self._fail(request_id, Ended(str(error), is_user_error=True))
+        if request_id in self._new or request_id in self._deferred:
+            self._changed[request_id] = sequence
 
     def _fail(self, request_id: int, failure: Ended) -> None:
         if sequence := self._sequences.get(request_id):
