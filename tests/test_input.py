@@ -100,7 +100,7 @@ def test_sampling_params_take_the_checkpoints_defaults_only_when_asked(tiny, tmp
 
 def test_prompts_share_their_settings_and_each_is_scored_once(llm):
     params = SamplingParams(n=3, prompt_logprobs=1, stop_token_ids=[5, 7] * 50_000, logit_bias={9: 1})
-    groups = llm._open([Prompt([3, 4]), Prompt([6])], params)
+    groups = llm._open([Prompt([3, 4]), Prompt([6])], [params] * 2)
     requests = [choice.request for group in groups for choice in group]
     assert [request.prompt_logprobs for request in requests] == [1, None, None] * 2
     assert len({(id(each.stop_token_ids), id(each.sampling.logit_bias)) for each in requests}) == 1
