@@ -30,7 +30,7 @@ def index(op, requests, top_k, dtype=torch.float32, weights=None, absorbed=None,
     [([(5, 1), (6, 1), (7, 1), (0, 1), (150, 20), (0, 9)], 7, 4), ([(9000, 1), (300, 2)], 200, 128)],
 )
 def test_kernel_chooses_what_the_reference_does(monkeypatch, requests, top_k, page):
-    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 2500)
+    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 45_000)
     (_, cache, chosen), (_, expected_cache, expected) = (
         index(op, requests, top_k, page=page) for op in ("kernel", "reference")
     )

@@ -9,16 +9,23 @@ from torch import Tensor
 
 from headrace.backends.triton.attention_parts import (
     LOG2_E,
-    finish_item,
     load_columns,
-    load_rotated,
     slot_offset,
     start_softmax,
-    tile_offsets,
+    tile_pages,
+    tile_pointers,
     tile_rows,
     update_softmax,
 )
-from headrace.backends.triton.cache_rows import cache_constants, load_part, store_part
+from headrace.backends.triton.cache_rows import (
+    cache_constants,
+    is_fp8,
+    load_unscaled,
+    load_values,
+    part_scales,
+    queries_for_fp8,
+    store_part,
+)
 from headrace.backends.triton.launch import hardware, launch, padded, wait_for_inputs
 from headrace.backends.triton.split_kv import (
     ITEM_WORDS,
@@ -26,25 +33,68 @@ from headrace.backends.triton.split_kv import (
     SplitKV,
     item_keys,
     item_queries,
+    item_rope_position,
     plan_work,
-    split_scratch,
 )
+from headrace.backends.triton.split_results import allocate_results, finish_item, merge_splits
 from headrace.backends.triton.tiles import attention as tiles
 from headrace.ops.attention import GqaSpec
 from headrace.ops.step import Step
 
 
 @triton.jit
-def _cache_token(
-    token_qkv, kv_head, live, k_norm_weight, eps, angles, destination,
+def _load_heads(starts, live, norm_weight, angles, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """All that `_rotate` needs for the heads at the pointers `starts`. RoPE mixes each value with a partner.
+
+    Nothing here waits for a load, so a caller can have several of these in flight together.
+    """
+    HALF: tl.constexpr = WIDTH // 2
+    # Every tensor has the heads' shape, so that none has to change its layout through shared memory.
+    d = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (starts.shape[0], BLOCK))
+    partner = (d + HALF) % WIDTH
+    mask = live[:, None] & (d < WIDTH)
+    x = tl.load(starts[:, None] + d, mask, other=0.0)
+    y = tl.load(starts[:, None] + partner, mask, other=0.0)
+    cos = tl.load(angles + d % HALF, mask, other=0.0)
+    sin = tl.load(angles + HALF + d % HALF, mask, other=0.0)
+    x_weight = 1.0
+    y_weight = 1.0
+    if norm_weight is not None:
+        x_weight = tl.load(norm_weight + d, mask, other=0.0)
+        y_weight = tl.load(norm_weight + partner, mask, other=0.0)
+    return x, y, cos, sin, x_weight, y_weight
+
+
+@triton.jit
+def _rotate(heads, norm_weight, eps, WIDTH: tl.constexpr):
+    """RMSNorm if it has a weight, and then RoPE, on what `_load_heads` returned."""
+    x, y, cos, sin, x_weight, y_weight = heads
+    x = x.to(tl.float32)
+    y = y.to(tl.float32)
+    d = tl.arange(0, x.shape[1])[None, :]
+    rotated = x * x_weight * cos + y * y_weight * tl.where(d < WIDTH // 2, -sin, sin)
+    if norm_weight is not None:
+        rotated *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+    return rotated
+
+
+@triton.jit
+def _load_token(
+    token_qkv, kv_head, k_norm_weight, angles,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Write one token's keys and values, for a vector of heads, to the pointers `destination`."""
+    """One token's keys, as `_load_heads` gives them, and its values, for a vector of heads."""
+    live = kv_head < KV_HEADS
     key_rows = token_qkv + (HEADS + kv_head) * WIDTH
-    keys = load_rotated(key_rows, live, k_norm_weight, eps, angles, WIDTH, BLOCK)
-    store_part(destination, live, keys, 0, WIDTH)
-    values = load_columns(key_rows + KV_HEADS * WIDTH, live, WIDTH, BLOCK).to(tl.float32)
-    store_part(destination, live, values, 1, WIDTH)
+    keys = _load_heads(key_rows, live, k_norm_weight, angles, WIDTH, BLOCK)
+    return keys, load_columns(key_rows + KV_HEADS * WIDTH, live, WIDTH, BLOCK)
+
+
+@triton.jit
+def _cache_token(destination, live, keys, values, k_norm_weight, eps, WIDTH: tl.constexpr):
+    """Write what `_load_token` returned to the pointers `destination`."""
+    store_part(destination, live, _rotate(keys, k_norm_weight, eps, WIDTH), 0, WIDTH)
+    store_part(destination, live, values.to(tl.float32), 1, WIDTH)
 
 
 @triton.jit
@@ -65,41 +115,48 @@ def _rotate_and_cache(
         if queries is not None:
             for first in tl.static_range(0, HEADS, ROWS):
                 head = first + tl.arange(0, ROWS)
-                q = load_rotated(token_qkv + head * WIDTH, head < HEADS, q_norm_weight, eps, angles, WIDTH, BLOCK)
+                heads = _load_heads(token_qkv + head * WIDTH, head < HEADS, q_norm_weight, angles, WIDTH, BLOCK)
+                q = _rotate(heads, q_norm_weight, eps, WIDTH)
                 pointers = queries + (token * HEADS + head[:, None]) * WIDTH + d
                 tl.store(pointers, q, (head < HEADS)[:, None] & (d < WIDTH))
         for first in tl.static_range(0, KV_HEADS, ROWS):
             head = first + tl.arange(0, ROWS)
             destination = cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW) + head.to(tl.int64) * HEAD_STRIDE
-            _cache_token(
-                token_qkv, head, head < KV_HEADS, k_norm_weight, eps, angles, destination,
-                HEADS, KV_HEADS, WIDTH, BLOCK,
-            )  # fmt: skip
+            keys, values = _load_token(token_qkv, head, k_norm_weight, angles, HEADS, KV_HEADS, WIDTH, BLOCK)
+            _cache_token(destination, head < KV_HEADS, keys, values, k_norm_weight, eps, WIDTH)
 
 
 @triton.jit
 def _attend_keys(
-    row_max, row_sum, acc, q, last_visible, cache, pages, start, end, scale,
+    row_max, row_sum, acc, q, q_scales, last_visible, cache, pages, page, start, stop, end, scale,
     WIDTH: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Add a range of keys to the softmax. Without MASKED it is whole tiles, which every query sees."""
-    for first in range(start, end, KEYS):
+    """Add the keys from `start` to `stop` to the softmax. Without MASKED they are whole tiles that every query sees.
+
+    Each tile's `page` is read a turn early, up to the item's `end`, so the loads of keys never wait for it.
+    """
+    for first in range(start, stop, KEYS):
         position = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-        live = position < end if MASKED else tl.full((KEYS,), True, tl.int1)
-        at = tile_offsets(pages, first, live, PAGE, PAGE_STRIDE, ROW)
-        keys = load_part(cache + at, live, q.dtype, 0, WIDTH, q.shape[1])
-        values = load_part(cache + at, live, q.dtype, 1, WIDTH, q.shape[1])
+        live = position < stop if MASKED else tl.full((KEYS,), True, tl.int1)
+        rows = tile_pointers(cache, page, first, KEYS, PAGE, PAGE_STRIDE, ROW)
+        page = tile_pages(pages, first + KEYS, end, KEYS, PAGE)
+        keys = load_unscaled(rows, live, q.dtype, 0, WIDTH, q.shape[1])
+        values = load_values(rows, live, q.dtype, 1, WIDTH, q.shape[1])
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+        value_scales = None
+        if q_scales is not None:
+            scores *= q_scales[:, None] * part_scales(rows, live, 0)[None, :]
+            value_scales = part_scales(rows, live, 1)
         if MASKED:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
-        row_max, row_sum, acc = update_softmax(row_max, row_sum, acc, scores, scale, values)
-    return row_max, row_sum, acc
+        row_max, row_sum, acc = update_softmax(row_max, row_sum, acc, scores, scale, values, value_scales)
+    return row_max, row_sum, acc, page
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _gqa_attention(
-    source, cache, rope, q_norm_weight, k_norm_weight, eps, positions, slots,
+    source, cache, rope, q_norm_weight, k_norm_weight, eps, slots,
     out, out_lses, partials, partial_lses, items, arrivals, page_table, table_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, ROW: tl.constexpr,
@@ -115,41 +172,44 @@ def _gqa_attention(
     item = items + tl.program_id(0) // KV_HEADS * ITEM_WORDS
     kv_head = tl.program_id(0) % KV_HEADS
     tokens, request, first_token, position = item_queries(item)
+    start, end = item_keys(item, KEYS)
+    angles = rope + item_rope_position(item) * WIDTH
     if tokens > 0:
-        start, end = item_keys(item)
-        token, head, live = tile_rows(kv_head, tokens, ROWS, GROUP, HEADS)
+        token, head, live = tile_rows(tl.arange(0, ROWS), kv_head, tokens, GROUP, HEADS)
         pages = page_table + request * table_stride
         head_cache = cache + kv_head.to(tl.int64) * HEAD_STRIDE
-
+        # The item gives the address of every load before the keys', so they can be in flight together.
+        page = tile_pages(pages, start, end, KEYS, PAGE)
         if DECODE:
             token_qkv = source + first_token * (HEADS + 2 * KV_HEADS) * WIDTH
-            slot = tl.load(slots + first_token)
-            angles = rope + tl.load(positions + first_token) * WIDTH
-            q = load_rotated(token_qkv + head * WIDTH, live, q_norm_weight, eps, angles, WIDTH, BLOCK)
-            q = q.to(source.dtype.element_ty)
-            if (end > position) & (slot >= 0):  # Only the last split holds the new key.
-                lane = tl.zeros((1,), tl.int32)
-                destination = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW) + lane
-                _cache_token(
-                    token_qkv, kv_head + lane, lane == 0, k_norm_weight, eps, angles, destination,
-                    HEADS, KV_HEADS, WIDTH, BLOCK,
-                )  # fmt: skip
+            # Were it not volatile, ptxas would move this load down to its use.
+            slot = tl.load(slots + first_token, volatile=True) + tl.zeros((1,), tl.int32)
+            heads = _load_heads(token_qkv + head * WIDTH, live, q_norm_weight, angles, WIDTH, BLOCK)
+            own_head = kv_head + tl.zeros((1,), tl.int32)
+            keys, values = _load_token(token_qkv, own_head, k_norm_weight, angles, HEADS, KV_HEADS, WIDTH, BLOCK)
+            destination = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW)
+            writes = (end > position) & (slot >= 0)  # Only the last split holds the new key.
+            _cache_token(destination, writes, keys, values, k_norm_weight, eps, WIDTH)
+            q = _rotate(heads, q_norm_weight, eps, WIDTH).to(source.dtype.element_ty)
             tl.debug_barrier()  # The loop reads that key back.
         else:
             q = load_columns(source + ((first_token + token) * HEADS + head) * WIDTH, live, WIDTH, BLOCK)
+        q_scales = None
+        if cache.dtype.element_ty == tl.uint8:
+            q, q_scales = queries_for_fp8(q)
 
         row_max, row_sum, acc = start_softmax(ROWS, BLOCK)
         last_visible = tl.minimum(position + token, end - 1)
         if not DECODE:
             unmasked_end = tl.maximum(tl.minimum(position + 1, end) // KEYS * KEYS, start)
-            row_max, row_sum, acc = _attend_keys(
-                row_max, row_sum, acc, q, last_visible, head_cache, pages, start, unmasked_end, scale,
-                WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, MASKED=False,
+            row_max, row_sum, acc, page = _attend_keys(
+                row_max, row_sum, acc, q, q_scales, last_visible, head_cache, pages, page,
+                start, unmasked_end, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, MASKED=False,
             )  # fmt: skip
             start = unmasked_end
-        row_max, row_sum, acc = _attend_keys(
-            row_max, row_sum, acc, q, last_visible, head_cache, pages, start, end, scale,
-            WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, MASKED=True,
+        row_max, row_sum, acc, page = _attend_keys(
+            row_max, row_sum, acc, q, q_scales, last_visible, head_cache, pages, page,
+            start, end, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, MASKED=True,
         )  # fmt: skip
         finish_item(
             out, out_lses, partials, partial_lses, arrivals, item, kv_head, row_max, row_sum, acc,
@@ -158,7 +218,7 @@ def _gqa_attention(
 
 
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
-    out = qkv.new_empty(len(qkv), spec.heads * spec.rope.shape[1])
+    out = qkv.new_empty(len(qkv), spec.heads, spec.rope.shape[1])
     if step.shape.prefills:
         # A prefill's tokens read each other's keys, so those are written in a launch of their own.
         queries = torch.empty_like(out)
@@ -166,7 +226,7 @@ def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tens
         _attend(queries, cache, spec, step, decode=False, out=out)
     if step.shape.decodes:
         _attend(qkv, cache, spec, step, decode=True, out=out)
-    return out
+    return out.flatten(1)
 
 
 def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor]:
@@ -202,28 +262,27 @@ def _attend(
     group = spec.heads // kv_heads
     block = padded(spec.rope.shape[1])
     head_bytes = block * source.itemsize
-    tile = tiles.gqa_tile(decode=decode, heads_per_kv_head=group, head_bytes=head_bytes)
+    tile = tiles.gqa_tile(decode=decode, heads_per_kv_head=group, head_bytes=head_bytes, is_fp8=is_fp8(cache))
     live_rows = padded(group, least=1) if decode else tile.rows
     split = SplitKV(
         min_query_len=1 if decode else 2,
         max_query_len=1 if decode else UNBOUNDED,
         tokens_per_item=1 if decode else tile.rows // group,
+        keys_per_tile=tile.keys,
         head_tiles=kv_heads,
         target_items=max(tile.programs_per_sm * hardware().num_sms // kv_heads, 1),
         min_split_keys=tile.min_split_keys,
     )
     work = step.shared(plan_work, split)
+    results = allocate_results(out, lses, split, live_rows=live_rows)
     launch(
         _gqa_attention,
         (len(work.items) * kv_heads,),
         source=source,
-        positions=step.positions,
         slots=slots,
-        out=out,
-        out_lses=lses,
-        **split_scratch(split, rows=live_rows, block=block, device=out.device),
+        **results._asdict(),
         items=work.items,
-        arrivals=work.arrivals,
+        arrivals=None if tile.merges_apart else work.arrivals,
         page_table=step.page_table,
         table_stride=step.page_table.stride(0),
         scale=spec.scale * LOG2_E,
@@ -233,8 +292,10 @@ def _attend(
         LIVE_ROWS=live_rows,
         KEYS=tile.keys,
         num_warps=tile.num_warps,
-        num_stages=tiles.paged_stages(tile_bytes=2 * tile.keys * head_bytes, other_bytes=tile.rows * head_bytes),
+        num_stages=tiles.num_stages(tile, key_bytes=2 * head_bytes, other_bytes=tile.rows * head_bytes),
     )
+    if tile.merges_apart:
+        merge_splits(results, work, group=group)
 
 
 def _layer_arguments(cache: Tensor, spec: GqaSpec) -> dict[str, Any]:

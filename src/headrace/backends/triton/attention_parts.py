@@ -8,39 +8,47 @@ import math
 import triton
 import triton.language as tl
 
-from headrace.backends.triton.split_kv import item_queries, item_split
-
 LOG2_E = math.log2(math.e)
-_LN_2 = tl.constexpr(math.log(2))
+LN_2 = tl.constexpr(math.log(2))
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row with no keys yet subtracts no infinity from itself.
-_MERGED_AT_ONCE = tl.constexpr(8192)  # values; one program merges alone, and each load is a round trip
 
 
 @triton.jit
-def tile_rows(head_tile, tokens, ROWS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr):
-    """Each row's token within the tile, its head, and whether it is real."""
-    row = tl.arange(0, ROWS)
+def tile_rows(row, head_tile, tokens, GROUP: tl.constexpr, HEADS: tl.constexpr):
+    """For each of these rows of a tile: its token within the tile, its head, and whether it is real."""
     token = row // GROUP
     head = head_tile * GROUP + row % GROUP
     return token, head, (token < tokens) & (head < HEADS)
 
 
 @triton.jit
-def cache_offsets(pages, positions, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """Where a request's positions lie in the cache, given its row of the page table."""
-    page = tl.load(pages + positions // PAGE, live, other=0)
-    return page.to(tl.int64) * PAGE_STRIDE + positions % PAGE * WIDTH
+def tile_pages(pages, first, end, KEYS: tl.constexpr, PAGE: tl.constexpr):
+    """From a request's row of the page table, the page of each of KEYS positions, or the one page of them all.
+
+    `first` is a multiple of KEYS. Positions from `end` on get page 0.
+    """
+    if tl.constexpr(PAGE) % KEYS == 0:
+        position = first
+    else:
+        position = first + tl.arange(0, KEYS)
+    return tl.load(pages + position // PAGE, position < end, other=0)
 
 
 @triton.jit
-def tile_offsets(pages, first, live, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """The same for a tile of consecutive positions that starts on a multiple of its size."""
-    lane = tl.arange(0, live.shape[0])
-    if tl.constexpr(PAGE) % live.shape[0] == 0:
-        offsets = cache_offsets(pages, first, True, PAGE, PAGE_STRIDE, WIDTH) + lane * WIDTH
+def tile_pointers(
+    cache, page, first,
+    KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr,
+):  # fmt: skip
+    """Pointers to those positions' rows in the cache, given their `tile_pages`."""
+    lane = tl.arange(0, KEYS)
+    page_start = cache + page.to(tl.int64) * PAGE_STRIDE
+    if tl.constexpr(PAGE) % KEYS == 0:
+        rows = page_start + first % PAGE * ROW + lane * ROW
+    elif tl.constexpr(KEYS) % PAGE == 0:
+        rows = page_start + lane % PAGE * ROW
     else:
-        offsets = cache_offsets(pages, first + lane, live, PAGE, PAGE_STRIDE, WIDTH)
-    return offsets
+        rows = page_start + (first + lane) % PAGE * ROW
+    return rows
 
 
 @triton.jit
@@ -64,26 +72,11 @@ def rotate_into(destinations, sources, angles, live, WIDTH: tl.constexpr, HALF_B
 
 
 @triton.jit
-def slot_offset(slot, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    return (slot // PAGE).to(tl.int64) * PAGE_STRIDE + slot % PAGE * WIDTH
-
-
-@triton.jit
-def load_rotated(starts, live, norm_weight, eps, angles, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Rows of WIDTH values from the pointers `starts`, under RMSNorm if it has a weight, and then RoPE."""
-    HALF: tl.constexpr = WIDTH // 2
-    d = tl.arange(0, BLOCK)
-    partner = (d + HALF) % WIDTH
-    mask = live[:, None] & (d < WIDTH)[None, :]
-    x = tl.load(starts[:, None] + d[None, :], mask, other=0.0).to(tl.float32)
-    y = tl.load(starts[:, None] + partner[None, :], mask, other=0.0).to(tl.float32)
-    if norm_weight is not None:
-        inverse_rms = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-        x *= inverse_rms * tl.load(norm_weight + d, d < WIDTH, other=0.0).to(tl.float32)[None, :]
-        y *= inverse_rms * tl.load(norm_weight + partner).to(tl.float32)[None, :]
-    cos = tl.load(angles + d % HALF)
-    sin = tl.load(angles + HALF + d % HALF)
-    return x * cos[None, :] + y * tl.where(d < HALF, -sin, sin)[None, :]
+def slot_offset(slot, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr):
+    """Where a slot's row lies in the cache. That of a negative slot must not be touched."""
+    unsigned = slot.to(tl.uint32)  # which divides in one instruction
+    gap: tl.constexpr = PAGE_STRIDE - PAGE * ROW
+    return unsigned.to(tl.int64) * ROW + (unsigned // PAGE).to(tl.int64) * gap
 
 
 @triton.jit
@@ -96,12 +89,39 @@ def start_softmax(ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def update_softmax(row_max, row_sum, acc, scores, scale, values):
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_max[:, None])
+def _log_and_inverse(power_of_two):
+    """Both come from the exponent's bits, where `tl.log2` would take some twenty instructions."""
+    bits = power_of_two.to(tl.int32, bitcast=True)
+    return ((bits >> 23) - 127).to(tl.float32), (0x7F000000 - bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def softmax_weights(row_max, row_sum, scores, scale, value_scales):
+    """Add a tile's scores to the softmax. Also returns their weights, and the factor for the earlier values.
+
+    With `value_scales`, which are powers of two, the weights are for values that have not been scaled. The scales
+    join the scores, so that the largest weight is still 1, and none that matters underflows in fp16.
+    """
+    if value_scales is None:
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_max[:, None])
+        tile_sum = tl.sum(weights, 1)
+    else:
+        logs, inverses = _log_and_inverse(value_scales)
+        scores = scores * scale + logs[None, :]
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        tile_sum = tl.sum(weights * inverses[None, :], 1)
     rescale = tl.exp2(row_max - new_max)
+    return new_max, row_sum * rescale + tile_sum, weights, rescale
+
+
+@triton.jit
+def update_softmax(row_max, row_sum, acc, scores, scale, values, value_scales):
+    """Add a tile's scores and values to the softmax."""
+    row_max, row_sum, weights, rescale = softmax_weights(row_max, row_sum, scores, scale, value_scales)
     acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
-    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
+    return row_max, row_sum, acc
 
 
 @triton.jit
@@ -109,76 +129,3 @@ def end_softmax(row_max, row_sum, acc):
     """The output and its log-sum-exp: 0 and a hugely negative number for a row that saw no keys."""
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     return acc / row_sum[:, None], row_max + tl.log2(row_sum)
-
-
-@triton.jit
-def _store_rows(
-    out, out_lses, item, head_tile, result, lse, column,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    tokens, _, first_token, _ = item_queries(item)
-    token, head, live = tile_rows(head_tile, tokens, result.shape[0], GROUP, HEADS)
-    row = (first_token + token) * HEADS + head
-    pointers = out + row[:, None] * WIDTH + column[None, :]
-    tl.store(pointers, result, live[:, None] & (column < WIDTH)[None, :])
-    if out_lses is not None:  # Outside the kernels they are natural logarithms.
-        tl.store(out_lses + row, lse * _LN_2, live)
-
-
-@triton.jit
-def finish_item(
-    out, out_lses, partials, partial_lses, arrivals, item, head_tile, row_max, row_sum, acc,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, LIVE_ROWS: tl.constexpr,
-):  # fmt: skip
-    """Write a tile's output to [tokens, HEADS, WIDTH], by way of scratch if its keys were split."""
-    BLOCK: tl.constexpr = acc.shape[1]
-    HEAD_TILES: tl.constexpr = (HEADS + GROUP - 1) // GROUP
-    result, lse = end_softmax(row_max, row_sum, acc)
-    split, num_splits, slot = item_split(item)
-    d = tl.arange(0, BLOCK)
-    if num_splits == 1:
-        _store_rows(out, out_lses, item, head_tile, result, lse, d, GROUP, HEADS, WIDTH)
-    else:
-        first = slot * HEAD_TILES + head_tile
-        row = tl.arange(0, acc.shape[0])
-        at = (first + split * HEAD_TILES) * LIVE_ROWS + row
-        tl.store(partials + at[:, None] * BLOCK + d[None, :], result, (row < LIVE_ROWS)[:, None])
-        tl.store(partial_lses + at, lse, row < LIVE_ROWS)
-        tl.debug_barrier()  # All this program's stores come before the one thread that announces them.
-        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == num_splits - 1:
-            tl.store(arrivals + first, 0)
-            _merge_splits(
-                out, out_lses, partials, partial_lses, item, head_tile, first, num_splits,
-                GROUP, HEADS, WIDTH, LIVE_ROWS, BLOCK,
-            )  # fmt: skip
-
-
-@triton.jit
-def _merge_splits(
-    out, out_lses, partials, partial_lses, item, head_tile, first, num_splits,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Merge a tile's splits by their log-sum-exps, and write its output."""
-    HEAD_TILES: tl.constexpr = (HEADS + GROUP - 1) // GROUP
-    COLUMNS: tl.constexpr = min(BLOCK, _MERGED_AT_ONCE // ROWS)
-    SPLITS: tl.constexpr = min(32, _MERGED_AT_ONCE // (ROWS * COLUMNS))
-    for first_column in range(0, BLOCK, COLUMNS):
-        column = first_column + tl.arange(0, COLUMNS)
-        row_max, row_sum, acc = start_softmax(ROWS, COLUMNS)
-        for first_split in range(0, num_splits, SPLITS):
-            split = first_split + tl.arange(0, SPLITS)
-            at = (first + split * HEAD_TILES)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
-            live = (split < num_splits)[:, None]
-            # Other SMs wrote these, so this one's L1 cache must not answer.
-            lses = tl.load(partial_lses + at, live, other=-float("inf"), cache_modifier=".cg")
-            pointers = partials + at[:, :, None] * BLOCK + column[None, None, :]
-            values = tl.load(pointers, live[:, :, None], other=0.0, cache_modifier=".cg")
-            new_max = tl.maximum(row_max, tl.max(lses, 0))
-            weights = tl.exp2(lses - new_max[None, :])
-            rescale = tl.exp2(row_max - new_max)
-            acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * values, 0)
-            row_sum = row_sum * rescale + tl.sum(weights, 0)
-            row_max = new_max
-        result, lse = end_softmax(row_max, row_sum, acc)
-        _store_rows(out, out_lses, item, head_tile, result, lse, column, GROUP, HEADS, WIDTH)

@@ -1,14 +1,14 @@
-"""The lightning indexer: index keys, their scores, and an exact top-k."""
+"""The lightning indexer: index keys, and their scores for each query."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.triton.attention_parts import load_columns, slot_offset, tile_offsets
-from headrace.backends.triton.cache_rows import cache_constants, load_part, store_part
+from headrace.backends.triton.attention_parts import load_columns, slot_offset, tile_pages, tile_pointers, tile_rows
+from headrace.backends.triton.cache_rows import cache_constants, load_unscaled, part_scales, queries_for_fp8, store_part
+from headrace.backends.triton.indexer_top_k import choose_slots, shortlist_words
 from headrace.backends.triton.launch import cdiv, hardware, launch, padded, wait_for_inputs
-from headrace.backends.triton.selection import top_k_bound
 from headrace.backends.triton.split_kv import ITEM_WORDS, UNBOUNDED, SplitKV, item_keys, item_queries, plan_work
 from headrace.backends.triton.tiles import attention as tiles
 from headrace.ops.indexer import IndexerSpec
@@ -67,91 +67,47 @@ def _index_scores(
     INPUT_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROW: tl.constexpr,
-    SCORES_STRIDE: tl.constexpr, UNSCORED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    SCORES_STRIDE: tl.constexpr, UNSCORED: tl.constexpr,
+    TOKENS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Score one work item's keys for its queries within the slab.
 
     Decodes and prefills share this one tile shape, so a score is the same however a prompt is chunked.
     """
+    IS_FP8: tl.constexpr = cache.dtype.element_ty == tl.uint8
     wait_for_inputs(PDL)
     item = items + tl.program_id(0) * ITEM_WORDS
-    head = tl.arange(0, HEAD_BLOCK)
     tokens, request, first_token, position = item_queries(item)
+    start, end = item_keys(item, KEYS)
     # A query within the first UNSCORED positions takes every key, and needs no scores.
     token_start = tl.maximum(first_token + tl.maximum(UNSCORED - position, 0), slab_start)
     token_end = tl.minimum(first_token + tokens, slab_end)
     if token_start < token_end:
-        start, end = item_keys(item)
+        pages = page_table + request * table_stride
+        page = tile_pages(pages, start, end, KEYS, PAGE)
+        row_token, head, live = tile_rows(tl.arange(0, TOKENS * HEAD_BLOCK), 0, tokens, HEAD_BLOCK, HEADS)
+        row_token += first_token
+        q = load_columns(queries + (row_token * HEADS + head) * WIDTH, live, WIDTH, BLOCK)
+        weights = tl.load(inputs + row_token * INPUT_STRIDE + WIDTH + head, live, other=0.0).to(tl.float32)
+        if IS_FP8:  # Scales are positive, so they pass through the ReLU.
+            q, q_scales = queries_for_fp8(q)
+            weights *= q_scales
+        token = first_token + tl.arange(0, TOKENS)
+        is_scored = (token >= token_start) & (token < token_end)
+        score_rows = scores + (token - slab_start) * SCORES_STRIDE
+
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
-            at = tile_offsets(page_table + request * table_stride, first, key < end, PAGE, PAGE_STRIDE, ROW)
-            keys = load_part(cache + at, key < end, queries.dtype.element_ty, 0, WIDTH, BLOCK)
-            for token in range(token_start, token_end):
-                q = load_columns(queries + (token * HEADS + head) * WIDTH, head < HEADS, WIDTH, BLOCK)
-                weights = tl.load(inputs + token * INPUT_STRIDE + WIDTH + head, head < HEADS, other=0.0)
-                products = tl.dot(keys, tl.trans(q), input_precision="ieee")
-                products = tl.where(products < 0, 0.0, products)  # a ReLU that keeps a NaN
-                score = tl.sum(products * weights.to(tl.float32)[None, :], 1)
-                score = tl.where(score != score, float("inf"), score)
-                tl.store(scores + (token - slab_start) * SCORES_STRIDE + key, score, key < end)
-
-
-@triton.jit(do_not_specialize=["table_stride", "slab_start", "num_requests"])
-def _choose_slots(
-    scores, chosen, found_scores, found_keys,
-    lengths, query_starts, page_table, table_stride, slab_start, num_requests,
-    PAGE: tl.constexpr, SCORES_STRIDE: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """A program for each query of the slab, which lists the slots of its TOP_K best keys in order of position."""
-    wait_for_inputs(PDL)
-    token = slab_start + tl.program_id(0)
-    lane = tl.arange(0, BLOCK)
-    query_ends = tl.load(query_starts + 1 + lane, lane < num_requests, other=token + 1)
-    request = tl.sum((query_ends <= token).to(tl.int64))
-    is_real = request < num_requests
-    pages = page_table + request * table_stride
-    length = tl.load(lengths + request, is_real, other=0)
-    query_end = tl.load(query_starts + request + 1, is_real, other=token + 1)
-    num_keys = length - query_end + token + 1
-    row = scores + tl.program_id(0).to(tl.int64) * SCORES_STRIDE
-    out = token.to(tl.int64) * TOP_K
-
-    if num_keys <= TOP_K:
-        for first in range(0, TOP_K, BLOCK):
-            key = first + lane
-            slot = tl.load(pages + key // PAGE, key < num_keys) * PAGE + key % PAGE
-            tl.store(chosen + out + key, tl.where(key < num_keys, slot, -1), key < TOP_K)
-            if found_scores is not None:
-                tl.store(found_scores + out + key, tl.load(row + key, key < num_keys), key < num_keys)
-                tl.store(found_keys + out + key, key, key < num_keys)
-    else:
-        # Every key above the bound is taken, and then the earliest of those that tie with it.
-        bound = top_k_bound(row, num_keys, TOP_K, BLOCK)
-        counts = tl.zeros((BLOCK,), tl.int32)
-        for first in range(0, num_keys, BLOCK):
-            score = tl.load(row + first + lane, first + lane < num_keys, other=-float("inf"))
-            counts += (score > bound).to(tl.int32)
-        ties_left = TOP_K - tl.sum(counts)
-        taken = 0
-        for first in range(0, num_keys, BLOCK):
-            key = first + lane
-            score = tl.load(row + key, key < num_keys, other=-float("inf"))
-            above = score > bound
-            tied = (score == bound) & (key < num_keys)
-            # One scan counts both: ties in the high half of the word, and the rest in the low half.
-            flags = above.to(tl.int32) + (tied.to(tl.int32) << 16)
-            running = tl.cumsum(flags)
-            totals = tl.sum(flags)
-            keep = above | (tied & (running >> 16 <= ties_left))
-            place = taken + (running & 0xFFFF) + tl.minimum(running >> 16, ties_left) - 1
-            tl.store(chosen + out + place, tl.load(pages + key // PAGE, keep) * PAGE + key % PAGE, keep)
-            if found_scores is not None:
-                tl.store(found_scores + out + place, score, keep)
-                tl.store(found_keys + out + place, key, keep)
-            ties = tl.minimum(totals >> 16, ties_left)
-            taken = taken + (totals & 0xFFFF) + ties
-            ties_left -= ties
+            rows = tile_pointers(cache, page, first, KEYS, PAGE, PAGE_STRIDE, ROW)
+            page = tile_pages(pages, first + KEYS, end, KEYS, PAGE)
+            keys = load_unscaled(rows, key < end, q.dtype, 0, WIDTH, BLOCK)
+            products = tl.dot(keys, tl.trans(q), input_precision="ieee")
+            by_head = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
+            score = tl.sum(tl.reshape(by_head, (KEYS, TOKENS, HEAD_BLOCK)), 2)
+            if IS_FP8:
+                score *= part_scales(rows, key < end, 0)[:, None]
+            score = tl.where(score != score, float("inf"), score)
+            tl.store(score_rows[None, :] + key[:, None], score, is_scored[None, :] & (key < end)[:, None])
 
 
 def _constants(queries: Tensor, inputs: Tensor, cache: Tensor) -> dict[str, int]:
@@ -202,17 +158,19 @@ def lightning_index(
     chosen = step.slots.new_empty(absorbed.tokens, spec.top_k)
     if not absorbed.tokens:
         return chosen
-    found_scores, found_keys = found or (None, None)
     page_size = cache.shape[2]
     max_keys = cdiv(step.page_table.shape[1] * page_size, 16) * 16  # rounded up, to keep the rows aligned
-    slab_size = min(max(SCORES_AT_ONCE // max_keys, 1), absorbed.tokens)
+    slab_size = min(max(SCORES_AT_ONCE // (max_keys + shortlist_words()), 1), absorbed.tokens)
     scores = queries.new_empty(slab_size, max_keys, dtype=torch.float32)
 
-    tile = tiles.INDEXER_FP32 if queries.itemsize == 4 else tiles.INDEXER
+    _, heads, width = queries.shape
+    key_bytes = padded(width) * queries.itemsize
+    tile = tiles.indexer_tile(heads=heads, itemsize=queries.itemsize)
     split = SplitKV(
         min_query_len=1,
         max_query_len=UNBOUNDED,
-        tokens_per_item=tile.rows,
+        tokens_per_item=tile.rows // padded(heads),
+        keys_per_tile=tile.keys,
         head_tiles=1,
         target_items=tile.programs_per_sm * hardware().num_sms * cdiv(absorbed.tokens, slab_size),
         min_split_keys=tile.min_split_keys,
@@ -236,27 +194,11 @@ def lightning_index(
             **_constants(queries, inputs, cache),
             SCORES_STRIDE=max_keys,
             UNSCORED=0 if found else spec.top_k,
+            TOKENS=split.tokens_per_item,
             KEYS=tile.keys,
             num_warps=tile.num_warps,
-            num_stages=2,
+            num_stages=tiles.num_stages(tile, key_bytes=key_bytes, other_bytes=tile.rows * key_bytes),
         )
-        launch(
-            _choose_slots,
-            (slab_end - slab_start,),
-            scores=scores,
-            chosen=chosen,
-            found_scores=found_scores,
-            found_keys=found_keys,
-            lengths=step.lengths,
-            query_starts=step.query_starts,
-            page_table=step.page_table,
-            table_stride=step.page_table.stride(0),
-            slab_start=slab_start,
-            num_requests=step.shape.requests,
-            PAGE=page_size,
-            SCORES_STRIDE=max_keys,
-            TOP_K=spec.top_k,
-            BLOCK=4096 if found else 8192,
-            num_warps=16,
-        )
+        slab = scores[: slab_end - slab_start]
+        choose_slots(slab, step, chosen, slab_start=slab_start, page_size=page_size, found=found)
     return chosen

@@ -21,7 +21,7 @@ def _from_key(key):
 
 
 @triton.jit
-def _count_at_least(values, n, bound, BLOCK: tl.constexpr):
+def count_at_least(values, n, bound, BLOCK: tl.constexpr):
     counts = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, n, BLOCK):
         at = first + tl.arange(0, BLOCK)
@@ -30,11 +30,10 @@ def _count_at_least(values, n, bound, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def top_k_bound(values, n, k, BLOCK: tl.constexpr):
-    """A bound that the k largest of n > k values reach, and no others unless they tie with the k-th.
+def _bound_maxima(values, n, least, most, BLOCK: tl.constexpr):
+    """Find the maxima of BLOCK interleaved groups, which fit in registers. Returns a bound and the largest, as keys.
 
-    The maxima of BLOCK interleaved groups fit in registers, and their k-th largest is a close lower
-    bound. Bisection from there reads memory only a few times, and for a small k usually once.
+    At least `least` of the maxima reach the bound, and no more than `most` unless they tie.
     """
     maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
     for first in range(0, n, BLOCK):
@@ -42,20 +41,35 @@ def top_k_bound(values, n, k, BLOCK: tl.constexpr):
         maxima = tl.maximum(maxima, tl.load(values + at, at < n, other=-float("inf")))
     highest = _to_key(tl.max(maxima))
 
-    # The k-th largest of the maxima.
     low = _to_key(tl.full((), -float("inf"), tl.float32))
     high = highest
     while low < high:
         middle = (low + high + 1) >> 1
-        reached = tl.sum((maxima >= _from_key(middle)).to(tl.int32)) >= k
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle - 1)
+        count = tl.sum((maxima >= _from_key(middle)).to(tl.int32))
+        low = tl.where(count >= least, middle, low)
+        high = tl.where(count < least, middle - 1, tl.where(count <= most, middle, high))
+    return low, highest
 
-    # From there, a bound on all the values. It is exact already if each group has only one.
+
+@triton.jit
+def top_k_floor(values, n, k, BLOCK: tl.constexpr):
+    """A bound that the k largest of n values reach, from one pass. If BLOCK is several times k, few others do."""
+    low, _ = _bound_maxima(values, n, k, k + k // 4, BLOCK)
+    return _from_key(low)
+
+
+@triton.jit
+def top_k_bound(values, n, k, BLOCK: tl.constexpr):
+    """A bound that the k largest of n >= k values reach, and no others unless they tie with the k-th.
+
+    It starts from a bound on the groups' maxima. Bisection from there reads memory usually once for a small k,
+    and not at all if each group has only one value.
+    """
+    low, highest = _bound_maxima(values, n, k, k, BLOCK)
     high = tl.where(n <= BLOCK, low, highest)
     middle = low
     while low < high:
-        count = _count_at_least(values, n, _from_key(middle), BLOCK)
+        count = count_at_least(values, n, _from_key(middle), BLOCK)
         low = tl.where(count >= k, middle, low)
         high = tl.where(count == k, middle, tl.where(count > k, high, tl.maximum(middle - 1, low)))
         middle = (low + high + 1) >> 1

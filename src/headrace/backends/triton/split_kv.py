@@ -1,12 +1,11 @@
 """Split-KV: cuts a step's attention into work items of similar size, on the device, so one graph fits any lengths.
 
 An item is a tile of one request's queries against a range of its keys. When a tile's keys are cut into several
-splits, each leaves its result in a scratch slot, and the last to finish merges them.
+splits, each leaves its result in a scratch slot, and `split_results` merges them.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,19 +14,19 @@ from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_input
 from headrace.ops.step import Step
 
 UNBOUNDED = 2**30
-KEY_ALIGNMENT = tl.constexpr(128)  # Splits start on multiples of every kernel's key tile.
 
-# The int32 fields of an item.
+# The int32 fields of an item. Those that a program starts with share 32 bytes, which one round trip brings to L1.
 _NUM_TOKENS = tl.constexpr(0)
 _REQUEST = tl.constexpr(1)
 _FIRST_TOKEN = tl.constexpr(2)  # its index in the step
-_POSITION = tl.constexpr(3)  # of that token
-_KEY_START = tl.constexpr(4)
-_KEY_END = tl.constexpr(5)
-_SPLIT = tl.constexpr(6)
+_POSITION = tl.constexpr(3)  # of that token, among the keys on this rank
+_ROPE_POSITION = tl.constexpr(4)  # of that token, in its whole sequence
+_KEY_START = tl.constexpr(5)
+_KEY_END = tl.constexpr(6)
 _NUM_SPLITS = tl.constexpr(7)
-_FIRST_SCRATCH_SLOT = tl.constexpr(8)  # that of split 0
-ITEM_WORDS = tl.constexpr(9)
+_SPLIT = tl.constexpr(8)
+_FIRST_SCRATCH_SLOT = tl.constexpr(9)  # that of split 0
+ITEM_WORDS = tl.constexpr(16)
 
 
 class SplitKV(NamedTuple):
@@ -36,6 +35,7 @@ class SplitKV(NamedTuple):
     min_query_len: int
     max_query_len: int
     tokens_per_item: int
+    keys_per_tile: int  # Splits start on multiples of this.
     head_tiles: int  # programs that share an item, each with its own heads
     target_items: int  # Keys are split until there are about this many items,
     min_split_keys: int  # but into splits no shorter than this.
@@ -59,6 +59,7 @@ class WorkList(NamedTuple):
         "min_query_len",
         "max_query_len",
         "tokens_per_item",
+        "keys_per_tile",
         "head_tiles",
         "target_items",
         "min_split_keys",
@@ -66,8 +67,9 @@ class WorkList(NamedTuple):
     ]
 )
 def _plan_work(
-    query_starts, lengths, items, arrivals, num_requests,
-    min_query_len, max_query_len, tokens_per_item, head_tiles, target_items, min_split_keys, max_keys,
+    query_starts, lengths, positions, items, arrivals, num_requests,
+    min_query_len, max_query_len, tokens_per_item, keys_per_tile,
+    head_tiles, target_items, min_split_keys, max_keys,
     REQUESTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program works out the whole division, and writes its own item of it."""
@@ -89,7 +91,7 @@ def _plan_work(
     # One size of split for the whole step.
     even_share = tl.cdiv(tl.sum(tiles.to(tl.int64) * keys), target_items)
     split_keys = tl.minimum(even_share, tl.max(keys)).to(tl.int32)
-    split_keys = tl.cdiv(tl.maximum(split_keys, min_split_keys), KEY_ALIGNMENT) * KEY_ALIGNMENT
+    split_keys = tl.cdiv(tl.maximum(split_keys, min_split_keys), keys_per_tile) * keys_per_tile
     split_counts = tl.cdiv(keys, split_keys)
     item_counts = tiles * split_counts
 
@@ -106,17 +108,19 @@ def _plan_work(
     offset = (tl.cdiv(query_len, tokens_per_item) - 1 - index // num_splits) * tokens_per_item
     num_tokens = tl.where(owner < REQUESTS, tl.minimum(query_len - offset, tokens_per_item), 0)
     position = tl.sum(tl.where(is_owner, seq_lens, 0)) - query_len + offset
+    first_token = tl.sum(tl.where(is_owner, first_tokens, 0)) + offset
 
     out = items + item * ITEM_WORDS
     tl.store(out + _NUM_TOKENS, num_tokens)
     tl.store(out + _REQUEST, owner)
-    tl.store(out + _FIRST_TOKEN, tl.sum(tl.where(is_owner, first_tokens, 0)) + offset)
+    tl.store(out + _FIRST_TOKEN, first_token)
     tl.store(out + _POSITION, position)
     tl.store(out + _KEY_START, split * split_keys)
     tl.store(out + _KEY_END, tl.minimum(tl.minimum(position + num_tokens, max_keys), (split + 1) * split_keys))
     tl.store(out + _SPLIT, split)
     tl.store(out + _NUM_SPLITS, num_splits)
     tl.store(out + _FIRST_SCRATCH_SLOT, earlier_scratch + index - split)
+    tl.store(out + _ROPE_POSITION, tl.load(positions + first_token, num_tokens > 0, other=0))
 
 
 @triton.jit
@@ -129,9 +133,15 @@ def item_queries(item):
 
 
 @triton.jit
-def item_keys(item):
+def item_keys(item, KEYS: tl.constexpr):
     """The start and the end of an item's keys."""
-    return tl.multiple_of(tl.load(item + _KEY_START), KEY_ALIGNMENT), tl.load(item + _KEY_END)
+    return tl.multiple_of(tl.load(item + _KEY_START), KEYS), tl.load(item + _KEY_END)
+
+
+@triton.jit
+def item_rope_position(item):
+    """The position by which an item's first token is rotated."""
+    return tl.load(item + _ROPE_POSITION)
 
 
 @triton.jit
@@ -158,12 +168,14 @@ def plan_work(step: Step, split: SplitKV) -> WorkList:
         (len(work.items),),
         query_starts=step.query_starts,
         lengths=step.lengths,
+        positions=step.positions,
         items=work.items,
         arrivals=work.arrivals,
         num_requests=min(shape.requests, split.max_requests),
         min_query_len=split.min_query_len,
         max_query_len=split.max_query_len,
         tokens_per_item=split.tokens_per_item,
+        keys_per_tile=split.keys_per_tile,
         head_tiles=split.head_tiles,
         target_items=split.target_items,
         min_split_keys=split.min_split_keys,
@@ -171,12 +183,3 @@ def plan_work(step: Step, split: SplitKV) -> WorkList:
         REQUESTS=padded(shape.requests, least=512),  # One variant serves nearly every step.
     )
     return work
-
-
-def split_scratch(split: SplitKV, *, rows: int, block: int, device: torch.device) -> dict[str, Tensor]:
-    """The arguments in which splits leave their results for `finish_item` to merge."""
-    size = split.scratch_slots * split.head_tiles * rows
-    return {
-        "partials": torch.empty(size * block, dtype=torch.float32, device=device),
-        "partial_lses": torch.empty(size, dtype=torch.float32, device=device),
-    }
