@@ -8,8 +8,8 @@ FinishReason = Literal["stop", "length", "error"]
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
 DROPPED = -2  # Sampled for an entry that follows a wrong draft.
 NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
-# With more attention to cached keys, launches no longer matter, and MLA does better expanded than in a graph.
-_MAX_PAIRS_IN_GRAPH = 2**24
+# On DeepSeek's sizes, expanding one of MLA's cached keys costs as much as absorption adds for this many queries.
+_QUERIES_PER_EXPANSION = 171
 
 
 class Sampling(Struct, frozen=True):
@@ -173,6 +173,7 @@ class BatchSize(Struct, array_like=True):
     prefills: int
     eager: bool
     drafting: bool
+    excess_pairs: int = 0  # the queries times keys by which MLA's absorbed form would cost more than its expanded one
 
 
 class Capacity(Struct):
@@ -213,13 +214,14 @@ class Plan(Struct):
     @property
     def batch_size(self) -> BatchSize:
         prefills = zip(self.starts[self.num_decodes :], self.counts[self.num_decodes :])
-        query_key_pairs = sum(start * count for start, count in prefills)
+        excesses = [(count - _QUERIES_PER_EXPANSION) * start + count * count // 2 for start, count in prefills]
         return BatchSize(
             tokens=self.num_tokens,
             decodes=self.num_decodes,
             prefills=len(self.rows) - self.num_decodes,
-            eager=query_key_pairs > _MAX_PAIRS_IN_GRAPH or bool(self.scorings),
+            eager=bool(self.scorings),
             drafting=self.drafting,
+            excess_pairs=sum(excess for excess in excesses if excess > 0),
         )
 
 

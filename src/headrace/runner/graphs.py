@@ -10,6 +10,8 @@ from headrace.ops import StepShape
 from headrace.parallel_config import ParallelConfig
 
 NO_GRAPHS = GraphSizes(requests=(), tokens=(), max_prefills=0)
+# In a graph MLA is always absorbed. Past this excess, over all of a rank's heads, an eager step is worth its launches.
+_MAX_EXCESS_PAIRS = 2**26
 
 
 class ForwardKey(NamedTuple):
@@ -48,8 +50,13 @@ class Buckets:
         max_drafting_seqs: int,
         draft_width: int,
         parallel_config: ParallelConfig,
+        dense_mla_heads: int,
     ) -> None:
-        """In a step with drafts, each of up to `max_drafting_seqs` sequences has `draft_width` entries."""
+        """In a step with drafts, each of up to `max_drafting_seqs` sequences has `draft_width` entries.
+
+        `dense_mla_heads` are this rank's, and are 0 for a model with another kind of attention.
+        """
+        self._dense_mla_heads = dense_mla_heads
         self._has_peers = parallel_config.exchanges_between_replicas
         self._max_seqs = max_seqs
         self._max_prefills = sizes.max_prefills
@@ -97,7 +104,7 @@ class Buckets:
 
         `size` covers the other replicas' batches too, and `drafting` is about this replica's alone.
         """
-        if size.eager:
+        if size.eager or size.excess_pairs * self._dense_mla_heads > _MAX_EXCESS_PAIRS:
             return None
         if not size.prefills:
             entries = _round_up(size.decodes, self._entries[size.drafting])
@@ -133,6 +140,7 @@ def covering(size: BatchSize, peers: Sequence[BatchSize]) -> BatchSize:
         prefills=max(each.prefills for each in sizes),
         eager=any(each.eager for each in sizes),
         drafting=any(each.drafting for each in sizes),
+        excess_pairs=max(each.excess_pairs for each in sizes),
     )
 
 

@@ -226,6 +226,7 @@ class Runner:
         speculation = self.options.speculative_config
         drafts = draft_limits(speculation, self.max_seqs)
         max_entries = max(self.max_seqs, drafts.sequences * drafts.width)
+        is_dense_mla = config.kv_lora_rank and not config.index_topk
         self.buckets = Buckets(
             self.backend.graph_sizes or NO_GRAPHS,
             max_seqs=self.max_seqs,
@@ -233,6 +234,7 @@ class Runner:
             max_drafting_seqs=drafts.sequences,
             draft_width=drafts.width,
             parallel_config=self.mesh.config,
+            dense_mla_heads=config.num_attention_heads // self.mesh.tp.size if is_dense_mla else 0,
         )
         self.rows = ops.RequestTable(
             count=max_entries,
