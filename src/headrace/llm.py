@@ -18,10 +18,10 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
 from headrace.errors import UserError
-from headrace.frontend.chat import Message
 from headrace.frontend.input_processor import CheckedParams, InputProcessor, Prompt
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, by_token
+from headrace.frontend.template_traits import Message
 from headrace.progress import progress_bar
 from headrace.sampling_params import SamplingParams
 from headrace.workers.nodes import run_node

@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
+THINK = "<think>"
+END_THINK = "</think>"
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
 DROPPED = -2  # Sampled for an entry that follows a wrong draft.
 NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
@@ -40,11 +42,11 @@ class Sampling(Struct, frozen=True):
 
 
 class Reasoning(Struct, frozen=True):
-    """The tokens around a model's reasoning, and whether the prompt has opened it already."""
+    """How a reply's reasoning begins. It ends at the text `END_THINK`."""
 
-    opener: int
-    closer: int
-    is_open: bool
+    opener: int | None  # None if `THINK` is not one token
+    is_open: bool  # The prompt has opened it already.
+    is_continued: bool = False  # The prompt holds some of it, so whitespace that follows is part of it.
 
 
 class Grammar(Struct, frozen=True):
@@ -53,6 +55,7 @@ class Grammar(Struct, frozen=True):
     definition: str  # in llguidance's form
     is_json: bool = False
     reasoning: Reasoning | None = None
+    call_openers: tuple[str, ...] = ()  # A tool call that begins with one of these also ends reasoning.
     is_raw: bool = False  # `definition` is a user's Lark or GBNF, which is converted as it is compiled.
 
 

@@ -1,23 +1,19 @@
-"""Checks chat messages, puts them in the form that templates expect, and renders them as a prompt."""
+"""Renders a conversation as a prompt, and says whether the reply to it begins within reasoning."""
 
-import json
-import re
 import uuid
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from headrace.errors import UserError
+from headrace.frontend.chat_history import fit_to_template
+from headrace.frontend.chat_messages import plain_data, standard_message
 from headrace.frontend.chat_template import HELPERS, render_template, select_template
+from headrace.frontend.template_traits import Message, TemplateTraits, traits_of
+from headrace.messages import END_THINK, THINK, Reasoning
 from headrace.tokenizer import Tokenizer
 
-Message = dict[str, Any]
-
-_ROLES = ("system", "user", "assistant", "tool")
 _TRUSTED_ROLES = ("system", "developer", "assistant")
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_JOINS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*\+""")  # Such a template needs them as text.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's name, and DeepSeek's
 _END_OF_MESSAGE = str(uuid.uuid4().int)
 # The renderer's own variables, and options of transformers that would silently do nothing here.
 _RESERVED_NAMES = {
@@ -35,44 +31,108 @@ def render_chat(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     tools: list[Any] | None = None,
+    documents: list[dict[str, Any]] | None = None,
+    reasoning_effort: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     escape: Callable[[str], str] | None = None,
 ) -> str:
-    """The prompt's text. `escape` is applied to all that users and tools have written."""
+    """The prompt's text. `escape` is applied to documents, and to all that users and tools have written."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError("messages must be a list with at least one message")
     if continue_final_message and add_generation_prompt:
         raise UserError("continue_final_message and add_generation_prompt cannot both be set")
     template = select_template(tokenizer.chat_template, chat_template, has_tools=tools is not None)
-    extra = chat_template_kwargs or {}
+    traits = traits_of(template)
+    extra = plain_data(chat_template_kwargs or {}, "chat_template_kwargs")
     if reserved := extra.keys() & _RESERVED_NAMES.union(tokenizer.special_tokens_map):
         raise UserError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
 
+    conversation = _standard_messages(messages, traits, escape)
+    variables = {
+        **tokenizer.special_tokens_map,
+        **_thinking_variables(reasoning_effort, extra, traits),
+        "documents": _documents(documents, template, escape),
+        **extra,
+        "tools": [_tool_schema(tool) for tool in tools] if tools else None,
+        "add_generation_prompt": add_generation_prompt,
+    }
+    if continue_final_message:
+        return _render_continued(conversation, traits, variables)
+    text = render_template(template, variables | {"messages": fit_to_template(conversation, traits)})
+    is_switched_off = reasoning_effort == "none" and extra.keys().isdisjoint(_THINKING_SWITCHES)
+    if is_switched_off and add_generation_prompt and _ends_with_opener(text):  # The template has no switch.
+        return f"{text}\n{END_THINK}\n\n"
+    return text
+
+
+def reasoning_after(prompt: str, continued: Message | None, opener: int | None) -> Reasoning | None:
+    """How the reply may reason, or None if it cannot. `continued` is the message that the reply continues."""
+    if continued is not None:
+        continued = standard_message(continued, traits_of(""))
+        if _unclosed_reasoning(continued) is not None:
+            return Reasoning(opener, is_open=True, is_continued=not _ends_with_opener(prompt))
+        if continued["content"]:
+            return None
+    if prompt.rstrip().endswith(END_THINK):
+        return None
+    return Reasoning(opener, is_open=_ends_with_opener(prompt))
+
+
+def count_calls(messages: list[Message]) -> int:
+    """For messages that `render_chat` has accepted."""
+    return sum(len(message.get("tool_calls") or ()) for message in messages)
+
+
+def _standard_messages(
+    messages: list[Message], traits: TemplateTraits, escape: Callable[[str], str] | None
+) -> list[Message]:
     conversation = []
     for index, message in enumerate(messages):
         try:
-            message = _for_template(message, template)
+            message = standard_message(message, traits)
         except UserError as error:
             raise UserError(f"messages[{index}] {error}") from None
         if escape and message["role"] not in _TRUSTED_ROLES:
             message = _map_strings(message, escape)
         conversation.append(message)
-    if continue_final_message:
-        conversation[-1]["content"] += _END_OF_MESSAGE + " "
-
-    variables = {
-        **tokenizer.special_tokens_map,
-        "documents": None,
-        **_plain_data(extra, "chat_template_kwargs"),
-        "messages": conversation,
-        "tools": tools and [_tool_schema(tool) for tool in tools],
-        "add_generation_prompt": add_generation_prompt,
-    }
-    text = render_template(template, variables)
-    return _up_to_end_of_message(text) if continue_final_message else text
+    return conversation
 
 
-def _up_to_end_of_message(text: str) -> str:
+def _thinking_variables(effort: str | None, extra: dict[str, Any], traits: TemplateTraits) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    variables: dict[str, Any] = {"reasoning_effort": effort}
+    # GLM's template knows only "high" and "max", and takes any other word for "max".
+    if effort in ("minimal", "low", "medium") and traits.mentions("max") and not traits.mentions("low"):
+        variables["reasoning_effort"] = "high"
+    if extra.keys().isdisjoint(_THINKING_SWITCHES):
+        variables |= dict.fromkeys(_THINKING_SWITCHES, effort != "none")
+    return variables
+
+
+def _documents(documents: Any, template: str, escape: Callable[[str], str] | None) -> Any:
+    if not documents:
+        return None
+    if "documents" not in template:
+        raise UserError("this model's chat template leaves documents out of the prompt; put them in a message")
+    documents = plain_data(documents, "documents")
+    return _map_strings(documents, escape) if escape else documents
+
+
+def _render_continued(conversation: list[Message], traits: TemplateTraits, variables: dict[str, Any]) -> str:
+    final = conversation[-1]
+    reasoning = _unclosed_reasoning(final)
+    if reasoning is not None and len(conversation) > 1:
+        # A template would close this reasoning, or drop it. So it opens a new turn, and the reasoning follows.
+        opening = dict.fromkeys((*_THINKING_SWITCHES, "add_generation_prompt"), True)
+        earlier = fit_to_template(conversation[:-1], traits)
+        text = render_template(traits.template, variables | opening | {"messages": earlier})
+        if not _ends_with_opener(text):
+            return text + THINK + reasoning
+        return text + reasoning.removeprefix(text[len(text.rstrip()) :])
+
+    final["content"] += _END_OF_MESSAGE + " "
+    text = render_template(traits.template, variables | {"messages": fit_to_template(conversation, traits)})
     before, found, after = text.rpartition(_END_OF_MESSAGE)
     if not found:
         raise UserError("continue_final_message is set, and the chat template leaves that message out")
@@ -80,58 +140,20 @@ def _up_to_end_of_message(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _for_template(message: Message, template: str) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise UserError("must be an object with a role")
-    # Templates ask whether a key is there, and clients send back the nulls of an earlier response.
-    plain = {key: value for key, value in message.items() if value not in (None, [])}
-    plain["role"] = _known_role(message["role"], template)
-    if plain["role"] == "assistant" and message.get("content") is None:
-        plain["content"] = ""
-    else:
-        plain["content"] = _plain_text(message.get("content"))
-    plain = _plain_data(plain, "has a field that")
-    if reasoning := [plain[field] for field in _REASONING_FIELDS if field in plain]:
-        plain["reasoning_content"] = reasoning[0]
-        plain.setdefault("thinking", reasoning[0])
-    if "tool_calls" in plain:
-        try:
-            plain["tool_calls"] = [_with_parsed_arguments(call, template) for call in plain["tool_calls"]]
-        except (TypeError, KeyError, AttributeError, ValueError, RecursionError) as error:
-            raise UserError(f"needs tool_calls that each have a function with JSON arguments: {error!r}") from None
-    return plain
+def _unclosed_reasoning(message: Message) -> str | None:
+    """The reasoning so far, if the message is the model's and has got no further."""
+    if message["role"] != "assistant" or "tool_calls" in message:
+        return None
+    content: str = message["content"].lstrip()
+    if not content:
+        return message.get("reasoning_content") or None
+    if content.startswith(THINK) and END_THINK not in content:
+        return content.removeprefix(THINK)
+    return None
 
 
-def _known_role(role: str, template: str) -> str:
-    """Most templates skip a role that they do not know, and its message with it."""
-    is_in_template = f'"{role}"' in template or f"'{role}'" in template
-    if role in _ROLES or (is_in_template and role.isidentifier()):
-        return role
-    if role == "developer":
-        return "system"
-    raise UserError(f"has the role {role!r}; this model knows {', '.join(_ROLES)}")
-
-
-def _plain_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise UserError("needs content: a string or a list of text parts")
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise UserError(f"has a {kind!r} part without text; only text is supported")
-    return "\n".join(part["text"] for part in content)
-
-
-def _with_parsed_arguments(call: Message, template: str) -> Message:
-    arguments = call["function"].get("arguments") or "{}"
-    needs_text = _JOINS_ARGUMENTS.search(template)
-    if isinstance(arguments, str) and not needs_text:
-        arguments = json.loads(arguments)
-    elif not isinstance(arguments, str) and needs_text:
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+def _ends_with_opener(text: str) -> bool:
+    return text.rstrip().endswith(THINK)
 
 
 def _tool_schema(tool: Any) -> Any:
@@ -139,15 +161,11 @@ def _tool_schema(tool: Any) -> Any:
         from transformers.utils import get_json_schema
 
         return get_json_schema(tool)
-    return _plain_data(tool, "a tool")
-
-
-def _plain_data(value: Any, subject: str) -> Any:
-    """A copy in JSON's types. A template is a stranger's code, and could call the methods of anything else."""
-    try:
-        return msgspec.to_builtins(value, enc_hook=lambda model: model.model_dump())
-    except (AttributeError, TypeError, RecursionError) as error:
-        raise UserError(f"{subject} is not plain data: {error}") from None
+    tool = plain_data(tool, "a tool")
+    match tool:
+        case {"function": dict(function)}:  # A template would print a null description as "None".
+            return tool | {"function": {key: value for key, value in function.items() if value is not None}}
+    return tool
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -48,13 +48,24 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _OwnList(list[Any]):
+    """A copy that belongs to the template, which may therefore change it."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if isinstance(obj, _OwnList) and attr in ("append", "pop"):  # Kimi's templates keep a queue of call ids.
+            return True
+        return super().is_safe_attribute(obj, attr, value)
+
+
 class _PublicNamespace(Namespace):
     """A namespace on which a template cannot plant the special attributes that Python or Jinja would call."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
         for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+            self[name] = _OwnList(value) if isinstance(value, list) else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
@@ -82,9 +93,9 @@ HELPERS = {
 }
 
 
-@lru_cache(16)
+@lru_cache(32)
 def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=[_GenerationTag, loopcontrols],

@@ -13,14 +13,15 @@ import numpy as np
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
-from headrace.frontend.chat import Message, render_chat
+from headrace.frontend.chat import count_calls, reasoning_after, render_chat
 from headrace.frontend.chat_template import select_template
 from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.markers import MarkerEscaper, turn_markers
 from headrace.frontend.output_processor import Choice
-from headrace.frontend.reply import END_THINK, THINK
+from headrace.frontend.shipped_templates import template_for
+from headrace.frontend.template_traits import Message, shows_tools
 from headrace.frontend.token_limits import TokenLimits, token_limits
-from headrace.messages import Grammar, Reasoning, Request, Sampling
+from headrace.messages import END_THINK, THINK, Grammar, Reasoning, Request, Sampling
 from headrace.sampling_params import NEUTRAL, SamplingParams, Side, checked_priority
 from headrace.structured_output.grammars import grammar_of
 from headrace.tokenizer import Tokenizer
@@ -38,6 +39,8 @@ class Prompt:
     num_leading_tokens: int = 0  # that the tokenizer has put before the text, and that truncation keeps
     reasoning: Reasoning | None = None  # None where the answer cannot begin with any
     markup: str = ""  # Special tokens in this are kept in the output, for a parser to read.
+    num_calls: int = 0  # the tool calls in the conversation so far
+    shows_tools: bool = False  # The request has tools, and its chat template shows them.
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class InputProcessor:
         added = checkpoint.tokenizer.added_tokens if checkpoint.tokenizer else {}
         self.added_tokens = {entry.content: token for token, entry in added.items()}
         self.can_reason = {THINK, END_THINK} <= self.added_tokens.keys()
+        if tokenizer := checkpoint.tokenizer:
+            tokenizer.chat_template = template_for(tokenizer)
         self._skipped_ids = cache(self._special_ids_outside)
         self._escaper = lru_cache(8)(self._new_escaper)
 
@@ -141,6 +146,7 @@ class InputProcessor:
         literal_markers: bool | None = None,
         *,
         truncates: Side | None = None,
+        add_special_tokens: bool = False,
         **options: Any,
     ) -> Prompt:
         """Render and tokenise a conversation. `render_chat` lists the options.
@@ -148,11 +154,11 @@ class InputProcessor:
         Special tokens and turn markers in a user's or a tool's message stay text. With `literal_markers`
         True every added token does, and with False none does.
         """
+        has_tools = options.get("tools") is not None
+        template = select_template(self.tokenizer.chat_template, options.get("chat_template"), has_tools)
         if literal_markers is False:
             pieces = [render_chat(self.tokenizer, messages, **options)]
         else:
-            has_tools = options.get("tools") is not None
-            template = select_template(self.tokenizer.chat_template, options.get("chat_template"), has_tools)
             escaper = self._escaper(template, every_token=bool(literal_markers), max_model_len=self.max_model_len)
 
             def escape(field: str) -> str:
@@ -165,7 +171,14 @@ class InputProcessor:
         text = self._checked_text("".join(pieces))
         # The template writes BOS itself where the model wants one.
         token_ids = self.tokenizer.encode_pieces(pieces)
-        return Prompt(token_ids, text, reasoning=self._reasoning_after(text))
+        if add_special_tokens:
+            token_ids = self._with_special_tokens(token_ids)
+        prompt = Prompt(token_ids, text, num_calls=count_calls(messages))
+        prompt.shows_tools = has_tools and shows_tools(template)
+        if self.can_reason or END_THINK in template:
+            continued = messages[-1] if options.get("continue_final_message") else None
+            prompt.reasoning = reasoning_after(text, continued, opener=self.added_tokens.get(THINK))
+        return prompt
 
     def check_params(self, params: SamplingParams, grammar: Grammar | None = None) -> CheckedParams:
         """Check what does not depend on the prompt. `grammar` holds the output if `params` do not."""
@@ -220,7 +233,8 @@ class InputProcessor:
                 priority=checked_priority(prompt.priority),
                 grammar=grammar,
             )
-            choices.append(Choice(request, params, self._detokenizer(tokens, params, prompt.markup)))
+            detokenizer = self._detokenizer(tokens, params, prompt.markup)
+            choices.append(Choice(request, params, detokenizer, prompt.reasoning))
         return choices
 
     def _sampling(self, params: SamplingParams, limits: TokenLimits, has_grammar: bool) -> Sampling:
@@ -249,15 +263,12 @@ class InputProcessor:
             markers = turn_markers(self.tokenizer, template)
         return MarkerEscaper(self.tokenizer, markers, max_model_len)
 
-    def _reasoning_after(self, prompt: str) -> Reasoning | None:
-        tail = prompt.rstrip()
-        if not self.can_reason or tail.endswith(END_THINK):
-            return None
-        return Reasoning(
-            opener=self.added_tokens[THINK],
-            closer=self.added_tokens[END_THINK],
-            is_open=tail.endswith(THINK),
-        )
+    def _with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """These tokens, between those that the tokenizer puts around any text."""
+        sample = self.tokenizer.encode("a", add_special_tokens=False)
+        wrapped = self.tokenizer.encode("a")
+        start = wrapped.index(sample[0])
+        return wrapped[:start] + token_ids + wrapped[start + len(sample) :]
 
     @property
     def _max_characters(self) -> int:

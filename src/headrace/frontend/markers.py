@@ -13,8 +13,8 @@ import tokenizers
 from tokenizers import AddedToken, models
 
 from headrace.errors import PromptTooLongError
-from headrace.frontend.reply import END_THINK, THINK
 from headrace.frontend.tool_formats import FORMATS
+from headrace.messages import END_THINK, THINK
 from headrace.tokenizer import Tokenizer
 
 # Nobody can guess these, and they never leave. Digits survive a template's `tojson` and `upper`.

@@ -1,15 +1,21 @@
 """Turns the engine's updates into each sequence's text, tokens and logprobs."""
 
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.stop_strings import StopChecker
-from headrace.messages import FinishReason, Request, TokenLogprobs, Update
+from headrace.frontend.stop_strings import AnswerStopChecker, StopChecker
+from headrace.messages import FinishReason, Reasoning, Request, TokenLogprobs, Update
 from headrace.sampling_params import SamplingParams
 
 
 class Choice:
     """One sequence's output so far."""
 
-    def __init__(self, request: Request, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        params: SamplingParams,
+        detokenizer: Detokenizer | None,
+        reasoning: Reasoning | None = None,
+    ) -> None:
         self.request = request
         self.params = params
         self.token_ids: list[int] = []
@@ -22,8 +28,10 @@ class Choice:
         self.is_user_error = False
         self._pieces: list[str] = []
         self._detokenizer = detokenizer
-        self._stop_checker = None
-        if params.stop:
+        self._stop_checker: StopChecker | AnswerStopChecker | None = None
+        if params.stop and reasoning:
+            self._stop_checker = AnswerStopChecker(tuple(params.stop), params.include_stop_str_in_output, reasoning)
+        elif params.stop:
             self._stop_checker = StopChecker(tuple(params.stop), params.include_stop_str_in_output)
 
     @property

@@ -1,132 +1,198 @@
 """Splits a model's reply into reasoning, content and tool calls as it arrives.
 
 The parser is a generator that reads top to bottom and pauses whenever it runs out of text, so the
-result cannot depend on where the text was cut. A call is given out whole, once it is known to be one.
+result cannot depend on where the text was cut. A call is given out from its first value on. What goes wrong
+before that is no call, and stays text.
 """
 
-from dataclasses import dataclass, field
+import re
+from typing import Literal
 
-from headrace.frontend.scanner import Parsing, Scanner
-from headrace.frontend.tools import ToolCall, Tools
-from headrace.messages import Reasoning
+from msgspec import Struct
 
-THINK = "<think>"
-END_THINK = "</think>"
-_BRACKETS = ("{", "[", "}", "]")
+from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink
+from headrace.frontend.tool_reader import CallReader
+from headrace.frontend.tools import Tools
+from headrace.messages import END_THINK, THINK, Reasoning
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+
+_BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
-@dataclass(slots=True)
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+class Event(Struct):
+    """One addition to a reply. A `call` has the tool's name as its text, and its `arguments` follow in pieces."""
+
+    kind: Kind
+    text: str
+    call_id: str = ""
 
 
 class ReplyParser:
     """With `verbatim`, whitespace after the reasoning is kept, since a grammar asked for it."""
 
-    def __init__(self, reasoning: Reasoning | None, tools: Tools | None, verbatim: bool = False) -> None:
+    def __init__(
+        self,
+        reasoning: Reasoning | None,
+        tools: Tools | None,
+        verbatim: bool = False,
+        num_earlier_calls: int = 0,
+    ) -> None:
+        self.num_calls = 0
+        self._num_earlier_calls = num_earlier_calls
+        self._tools = tools
         self._scanner = Scanner()
-        self._delta = Delta()
-        self._space = ""  # Held back, because it is dropped next to a call.
+        self._events: list[Event] = []
+        self._kind: Kind = "content"
+        self._pieces: list[str] = []  # of the next event, which is of that kind
+        self._space: list[str] = []  # Held back, because it is dropped next to a call.
         self._after_call = False
-        self._cut_short = False
-        self._parsing = self._parse(reasoning, tools, verbatim)
+        self._parsing = self._parse(reasoning, verbatim)
 
-    def push(self, text: str, finish_reason: str | None = None) -> Delta:
+    def push(self, text: str, finish_reason: str | None = None) -> list[Event]:
         """What this text adds to the reply. The last text comes with the reason that the reply ended."""
-        self._delta = Delta()
-        self._cut_short = finish_reason != "stop"
+        self._events = []
+        self._scanner.is_cut_short = finish_reason != "stop"
         self._scanner.add(text, ended=finish_reason is not None)
         next(self._parsing, None)
-        return self._delta
+        self._end_event()
+        return self._events
 
-    def _parse(self, reasoning: Reasoning | None, tools: Tools | None, verbatim: bool) -> Parsing[None]:
+    def _parse(self, reasoning: Reasoning | None, verbatim: bool) -> Parsing[None]:
         scanner = self._scanner
-        if reasoning:
-            self._space = yield from scanner.skip()
-            if (yield from scanner.take(THINK)) or reasoning.is_open:
-                self._space = ""
-                yield from scanner.skip()
-                yield from scanner.until((END_THINK,), self._think)
-                if not verbatim:
-                    yield from scanner.skip()
+        dropped: tuple[str, ...] = ()
+        if reasoning and (yield from self._opens_reasoning(reasoning)):
+            yield from self._read_reasoning()
+            if not verbatim:
+                yield from scanner.run()
+                dropped = (END_THINK,)  # Some models close twice, or after a call.
+        tools = self._tools
+        if tools and tools.format.may_be_bare:
+            yield from self._read_bare_calls(tools)
         if tools and tools.format.opener:
-            yield from self._marked_calls(tools)
-        elif tools:
-            yield from self._bare_calls(tools)
+            yield from self._read_marked_calls(tools, dropped)
         if not self._after_call:
-            self._delta.content += self._space
-            self._space = ""
-        yield from scanner.until((), self._say_at_once)
+            self._add("content", "".join(self._space))
+        while (yield from scanner.until(dropped, self._say_at_once)):
+            pass
 
-    def _marked_calls(self, tools: Tools) -> Parsing[None]:
+    def _opens_reasoning(self, reasoning: Reasoning) -> Parsing[bool]:
+        if reasoning.is_continued:
+            return True
+        scanner = self._scanner
+        space = yield from scanner.run()
+        if (yield from scanner.take(THINK)) or reasoning.is_open or (yield from scanner.sees(END_THINK)):
+            yield from scanner.run()
+            return True
+        self._space.append(space)
+        return False
+
+    def _read_reasoning(self) -> Parsing[None]:
+        """Read up to the closing tag, or to the end of a call that the model makes without it."""
+        tools = self._tools
+        markers = [END_THINK]
+        if tools:
+            markers += [*tools.format.wrapper[:1], *tools.format.openers]
+        while not self.num_calls:
+            marker = yield from self._scanner.until(tuple(markers), self._think)
+            if not tools or marker in (END_THINK, ""):
+                return
+            self._think((yield from self._read_calls(tools, marker, is_reasoning=True)))
+
+    def _read_marked_calls(self, tools: Tools, dropped: tuple[str, ...]) -> Parsing[None]:
         markup = tools.format
-        while marker := (yield from self._scanner.until((markup.opener, *markup.wrapper), self._say)):
-            if marker != markup.opener:
-                continue
-            body: list[str] = []
-            # Whatever the format, a grammar has the arguments written as JSON.
-            while (marker := (yield from self._outside_quotes((markup.closer, "{"), markup.quotes, body))) == "{":
-                yield from self._json(body, "{", markup.closer)
-            text = "".join(body)
-            is_whole = marker or not self._cut_short
-            calls = tools.parse_calls(text) if is_whole else []
-            self._call(calls, markup.opener + text + marker)
+        openers = (*markup.openers, *filter(None, [markup.inner_opener]))
+        markers = (*openers, *markup.wrapper, *dropped)
+        while marker := (yield from self._scanner.until(markers, self._say)):
+            if marker in openers:
+                self._say((yield from self._read_calls(tools, marker)))
 
-    def _bare_calls(self, tools: Tools) -> Parsing[None]:
-        self._space += yield from self._scanner.skip()
-        while (bracket := (yield from self._scanner.peek())) in ("{", "["):
-            body: list[str] = []
-            yield from self._scanner.take(bracket)
-            yield from self._json(body, bracket)
-            text = "".join(body)
-            self._call(tools.parse_calls(text), text)
+    def _read_bare_calls(self, tools: Tools) -> Parsing[None]:
+        scanner = self._scanner
+        self._space.append((yield from scanner.run()))
+        while (yield from scanner.sees("{", "[")):
+            self._say((yield from self._read_calls(tools, marker="")))
             if not self._after_call:
                 return
-            yield from self._scanner.skip(" \t\r\n;,")
+            yield from scanner.run(_BETWEEN_CALLS)
 
-    def _json(self, body: list[str], bracket: str, *give_up_at: str) -> Parsing[None]:
-        """Collect a JSON value whose first bracket has been read."""
-        depth = 0
-        while bracket in _BRACKETS:
-            body.append(bracket)
-            depth += 1 if bracket in "{[" else -1
-            if depth == 0:
-                return
-            bracket = yield from self._outside_quotes((*_BRACKETS, *give_up_at), ('"', '"'), body)
-        self._scanner.put_back(bracket)
-
-    def _outside_quotes(self, markers: tuple[str, ...], quotes: tuple[str, str], body: list[str]) -> Parsing[str]:
-        """Collect text up to the next marker that is not quoted, and return that."""
+    def _read_calls(self, tools: Tools, marker: str, is_reasoning: bool = False) -> Parsing[str]:
+        """Read the call, or the list of calls, that this marker begins. Returns the text that proves to be none."""
         scanner = self._scanner
-        opener, closer = quotes
-        inside = ('"', "\\\\", '\\"') if closer == '"' else (closer,)
-        while (marker := (yield from scanner.until((*markers, opener), body.append))) == opener:
-            body.append(marker)
-            while (marker := (yield from scanner.until(inside, body.append))) not in (closer, ""):
-                body.append(marker)
-            body.append(marker)
-        return marker
+        markup = tools.format
+        # Reasoning may well mention the markup, so there a call must name one of the tools.
+        is_marked = marker in markup.openers and not is_reasoning
+        reader = CallReader(scanner, tools, self._begin_call, is_marked=is_marked)
+        if marker == markup.inner_opener:
+            scanner.put_back(marker)
+            marker = ""
+        scanner.start_recording()
+        try:
+            if marker in markup.wrapper:
+                yield from scanner.expect(markup.opener)
+            if (yield from scanner.take_word("[")):
+                yield from reader.read_json()
+                while (yield from scanner.take_word(",", "]")) == ",":
+                    marker = ""
+                    scanner.start_recording()
+                    reader = CallReader(scanner, tools, self._begin_call, is_marked=is_marked)
+                    yield from reader.read_json()
+            elif markup.is_all_json or (yield from scanner.sees("{")):
+                yield from reader.read_json()
+            else:
+                yield from reader.read_named()
+        except Malformed:
+            text = marker + scanner.stop_recording()
+            return "" if reader.has_begun else text
+        scanner.stop_recording()
+        self._space.append((yield from scanner.run()))
+        if (yield from scanner.take(markup.closer)):
+            self._space.clear()
+        return ""
 
-    def _call(self, calls: list[ToolCall], text: str) -> None:
-        """Give out these calls or, if there are none, the text that looked like one."""
-        if calls:
-            self._delta.calls += calls
-            self._space = ""
-            self._after_call = True
-        else:
-            self._say(text)
+    def _begin_call(self, name: str) -> Sink:
+        """Announce a call, and return the sink for its arguments."""
+        assert self._tools
+        self._space.clear()
+        self._after_call = True
+        if self.num_calls and not self._tools.parallel:
+            return _discard
+        self._end_event()
+        call_id = self._tools.format.new_call_id(name, self._num_earlier_calls + self.num_calls)
+        self._events.append(Event("call", name, call_id))
+        self.num_calls += 1
+        return self._add_arguments
+
+    def _add_arguments(self, text: str) -> None:
+        self._add("arguments", text)
 
     def _think(self, text: str) -> None:
-        self._delta.reasoning += text
+        self._add("reasoning", text)
+
+    def _say_at_once(self, text: str) -> None:
+        self._add("content", text)
 
     def _say(self, text: str) -> None:
         if words := text.rstrip():
-            self._delta.content += self._space + words
-            self._space = ""
+            self._add("content", "".join(self._space) + words)
+            self._space.clear()
             self._after_call = False
-        self._space += text[len(words) :]
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
 
-    def _say_at_once(self, text: str) -> None:
-        self._delta.content += text
+    def _add(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
+        if kind != self._kind:
+            self._end_event()
+            self._kind = kind
+        self._pieces.append(text)
+
+    def _end_event(self) -> None:
+        if self._pieces:
+            self._events.append(Event(self._kind, "".join(self._pieces)))
+            self._pieces.clear()
+
+
+def _discard(text: str) -> None:
+    """The sink for a call after the first, where the request allows only one."""

@@ -3,6 +3,9 @@
 from bisect import bisect_left
 from functools import lru_cache
 
+from headrace.frontend.scanner import Parsing, Scanner
+from headrace.messages import END_THINK, THINK, Reasoning
+
 
 @lru_cache(16)
 def _index(stops: tuple[str, ...]) -> tuple[list[str], frozenset[str]]:
@@ -50,3 +53,53 @@ class StopChecker:
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)
+
+
+class AnswerStopChecker:
+    """Looks for stop strings only in the answer, since reasoning often quotes what the answer should stop at.
+
+    A stop string that holds the closing tag is meant for the reasoning, so that one is looked for everywhere.
+    """
+
+    def __init__(self, stops: tuple[str, ...], include_stop: bool, reasoning: Reasoning) -> None:
+        self._in_reasoning = StopChecker(tuple(stop for stop in stops if END_THINK in stop), include_stop)
+        self._in_answer = StopChecker(stops, include_stop)
+        self._scanner = Scanner()
+        self._spared: list[str] = []
+        self._unsure = ""  # It may be the start of a tag.
+        self._skipping: Parsing[None] | None = self._skip_reasoning(reasoning.is_open)
+
+    def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
+        """As `StopChecker.push`."""
+        if self._skipping is None:
+            return self._in_answer.push(text, may_stop)
+        self._scanner.add(text, ended=False)
+        is_answering = next(self._skipping, True)
+        spared = "".join(self._spared)
+        self._spared.clear()
+        self._unsure = (self._unsure + text)[len(spared) :]
+        shown, stop = self._in_reasoning.push(spared, may_stop)
+        if stop or not is_answering:
+            return shown, stop
+        self._skipping = None
+        answer, stop = self._in_answer.push(self._take_unsure(), may_stop)
+        return shown + answer, stop
+
+    def flush(self) -> str:
+        return self._take_unsure() + self._in_answer.flush()
+
+    def _take_unsure(self) -> str:
+        text = self._in_reasoning.flush() + self._unsure
+        self._unsure = ""
+        return text
+
+    def _skip_reasoning(self, is_open: bool) -> Parsing[None]:
+        scanner = self._scanner
+        spare = self._spared.append
+        if not is_open:
+            space = yield from scanner.run()
+            if not (yield from scanner.take(THINK)):
+                return
+            spare(space + THINK)
+        spare((yield from scanner.until((END_THINK,), spare)))
+        spare((yield from scanner.run()))

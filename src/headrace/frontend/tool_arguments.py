@@ -1,93 +1,94 @@
-"""Gives a call's arguments the types that its tool's schema declares."""
+"""Writes a call's arguments as JSON while the model is still writing them, in the types that the tool declares."""
 
 import json
+from collections.abc import Callable
+from json.encoder import encode_basestring
 from typing import Any
 
-from headrace.errors import UserError
-from headrace.frontend.tool_formats import Untyped, load_json
-from headrace.structured_output.json_schema import resolve_pointer
+from headrace.frontend.scanner import Sink
+from headrace.frontend.tool_schemas import Types, type_of
 
-_TYPE_NAMES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Some templates show these.
+NO_TYPES: Types = frozenset()
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Some templates show these.
+CONTAINERS = {"{": "object", "[": "array"}
+_LONGEST_SCALAR = 32  # Where a string may stand, longer text is not taken for a number.
 
 
-class ArgumentTypes:
-    """The JSON types of one tool's parameters."""
+class JsonWriter:
+    """Gives out JSON in pieces. Punctuation waits for the next value, so nothing is out before the first one."""
 
-    def __init__(self, schema: dict[str, Any]) -> None:
-        self._root = schema
-        self._by_reference: dict[str, set[str]] = {}
-        properties = schema.get("properties", {})
-        self._by_name = {name: self._declared(member) for name, member in properties.items()}
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._held: list[str] = []
 
-    def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {name: _as_declared(value, self._by_name.get(name, set())) for name, value in arguments.items()}
+    def hold(self, punctuation: str) -> None:
+        self._held.append(punctuation)
 
-    def _declared(self, schema: Any) -> set[str]:
-        if isinstance(schema, bool):
-            return set()
-        if not isinstance(schema, dict):
-            raise UserError(f"a schema must be an object, not {type(schema).__name__}")
-        types = _named_types(schema)
-        types.update(_type_of(value) for value in _list_at(schema, "enum"))
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            for part in _list_at(schema, keyword):
-                types |= self._declared(part)
-        if isinstance(reference := schema.get("$ref"), str):
-            types |= self._referenced(reference)
-        return types
+    def key(self, name: str, is_first: bool) -> None:
+        if not is_first:
+            self.hold(", ")
+        self.hold(encode_basestring(name) + ": ")
 
-    def _referenced(self, reference: str) -> set[str]:
-        if reference not in self._by_reference:
-            self._by_reference[reference] = set()  # It may refer to itself.
-            self._by_reference[reference] = self._declared(resolve_pointer(self._root, reference) or {})
-        return self._by_reference[reference]
+    def write(self, json_text: str) -> None:
+        if self._held:
+            json_text = "".join(self._held) + json_text
+            self._held.clear()
+        self._sink(json_text)
+
+    def write_in_string(self, text: str) -> None:
+        self.write(encode_basestring(text)[1:-1])
 
 
-def _named_types(schema: dict[str, Any]) -> set[str]:
-    names = schema.get("type", [])
-    if not isinstance(names, list):
-        names = [names]
-    for name in names:
-        if name not in _TYPE_NAMES.values():
-            raise UserError(f"{name!r} is not a JSON type")
-    return set(names)
+class TextValue:
+    """An argument that is written as text. Only the tool's schema says whether 007 is a string or a number.
+
+    It is held back for as long as it could be something other than a string.
+    """
+
+    def __init__(self, writer: JsonWriter, types: Types, *, is_quoted: bool, first_character: str) -> None:
+        self._writer = writer
+        self._types = types
+        self._held: list[str] | None = []  # None once it is known to be a string
+        self._room = float("inf")
+        if types and "string" not in types:
+            return
+        container = CONTAINERS.get(first_character)
+        if is_quoted or types == {"string"}:
+            self._room = 0
+        elif not container or (types and container not in types):
+            self._room = _LONGEST_SCALAR
+
+    def add(self, text: str) -> None:
+        if self._held is None:
+            self._writer.write_in_string(text)
+            return
+        self._held.append(text)
+        self._room -= len(text)
+        if self._room < 0:
+            self._writer.hold('"')
+            self._writer.write_in_string("".join(self._held))
+            self._held = None
+
+    def close(self) -> None:
+        if self._held is None:
+            self._writer.hold('"')
+        else:
+            self._writer.write(_as_declared("".join(self._held), self._types))
 
 
-def _list_at(schema: dict[str, Any], keyword: str) -> list[Any]:
-    value = schema.get(keyword, [])
-    if not isinstance(value, list):
-        raise UserError("enum, anyOf, oneOf and allOf must be lists")
-    return value
+load_json: Callable[[str], Any] = json.JSONDecoder(strict=False).decode  # Models put line breaks inside strings.
 
 
-def _type_of(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "null")
-
-
-def _as_declared(value: Any, types: set[str]) -> Any:
-    if isinstance(value, int | float) and types == {"string"}:
-        return json.dumps(value)
-    if not isinstance(value, str):
-        return value
-    was_quoted = not isinstance(value, Untyped)
-    if was_quoted and (not types or "string" in types):
-        return value
+def _as_declared(text: str, types: Types) -> str:
+    """The JSON of the value that this text spells, if that has a declared type, or else of the text itself."""
     try:
-        parsed = load_json(_PYTHON_CONSTANTS.get(value, value))
-        json.dumps(parsed, allow_nan=False)
-    except ValueError:
-        return value
-    if not types:
-        return parsed
-    kind = _type_of(parsed)
+        value = load_json(PYTHON_CONSTANTS.get(text.strip(), text))
+        json_text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        json_text.encode()  # This rejects half of a surrogate pair, which a model can write as an escape.
+    except (ValueError, RecursionError):
+        return encode_basestring(text)
+    kind = type_of(value)
     is_declared = kind in types or (kind == "integer" and "number" in types)
-    return parsed if is_declared and kind != "string" else value
+    if not types or (is_declared and kind != "string"):
+        return json_text
+    return encode_basestring(text)

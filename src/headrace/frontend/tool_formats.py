@@ -1,168 +1,236 @@
-"""How each family writes a tool call, and how to read one back."""
+"""How each family writes a tool call. The reader and the grammar both work from these descriptions."""
 
-import json
+import hashlib
 import re
-from collections.abc import Callable
+import uuid
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property
+from typing import Literal
+
+MISTRAL_ID_MARKER = "[CALL_ID]"
+_MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 
 
-class Untyped(str):
-    """An argument written without quotes: only the tool's schema says whether 007 is text."""
+@dataclass(frozen=True, kw_only=True)
+class Tags:
+    """The markup around one argument, in a format that does not write arguments as JSON."""
 
+    key_opener: str
+    key_closer: str
+    value_opener: str  # %s, if it is there, says whether the value is a string.
+    value_closer: str
+    padding: str = ""  # on both sides of the value
+    gap: str = "\n"  # after the argument
 
-RawCall = tuple[str, dict[str, Any]]
-load_json = partial(json.loads, strict=False)  # Models put real line breaks inside strings.
+    def before_value(self, is_string: bool) -> str:
+        """All that stands between a key and its value."""
+        return self.key_closer + self.value_opener.replace("%s", str(is_string).lower()) + self.padding
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
+    """One call is `opener`, `lead`, the arguments, `tail` and `closer`."""
+
     name: str
-    opener: str  # Empty where a reply that begins with JSON is a call.
-    closer: str
-    parse: Callable[[str], list[RawCall]]  # the text between the two; raises ValueError
-    # What stands before and after JSON arguments when a grammar dictates the call. %s is the tool's name.
-    lead: str
+    opener: str
+    closer: str = ""
+    lead: str  # %s is the tool's name.
     tail: str = ""
-    quotes: tuple[str, str] = ('"', '"')  # Between these, the closer is only text.
+    tags: Tags | None = None  # None where the arguments are a JSON object
+    separator: str = "\n"  # between two calls
     wrapper: tuple[str, ...] = ()  # opens and closes a group of calls
+    is_list: bool = False  # One opener is followed by a JSON list of calls.
+    other_openers: tuple[str, ...] = ()
+    inner_opener: str = ""  # the start of `lead`, if that begins a call even when `opener` is missing
+    may_be_bare: bool = False  # A reply that begins with JSON may be a call.
+    id_style: Literal["openai", "mistral", "kimi"] = "openai"
 
-    @property
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, *self.other_openers)))
+
+    @cached_property
+    def is_all_json(self) -> bool:
+        """Whether the name and the arguments are members of one JSON object."""
+        return self.lead.lstrip().startswith("{")
+
+    @cached_property
     def markup(self) -> str:
-        return " ".join([self.opener, self.closer, self.lead, *self.quotes, *self.wrapper])
+        """Every piece of fixed text, with spaces between."""
+        pieces = [*self.openers, self.closer, self.lead, self.tail, *self.wrapper]
+        if tags := self.tags:
+            pieces += [tags.key_opener, tags.key_closer, tags.value_opener, tags.value_closer]
+        if self.id_style == "mistral":
+            pieces.append(MISTRAL_ID_MARKER)
+        return " ".join(pieces)
+
+    def new_call_id(self, name: str, number: int) -> str:
+        """An id for the call that has `number` calls before it in the conversation."""
+        if self.id_style == "kimi":
+            return kimi_id(name, number)
+        if self.id_style == "mistral":
+            return mistral_id(uuid.uuid4().hex)
+        return f"call_{uuid.uuid4().hex[:24]}"
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        """Calls as the model writes them, from each one's name and JSON arguments."""
+        bodies = [self.lead % name + arguments + self.tail for name, arguments in calls]
+        if self.is_list:
+            return f"{self.opener}[{self.separator.join(bodies)}]"
+        text = self.separator.join(self.opener + body + self.closer for body in bodies)
+        return text.join(self.wrapper or ("", ""))
 
 
-def _arguments(value: Any) -> dict[str, Any]:
-    if isinstance(value, str):
-        value = load_json(value.strip() or "{}")
-    if not isinstance(value, dict | None):
-        raise ValueError("arguments must be an object")
-    return value or {}
+def kimi_id(name: str, number: int | str) -> str:
+    """Kimi writes this where other models write the tool's name."""
+    return f"functions.{name}:{number}"
 
 
-def _parse_json(body: str) -> list[RawCall]:
-    value = load_json(body)
-    calls = value if isinstance(value, list) else [value]
-    if not calls or not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
-        raise ValueError("a call needs a name")
-    if any(len(call) > 1 and not call.keys() & {"arguments", "parameters"} for call in calls):
-        raise ValueError("this is some other object that has a name")
-    return [(call["name"], _arguments(call.get("arguments", call.get("parameters")))) for call in calls]
+def mistral_id(call_id: str) -> str:
+    """The nine letters and digits that stand for this id."""
+    if _MISTRAL_ID.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
 
 
-def _parser(head: str, argument: str = "(?!)", end: str = "") -> Callable[[str], list[RawCall]]:
-    """Parses a name, and then either tagged arguments or one JSON object."""
-    match_head = re.compile(rf"\s*{head}", re.DOTALL).match
-    match_argument = re.compile(rf"\s*{argument}", re.DOTALL).match
-
-    def parse(body: str) -> list[RawCall]:
-        body = body.rstrip().removesuffix(end)
-        if not (found := match_head(body)):
-            raise ValueError("a call needs a name")
-        name = found["name"]
-        position = found.end()
-        arguments = {}
-        while found := match_argument(body, position):
-            value = found["value"]
-            if found.groupdict().get("is_text") != "true":
-                value = Untyped(value)
-            arguments[found["key"].strip()] = value
-            position = found.end()
-        return [(name, arguments | _arguments(body[position:]))]
-
-    return parse
-
-
-_NAME = r"(?P<name>[\w.:/-]+)"
-_SEPARATOR = "<｜tool▁sep｜>"
+_NAME_AND_ARGUMENTS = '{"name": "%s", "arguments": '
+_DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
+_GLM_TAGS = Tags(
+    key_opener="<arg_key>",
+    key_closer="</arg_key>",
+    value_opener="\n<arg_value>",
+    value_closer="</arg_value>",
+)
 
 LLAMA = ToolFormat(
     name="llama3_json",
     opener="",
-    closer="",
-    parse=_parse_json,
     lead='{"name": "%s", "parameters": ',
     tail="}",
+    separator="; ",
+    may_be_bare=True,
 )
 HERMES = ToolFormat(
     name="hermes",
     opener="<tool_call>",
     closer="</tool_call>",
-    parse=_parse_json,
-    lead='\n{"name": "%s", "arguments": ',
+    lead="\n" + _NAME_AND_ARGUMENTS,
     tail="}\n",
+)
+GRANITE = ToolFormat(
+    name="granite",
+    opener="<|tool_call|>",
+    other_openers=("<tool_call>",),
+    lead=_NAME_AND_ARGUMENTS,
+    tail="}",
+    separator=", ",
+    is_list=True,
+    may_be_bare=True,
+)
+MISTRAL = ToolFormat(
+    name="mistral",
+    opener="[TOOL_CALLS]",
+    lead=_NAME_AND_ARGUMENTS,
+    tail="}",
+    separator=", ",
+    is_list=True,
+    id_style="mistral",
+)
+MISTRAL_V11 = ToolFormat(
+    name="mistral_v11",
+    opener="[TOOL_CALLS]",
+    lead="%s[ARGS]",
+    separator="",
+    id_style="mistral",
+)
+KIMI = ToolFormat(
+    name="kimi_k2",
+    opener="<|tool_call_begin|>",
+    closer="<|tool_call_end|>",
+    lead="%s<|tool_call_argument_begin|>",
+    separator="",
+    wrapper=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    id_style="kimi",
 )
 QWEN_CODER = ToolFormat(
     name="qwen3_coder",
     opener="<tool_call>",
     closer="</tool_call>",
-    parse=_parser(
-        head=f"<function={_NAME}>",
-        argument=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
-        end="</function>",
-    ),
     lead="\n<function=%s>\n",
-    tail="\n</function>\n",
-    quotes=("<parameter=", "</parameter>"),
+    tail="</function>\n",
+    inner_opener="<function=",
+    tags=Tags(
+        key_opener="<parameter=",
+        key_closer=">",
+        value_opener="",
+        value_closer="</parameter>",
+        padding="\n",
+    ),
 )
-GLM = ToolFormat(
+GLM_45 = ToolFormat(
     name="glm45",
     opener="<tool_call>",
     closer="</tool_call>",
-    parse=_parser(
-        head=_NAME,
-        argument=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-    ),
     lead="%s\n",
-    quotes=("<arg_value>", "</arg_value>"),
+    tags=_GLM_TAGS,
+)
+GLM_47 = replace(
+    GLM_45,
+    name="glm47",
+    lead="%s",
+    separator="",
+    tags=replace(_GLM_TAGS, value_opener="<arg_value>", gap=""),
 )
 DEEPSEEK_V3 = ToolFormat(
     name="deepseek_v3",
     opener="<｜tool▁call▁begin｜>",
     closer="<｜tool▁call▁end｜>",
-    parse=_parser(head=rf"function{_SEPARATOR}{_NAME}\s*```json", end="```"),
-    lead=f"function{_SEPARATOR}%s\n```json\n",
+    lead=f"function{_DEEPSEEK_SEPARATOR}%s\n```json\n",
     tail="\n```",
     wrapper=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
 )
 DEEPSEEK_V31 = replace(
     DEEPSEEK_V3,
     name="deepseek_v31",
-    parse=_parser(head=_NAME + _SEPARATOR),
-    lead=f"%s{_SEPARATOR}",
+    lead=f"%s{_DEEPSEEK_SEPARATOR}",
     tail="",
+    separator="",
 )
 DEEPSEEK_V32 = ToolFormat(
     name="deepseek_v32",
     opener="<｜DSML｜invoke",
     closer="</｜DSML｜invoke>",
-    parse=_parser(
-        head=f'name="{_NAME}">',
-        argument=(
-            r'<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<is_text>true|false)">'
-            r"(?P<value>.*?)</｜DSML｜parameter>"
-        ),
-    ),
     lead=' name="%s">\n',
-    tail="\n",
-    quotes=("<｜DSML｜parameter", "</｜DSML｜parameter>"),
     wrapper=("<｜DSML｜function_calls>", "</｜DSML｜function_calls>"),
+    tags=Tags(
+        key_opener='<｜DSML｜parameter name="',
+        key_closer='"',
+        value_opener=' string="%s">',
+        value_closer="</｜DSML｜parameter>",
+    ),
 )
 
-# What gives each format away in a chat template, most specific first.
+# What gives each format away in a chat template, most specific first. Each is a regex, and all must be found.
 _SIGNS = {
-    DEEPSEEK_V32: ["｜DSML｜"],
-    DEEPSEEK_V3: [_SEPARATOR, "```json"],
-    DEEPSEEK_V31: [_SEPARATOR],
-    GLM: ["<arg_key>"],
+    DEEPSEEK_V32: ["｜DSML｜", "function_calls>"],
+    DEEPSEEK_V3: [_DEEPSEEK_SEPARATOR, "```json"],
+    DEEPSEEK_V31: [_DEEPSEEK_SEPARATOR],
+    KIMI: [re.escape("<|tool_call_argument_begin|>")],
+    MISTRAL_V11: [r"\[TOOL_CALLS\]", r"\[ARGS\]"],
+    MISTRAL: [r"\[TOOL_CALLS\]"],
+    GLM_47: ["<tool_call>", "</arg_key><arg_value>"],
+    GLM_45: ["<tool_call>", "<arg_key>"],
     QWEN_CODER: ["<tool_call>", "<function="],
-    HERMES: ["<tool_call>"],
-    LLAMA: [],
+    HERMES: ["<tool_call>", "</tool_call>", "arguments|tojson"],
+    GRANITE: [re.escape("<|tool_call|>"), r"<\|start_of_role\|>|\[\{"],
+    LLAMA: [r'\{\\?"name\\?": [^{}]{1,99}"parameters\\?": '],
 }
 FORMATS = {each.name: each for each in _SIGNS}
 
 
-def format_of(chat_template: str) -> ToolFormat:
-    """The format whose markup the template writes."""
-    return next(each for each, signs in _SIGNS.items() if all(sign in chat_template for sign in signs))
+def format_of(chat_template: str) -> ToolFormat | None:
+    """The format whose markup the template writes, or None if it is none of ours."""
+    for tool_format, signs in _SIGNS.items():
+        if all(re.search(sign, chat_template) for sign in signs):
+            return tool_format
+    return None

@@ -1,14 +1,18 @@
 """The grammar that holds a model to a request's tools, in the model's own markup."""
 
-import re
 from typing import Any
 
+import msgspec
+
+from headrace.frontend.tool_formats import kimi_id
+from headrace.frontend.tool_rules import ANY_TEXT, OPTIONAL_NEWLINE, Rules, is_token, without
+from headrace.frontend.tool_tag_rules import TaggedArguments
 from headrace.frontend.tools import Tools
 from headrace.messages import Grammar
-from headrace.structured_output.grammars import check_total_size, json_rule, lark_grammar, literal
+from headrace.structured_output.grammars import json_rule, lark_grammar, literal
 
-_TOKEN_PREFIX = "<["  # Lark names a token by its id, as <[7]>.
-_OPTIONAL_NEWLINE = r'"\n"?'
+_ANY_ARGUMENTS = {"type": "object"}
+_NOT_JSON = r"/\s*([^\s{\[](?s:.*))?/"
 
 
 def tool_grammar(
@@ -20,81 +24,85 @@ def tool_grammar(
     parallel: bool,
     answer: Any = None,
 ) -> Grammar:
-    """Calls of any tool, or of `only` that one.
+    """Calls of any tool, or of `only` that one. Those that are `required` or strict fit their schemas.
 
     Unless a call is `required`, the model may give text instead, or JSON that fits the schema `answer`.
     """
-    writer = _RuleWriter(tools, added_tokens)
-    writer.add_calls([only] if only else list(tools.schemas), repeat=parallel and not only)
-    if required:
-        writer.add("start", *writer.opening, "calls")
-    elif answer is not None:
-        writer.add("start", *writer.opening, "calls", "| answer")
-        writer.add("answer", json_rule(answer))
-    else:
-        writer.add_start_of_text_or_calls()
-    return lark_grammar(writer.rules, is_json=True)
+    writer = _CallRules(tools, added_tokens)
+    names = [only] if only else list(tools.schemas)
+    writer.add_call(names, held=set(names) if required else tools.strict)
+    writer.add_calls(repeat=parallel and not only)
+    rules = writer.rules
+    starts = [" ".join([*opening, "calls"]) for opening in writer.openings]
+    if answer is not None and not required:
+        starts.append(rules.add("answer", json_rule(answer)))
+    elif not required:
+        starts = writer.text_then_calls()
+    rules.add("start", " | ".join(starts))
+    markup = tools.format
+    call_openers = markup.wrapper[:1] or markup.openers
+    return msgspec.structs.replace(lark_grammar(rules.lines, is_json=True), call_openers=call_openers)
 
 
-class _RuleWriter:
+class _CallRules:
     def __init__(self, tools: Tools, added_tokens: dict[str, int]) -> None:
-        self.rules: list[str] = []
-        self._characters = 0
         self._schemas = tools.schemas
-        self._format = tools.format
-        markup = self._format.markup
-        self._token_ids = {text: token for text, token in added_tokens.items() if text.strip() and text in markup}
-        longest_first = sorted(self._token_ids, key=len, reverse=True)
-        any_token = "|".join(map(re.escape, longest_first)) or "(?!)"
-        self._split_at_tokens = re.compile(f"({any_token})").split
+        self._format = markup = tools.format
+        self.rules = Rules(markup, added_tokens)
 
-        # What comes before the first call's name.
-        self.opening = self._terminals(self._format.opener)
-        if self._format.wrapper:
-            self.opening = [*self._terminals(self._format.wrapper[0]), _OPTIONAL_NEWLINE, *self.opening]
-
-    def add(self, name: str, *body: str) -> None:
-        self.rules.append(f"{name}: {' '.join(body)}")
-        self._characters += len(self.rules[-1])
-        check_total_size(self._characters)
-
-    def add_calls(self, names: list[str], repeat: bool) -> None:
-        """The rule `calls`: all that follows `opening`."""
-        markup = self._format
-        for index, name in enumerate(names):
-            lead = self._terminals(markup.lead % name)
-            tail = self._terminals(markup.tail + markup.closer)
-            self.add(f"call_{index}", *lead, f"arguments_{index}", *tail)
-            self.add(f"arguments_{index}", json_rule(self._schemas[name], close_empty=True))
-        self.add("call", " | ".join(f"call_{index}" for index in range(len(names))))
-
-        gap = _OPTIONAL_NEWLINE if markup.opener else literal("; ")
-        body = ["call"]
-        if repeat:
-            body += ["(", gap, *self._terminals(markup.opener), "call", ")*"]
+        # Each way to write what comes before the first call's name.
+        self.openings = [self.rules.terminals(opener) for opener in markup.openers or [""]]
         if markup.wrapper:
-            body += [gap, *self._terminals(markup.wrapper[1])]
-        self.add("calls", *body)
+            self.openings[0][:0] = [*self.rules.terminals(markup.wrapper[0]), OPTIONAL_NEWLINE]
 
-    def add_start_of_text_or_calls(self) -> None:
-        """Free text, until the model begins a call of its own accord."""
-        if not self.opening:  # A reply that begins with JSON is a call.
-            self.add("start", r"calls | /\s*[^\s{\[](?s:.*)/")
-            return
-        self.add("TEXT", "/(?s:.*)/")
-        for index, terminal in enumerate(self.opening):
-            if terminal.startswith(_TOKEN_PREFIX):  # Text matches no added token, so it ends there.
-                self.add("start", "TEXT (", *self.opening[index:], "calls )?")
-                return
-        self.add("start", "TEXT | preamble", *self.opening[1:], "calls")
-        self.add("preamble[lazy]", "TEXT", self.opening[0])
+    def add_call(self, names: list[str], held: set[str]) -> None:
+        """The rule `call`: all of one call that follows its opener."""
+        rules = self.rules
+        tagged = TaggedArguments(rules, self._format) if self._format.tags else None
+        tail = rules.terminals(self._format.tail + self._format.closer)
+        calls = []
+        for index, name in enumerate(names):
+            schema = self._schemas[name] if name in held else _ANY_ARGUMENTS
+            arguments = tagged.terminals(schema) if tagged else None
+            if arguments is None:
+                arguments = [rules.define(json_rule(schema, close_empty=True))]
+            calls.append(rules.add(f"call_{index}", *self._lead(name), *arguments, *tail))
+        rules.add("call", " | ".join(calls))
 
-    def _terminals(self, text: str) -> list[str]:
-        """Markup as Lark terminals. To llguidance, an added token is not the text that it stands for."""
-        terminals = []
-        for part in self._split_at_tokens(text):
-            if part in self._token_ids:
-                terminals.append(f"{_TOKEN_PREFIX}{self._token_ids[part]}]>")
-            elif part:
-                terminals.append(literal(part))
-        return terminals
+    def add_calls(self, repeat: bool) -> None:
+        """The rule `calls`: all that follows an opening."""
+        markup = self._format
+        terminals = self.rules.terminals
+        body = ["call"]
+        if repeat and (markup.is_list or not markup.opener):
+            body += ["(", literal(markup.separator), "call )*"]
+        elif repeat:
+            body += ["(", OPTIONAL_NEWLINE, *terminals(markup.opener), "call )*"]
+        if markup.is_list:
+            body = ['" "? "["', *body, '"]"']
+        if markup.wrapper:
+            body += [OPTIONAL_NEWLINE, *terminals(markup.wrapper[1])]
+        self.rules.add("calls", *body)
+
+    def text_then_calls(self) -> list[str]:
+        """The ways to write free text, and then calls if the model begins one of its own accord."""
+        markup = self._format
+        # The text must hold nothing that would be read as a call, since the grammar would not govern that.
+        markers = [*markup.openers, markup.inner_opener, *markup.wrapper[:1]]
+        text = self.rules.add("TEXT", _NOT_JSON if markup.may_be_bare else ANY_TEXT, without(markers))
+        starts = [text]
+        if markup.may_be_bare:
+            starts.append("calls")
+        for opening in filter(None, self.openings):
+            if is_token(opening[0]):
+                starts.append(" ".join([text, *opening, "calls"]))
+            else:  # Text runs on greedily, so the text that ends it belongs to the same terminal.
+                preamble = self.rules.define_terminal(text, opening[0])
+                starts.append(" ".join([preamble, *opening[1:], "calls"]))
+        return starts
+
+    def _lead(self, name: str) -> list[str]:
+        lead = self._format.lead
+        if self._format.id_style == "kimi":
+            return [literal(kimi_id(name, "")), "/[0-9]{1,6}/", *self.rules.terminals(lead % "")]
+        return self.rules.terminals(lead % name)

@@ -1,31 +1,30 @@
-"""A request's tools: checks their definitions, and reads the calls that a model writes."""
+"""A request's tools, checked."""
 
-import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.errors import UserError
-from headrace.frontend.tool_arguments import ArgumentTypes
-from headrace.frontend.tool_formats import ToolFormat
+from headrace.frontend.tool_formats import LLAMA, ToolFormat
+from headrace.frontend.tool_schemas import Schema, Types, parameter_types, with_standard_types
 
 MAX_TOOLS = 1024
-_NAME = re.compile(r"[\w.:/-]{1,256}")
+NAME_CHARACTER = r"[\w.:/-]"
+_NAME = re.compile(NAME_CHARACTER + "{1,256}")
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # a JSON object
-
-
 class Tools:
-    def __init__(self, tools: list[dict[str, Any]], tool_format: ToolFormat) -> None:
+    """`tool_format` is None if the model's is unknown. A grammar can still dictate a call, in plain JSON."""
+
+    def __init__(self, tools: list[dict[str, Any]], tool_format: ToolFormat | None, parallel: bool = True) -> None:
         if len(tools) > MAX_TOOLS:
             raise UserError(f"there are {len(tools)} tools; the limit is {MAX_TOOLS}")
-        self.format = tool_format
-        self.schemas: dict[str, dict[str, Any]] = {}
-        self.any_strict = False
-        self._types: dict[str, ArgumentTypes] = {}
+        self.format = tool_format or LLAMA
+        self.parallel = parallel
+        self.schemas: dict[str, Schema] = {}
+        self.types: dict[str, dict[str, Types]] = {}  # by tool, then by parameter
+        self.strict: set[str] = set()
+        self._is_format_known = tool_format is not None
         for index, tool in enumerate(tools):
             try:
                 self._add(tool)
@@ -34,15 +33,23 @@ class Tools:
             except RecursionError:
                 raise UserError(f"tools[{index}]: its schema is nested, or refers to itself, too deeply") from None
 
-    def parse_calls(self, body: str) -> list[ToolCall]:
-        """The calls in the text between a format's markers; none if it is not well formed."""
-        try:
-            calls = self.format.parse(body)
-            if not self.format.opener and not all(name in self.schemas for name, _ in calls):
-                return []  # With no marker, only a tool's name tells a call from an answer in JSON.
-            return [ToolCall(name, self._arguments_as_json(name, arguments)) for name, arguments in calls]
-        except (ValueError, RecursionError):
-            return []
+    @property
+    def any_strict(self) -> bool:
+        return bool(self.strict)
+
+    def check_model_can_choose(self, are_shown: bool) -> None:
+        """Refuse to leave the choice to a model that cannot see the tools, or whose calls we could not read."""
+        way_out = 'name one in tool_choice, use "required", or start the server with'
+        if not are_shown:
+            raise UserError(
+                "this model's chat template leaves tools out of the prompt, so the model cannot choose one; "
+                f"{way_out} --chat-template"
+            )
+        if not self._is_format_known:
+            raise UserError(
+                "this model's chat template shows no format of tool calls that Headrace knows, "
+                f"so the model cannot choose a tool; {way_out} --tool-call-parser"
+            )
 
     def _add(self, tool: dict[str, Any]) -> None:
         function = tool.get("function")
@@ -51,18 +58,13 @@ class Tools:
         name = function.get("name")
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name in self.schemas:
             raise UserError("a function needs a name of its own, in letters, digits and _.:/-")
-        schema = function.get("parameters") or _NO_ARGUMENTS
+        schema = with_standard_types(function.get("parameters") or _NO_ARGUMENTS)
         if not _describes_an_object(schema):
             raise UserError("parameters must be the JSON schema of an object")
         self.schemas[name] = schema | {"type": "object"}
-        self._types[name] = ArgumentTypes(schema)
-        self.any_strict |= bool(function.get("strict"))
-
-    def _arguments_as_json(self, name: str, arguments: dict[str, Any]) -> str:
-        types = self._types.get(name) or ArgumentTypes({})
-        text = json.dumps(types.convert(arguments), ensure_ascii=False, allow_nan=False)
-        text.encode()  # This rejects half of a surrogate pair, which a model can write as an escape.
-        return text
+        self.types[name] = parameter_types(schema)
+        if function.get("strict"):
+            self.strict.add(name)
 
 
 def _describes_an_object(schema: Any) -> bool:

@@ -5,10 +5,10 @@ from threading import Event
 
 from headrace.errors import UserError
 from headrace.frontend.input_processor import Prompt
-from headrace.frontend.reply import END_THINK, THINK, ReplyParser
+from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import Grammar
+from headrace.messages import END_THINK, THINK, Grammar
 from headrace.sampling_params import SamplingParams
 from headrace.server.formatters import ChatFormatter, ServedPrompt
 from headrace.server.generation import Generation
@@ -40,7 +40,7 @@ def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> Respon
     formatters = [ChatFormatter(choice, source, body) for choice in choices]
     if tools or prompt.reasoning:
         for formatter in formatters:
-            formatter.parser = ReplyParser(prompt.reasoning, tools, is_structured)
+            formatter.parser = ReplyParser(prompt.reasoning, tools, is_structured, prompt.num_calls)
     return Responder(generation, formatters, body, model_name=model.names[0], kv_transfer_params=kv_transfer_params)
 
 
@@ -55,7 +55,7 @@ def _sampling_params(model: ServedModel, body: ChatBody) -> SamplingParams:
 
 def _callable_tools(model: ServedModel, body: ChatBody) -> Tools | None:
     """The request's tools, unless it has none or the model may call none."""
-    tools = Tools(body.tools or [], model.tool_format)
+    tools = Tools(body.tools or [], model.tool_format, body.parallel_tool_calls)
     if tools.schemas and body.tool_choice != "none":
         return tools
     if body.tool_choice not in ("none", "auto"):
@@ -64,10 +64,6 @@ def _callable_tools(model: ServedModel, body: ChatBody) -> Tools | None:
 
 
 def _read_prompt(model: ServedModel, body: ChatBody, tools: Tools | None) -> Prompt:
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in model.chat_template:
-            raise UserError("this model's chat template has no reasoning_effort; see chat_template_kwargs")
-        body.chat_template_kwargs["reasoning_effort"] = body.reasoning_effort
     prompt = model.chat_prompt(body)
     model.check_context(prompt, body.output_limit)
     prompt.cache_salt = body.cache_salt
@@ -89,7 +85,7 @@ def _tool_grammar(
     required = body.tool_choice != "auto"
     answer = None
     if not required:
-        _check_tools_are_shown(tools, prompt)
+        tools.check_model_can_choose(prompt.shows_tools)
         if params.structured_outputs:
             answer = schema_of(params.structured_outputs)
             if answer is None:
@@ -104,12 +100,3 @@ def _tool_grammar(
         parallel=body.parallel_tool_calls,
         answer=answer,
     )
-
-
-def _check_tools_are_shown(tools: Tools, prompt: Prompt) -> None:
-    first_name = next(iter(tools.schemas))
-    if first_name not in str(prompt.text):
-        raise UserError(
-            "this model's chat template leaves tools out of the prompt, so the model cannot choose one; "
-            'name one in tool_choice, use "required", or start the server with --chat-template'
-        )

@@ -3,7 +3,6 @@
 Logprobs are iterators, which are read as the response is sent. They can be a thousand times the size of the request.
 """
 
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any, ClassVar
 from headrace.frontend.input_processor import Prompt
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import by_token
-from headrace.frontend.reply import Delta, ReplyParser
+from headrace.frontend.reply import Event, ReplyParser
 from headrace.messages import TokenLogprobs
 from headrace.server.generation import Progress
 from headrace.server.protocol import ChatBody, CompletionBody, GenerationBody
@@ -144,22 +143,28 @@ class ChatFormatter(ChoiceFormatter):
             message["role"] = "assistant"
         shown["delta" if self._body.stream else "message"] = message
 
-    def _message_of(self, delta: Delta) -> Json:
-        message: Json = {"content": delta.content}
-        if not delta.content and (delta.calls or delta.reasoning):
-            message["content"] = None
-        if delta.reasoning and self._body.include_reasoning:
-            message["reasoning"] = delta.reasoning  # vLLM's name
-            message["reasoning_content"] = delta.reasoning  # DeepSeek's
-        for call in delta.calls:
-            if self._num_calls and not self._body.parallel_tool_calls:
-                break
-            tool_call: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
-            if self._body.stream:
-                tool_call["index"] = self._num_calls
-            message.setdefault("tool_calls", []).append(tool_call)
-            self._num_calls += 1
+    def _message_of(self, events: list[Event]) -> Json:
+        message: Json = {"content": None if events else ""}
+        for event in events:
+            if event.kind == "content":
+                message["content"] = (message["content"] or "") + event.text
+            elif event.kind != "reasoning":
+                self._add_to_calls(message.setdefault("tool_calls", []), event)
+            elif self._body.include_reasoning:
+                message["reasoning"] = event.text  # vLLM's name
+                message["reasoning_content"] = event.text  # DeepSeek's
         return message
+
+    def _add_to_calls(self, calls: list[Json], event: Event) -> None:
+        if event.kind == "call":
+            self._num_calls += 1
+            calls.append({"id": event.call_id, "type": "function", "function": {"name": event.text, "arguments": ""}})
+        elif calls:
+            calls[-1]["function"]["arguments"] += event.text
+        else:
+            calls.append({"function": {"arguments": event.text}})
+        if self._body.stream:
+            calls[-1]["index"] = self._num_calls - 1
 
     def _logprobs(self, entries: list[TokenLogprobs]) -> Json:
         return {"content": map(self._position, entries)}

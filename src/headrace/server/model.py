@@ -9,8 +9,8 @@ from typing import Any
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
-from headrace.frontend.reply import THINK
 from headrace.frontend.tool_formats import FORMATS, format_of
+from headrace.messages import THINK
 from headrace.server.bodies import check_embedded_json
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError
@@ -44,7 +44,7 @@ class ServedModel:
         reasoning = "no reasoning blocks"
         if self.input_processor.can_reason:
             reasoning = f"reasoning in {THINK} blocks"
-        if "tools" not in self.chat_template:
+        if not self.tool_format or "tools" not in self.chat_template:
             return f"{reasoning}, tool calls only when forced"
         return f"{reasoning}, tool calls as {self.tool_format.name}"
 
@@ -83,6 +83,7 @@ class ServedModel:
             tools=body.tools or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=body.continue_final_message,
+            reasoning_effort=getattr(body, "reasoning_effort", None),
             chat_template_kwargs=body.chat_template_kwargs,
         )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace.errors import UserError
-from headrace.messages import Grammar, Reasoning
+from headrace.messages import END_THINK, Grammar, Reasoning
 from headrace.structured_output.grammars import convert_raw
 from headrace.structured_output.protocol import VocabularySource
 from headrace.tokenizer import Tokenizer
@@ -14,6 +14,7 @@ from headrace.tokenizer import Tokenizer
 MAX_WHITESPACE_RUN = 32  # JSON allows whitespace for ever, and a model can get stuck on it.
 _MAX_ERROR_CHARACTERS = 1000
 _UNLIMITED = 2**31 - 1
+_CLOSER = END_THINK.encode()
 
 
 class Vocabulary:
@@ -63,7 +64,15 @@ def compile_grammar(vocabulary: Vocabulary, grammar: Grammar) -> LLMatcher:
 
 
 class SequenceMatcher:
-    def __init__(self, start: LLMatcher, vocabulary: Vocabulary, *, reasoning: Reasoning | None, is_json: bool) -> None:
+    def __init__(
+        self,
+        start: LLMatcher,
+        vocabulary: Vocabulary,
+        *,
+        reasoning: Reasoning | None,
+        is_json: bool,
+        call_openers: tuple[str, ...] = (),
+    ) -> None:
         self.num_tokens = 0
         self._matcher = start.deep_copy()
         self._vocabulary = vocabulary
@@ -73,14 +82,14 @@ class SequenceMatcher:
         self._opener = None  # a token that may open reasoning, in first place only
         if reasoning and not reasoning.is_open:
             self._opener = reasoning.opener
-        self._closer = vocabulary.token_bytes(reasoning.closer) if reasoning else b""
+        self._call_openers = [opener.encode() for opener in call_openers]
+        self._longest_marker = max(map(len, [_CLOSER, *self._call_openers]))
         self._recent = b""
 
     def advance(self, token: int) -> None:
         self.num_tokens += 1
-        if self._is_reasoning:  # By text, as the parser reads it: a model can spell the closer out.
-            self._recent = self._recent[-len(self._closer) :] + self._vocabulary.token_bytes(token)
-            self._is_reasoning = self._closer not in self._recent
+        if self._is_reasoning:
+            self._reason(token)
         elif token == self._opener:
             self._is_reasoning = True
         else:
@@ -108,3 +117,13 @@ class SequenceMatcher:
             if not is_in_text and (others := allowed & ~vocabulary.whitespace):
                 return vocabulary.to_mask(others)
         return mask
+
+    def _reason(self, token: int) -> None:
+        """Look for the end of reasoning by text, as the parser does: a model can spell a marker out."""
+        self._recent = self._recent[-self._longest_marker :] + self._vocabulary.token_bytes(token)
+        self._is_reasoning = _CLOSER not in self._recent
+        for opener in self._call_openers:
+            if self._is_reasoning and opener in self._recent:
+                self._is_reasoning = False
+                start_of_call = self._recent[self._recent.index(opener) :]
+                self._matcher.try_consume_tokens(self._vocabulary.tokenizer.tokenize_bytes(start_of_call))

@@ -103,6 +103,7 @@ class _Worker:
                 self._vocabulary,
                 reasoning=reasoning,
                 is_json=self._grammar.is_json,
+                call_openers=self._grammar.call_openers,
             )
         for request_id, tokens in advance.histories.items():
             self._replay(self._matchers[request_id], tokens)

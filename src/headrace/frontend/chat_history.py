@@ -1,0 +1,111 @@
+"""Rearranges a conversation where a template would refuse it, or would leave part of it out."""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+
+from headrace.frontend.template_traits import Message, TemplateTraits
+from headrace.frontend.tool_formats import LLAMA, kimi_id, mistral_id
+
+
+def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Message]:
+    """The messages are those of `standard_message`, and may be changed."""
+    if any(message["role"] == "system" for message in messages[1:]) and not traits.shows_later_system_messages:
+        messages = _with_one_system_message(messages)
+    if not any("tool_calls" in message for message in messages):
+        return messages
+    if traits.tool_format and traits.tool_format.id_style != "openai":
+        _rename_calls(messages, traits)
+    if traits.takes_one_call_a_turn:
+        messages = list(_one_call_a_turn(messages))
+    if traits.shows_calls_only_without_content:
+        messages = list(_calls_apart_from_content(messages))
+    elif traits.hides_calls:
+        _write_calls_as_content(messages, traits)
+    if messages[0]["role"] == "system" and traits.loses_system_message_after_a_call:
+        messages = _with_system_in_last_user_message(messages)
+    return messages
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others]
+
+
+def _with_system_in_last_user_message(messages: list[Message]) -> list[Message]:
+    """This is where Mistral's own encoder puts it."""
+    system, *others = messages
+    for message in reversed(others):
+        if message["role"] == "user":
+            message["content"] = f"{system['content']}\n\n{message['content']}"
+            return others
+    return messages
+
+
+def _rename_calls(messages: list[Message], traits: TemplateTraits) -> None:
+    """Give calls the ids that the model was trained on, and each result the id of its call."""
+    assert traits.tool_format
+    is_kimi = traits.tool_format.id_style == "kimi"
+    new_ids: dict[str, deque[str]] = {}  # of the calls that await a result; a client may use one id for several
+    number = 0
+    for message in messages:
+        if "tool_calls" in message:
+            new_ids = {}
+            if is_kimi and traits.numbers_calls_by_turn:
+                number = 0
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            old_id = str(call.get("id"))
+            call["id"] = kimi_id(function["name"], number) if is_kimi else mistral_id(old_id)
+            # Mistral's template prints this as it is, and some clients put the arguments first.
+            call["function"] = {"name": function["name"], "arguments": function["arguments"]}
+            new_ids.setdefault(old_id, deque()).append(call["id"])
+            number += 1
+        if message["role"] == "tool":
+            old_id = str(message.get("tool_call_id"))
+            if waiting := new_ids.get(old_id):
+                message["tool_call_id"] = waiting.popleft()
+            elif not is_kimi:
+                message["tool_call_id"] = mistral_id(old_id)
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each call in a message of its own, just before its result."""
+    waiting: dict[str, deque[Message]] = {}
+    for message in messages:
+        if message["role"] == "tool":
+            if calls := waiting.get(str(message.get("tool_call_id"))):
+                yield calls.popleft()
+            yield message
+            continue
+        yield from (call for calls in waiting.values() for call in calls)
+        waiting = {}
+        if len(message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        for index, call in enumerate(message["tool_calls"]):
+            single = message | {"tool_calls": [call], "content": "" if index else message["content"]}
+            waiting.setdefault(str(call.get("id")), deque()).append(single)
+    yield from (call for calls in waiting.values() for call in calls)
+
+
+def _calls_apart_from_content(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if "tool_calls" not in message:
+            yield message
+            continue
+        if message["content"]:
+            yield {"role": message["role"], "content": message["content"]}
+        yield message | {"content": None}
+
+
+def _write_calls_as_content(messages: list[Message], traits: TemplateTraits) -> None:
+    for message in messages:
+        if functions := [call["function"] for call in message.pop("tool_calls", ())]:
+            calls = [(function["name"], _as_json(function["arguments"])) for function in functions]
+            message["content"] += (traits.tool_format or LLAMA).write(calls)
+
+
+def _as_json(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

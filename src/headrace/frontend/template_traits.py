@@ -1,0 +1,99 @@
+"""Learns what a chat template shows and needs by running it on small, fixed conversations."""
+
+import re
+from functools import cached_property, lru_cache
+from typing import Any
+
+from headrace.errors import UserError
+from headrace.frontend.chat_template import render_template
+from headrace.frontend.tool_formats import format_of, kimi_id
+
+Message = dict[str, Any]
+
+_JOINS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*\+""")
+_NAME = "probe_tool"
+_TEXT = "probe text"
+_ID = "probeid00"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Probes.", "parameters": _PARAMETERS}}]
+_SYSTEM = {"role": "system", "content": _TEXT}
+_USER = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": "Hi"}
+_RESULT = {"role": "tool", "tool_call_id": _ID, "content": "Done"}
+
+
+def try_template(template: str, messages: list[Message], **variables: Any) -> str:
+    """The prompt, or "" if the template refuses the conversation."""
+    defaults = {"bos_token": "<s>", "eos_token": "</s>", "tools": None, "documents": None}
+    try:
+        return render_template(template, defaults | variables | {"messages": messages, "add_generation_prompt": True})
+    except UserError:
+        return ""
+
+
+class TemplateTraits:
+    """Each trait is worked out when a request first needs it."""
+
+    def __init__(self, template: str) -> None:
+        self.template = template
+        self.tool_format = format_of(template)
+        self.needs_arguments_as_text = bool(_JOINS_ARGUMENTS.search(template))
+
+    def mentions(self, word: str) -> bool:
+        """Whether the template has this word as a string."""
+        return f'"{word}"' in self.template or f"'{word}'" in self.template
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        prompts = [self._run(*chat, tools=_TOOLS) for chat in ([_USER], [_SYSTEM, _USER])]
+        if not any(prompts):  # It needs some variable that only a request can give.
+            return "tools" in self.template
+        return any(_NAME in prompt for prompt in prompts)
+
+    @cached_property
+    def shows_any_role(self) -> bool:
+        return _TEXT in self._run(_USER, _ANSWER, {"role": "narrator", "content": _TEXT})
+
+    @cached_property
+    def shows_later_system_messages(self) -> bool:
+        return _TEXT in self._run(_USER, _ANSWER, _SYSTEM, _USER) or not self._run(_USER, _ANSWER, _USER)
+
+    @cached_property
+    def loses_system_message_after_a_call(self) -> bool:
+        prompt = self._run(_SYSTEM, _USER, self._calling(), _RESULT)
+        return bool(prompt) and _TEXT not in prompt and _TEXT in self._run(_SYSTEM, _USER)
+
+    @cached_property
+    def hides_calls(self) -> bool:
+        """Whether a call beside empty content is left out."""
+        prompt = self._run(_USER, self._calling())
+        return bool(prompt) and _NAME not in prompt and _TEXT not in prompt
+
+    @cached_property
+    def shows_calls_only_without_content(self) -> bool:
+        return self.hides_calls and _NAME in self._run(_USER, self._calling() | {"content": None})
+
+    @cached_property
+    def takes_one_call_a_turn(self) -> bool:
+        return bool(self._run(_USER, self._calling())) and not self._run(_USER, self._calling(count=2))
+
+    @cached_property
+    def numbers_calls_by_turn(self) -> bool:
+        """Whether it writes Kimi's ids itself, and starts again from zero in each turn."""
+        turn = (self._calling(), _RESULT)
+        return self._run(_USER, *turn, *turn).count(kimi_id(_NAME, 0)) > 1
+
+    def _calling(self, count: int = 1) -> Message:
+        arguments = f'{{"a": "{_TEXT}"}}' if self.needs_arguments_as_text else {"a": _TEXT}
+        call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
+        return {"role": "assistant", "content": "", "tool_calls": [call] * count}
+
+    def _run(self, *messages: Message, **variables: Any) -> str:
+        return try_template(self.template, list(messages), **variables)
+
+
+traits_of = lru_cache(16)(TemplateTraits)
+
+
+def shows_tools(template: str) -> bool:
+    return traits_of(template).shows_tools

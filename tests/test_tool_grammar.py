@@ -1,0 +1,188 @@
+"""Forced and strict calls: the grammar allows each family's own syntax, and only what the parser reads rightly."""
+
+import datetime
+import random
+import re
+from types import SimpleNamespace
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from support import chat_models
+from support.tool_calls import events_of, join, write
+
+from headrace.frontend.tool_formats import FORMATS
+from headrace.frontend.tool_grammar import tool_grammar
+from headrace.frontend.tools import Tools
+from headrace.messages import Reasoning
+from headrace.structured_output.matcher import SequenceMatcher
+
+TAGGED = [name for name, each in FORMATS.items() if each.tags]
+MARKERS = [
+    "｜DSML｜",
+    *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")),
+    *(f"<|tool_call{name}|>" for name in ("", "_begin", "_end", "_argument_begin", "s_section_begin", "s_section_end")),
+    *("[TOOL_CALLS]", "[ARGS]", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+]
+PING = {"function": {"name": "ping", "strict": True}}
+
+
+class Model:
+    """A byte-level vocabulary, in which markup is either tokens or text."""
+
+    def __init__(self, markers_are_tokens):
+        self.tokenizer = chat_models.make_tokenizer()
+        self.tokenizer.add_tokens(MARKERS)
+        self.added = self.tokenizer.get_added_vocab() if markers_are_tokens else {}
+        self.vocabulary = LLTokenizer(self.tokenizer.backend_tokenizer.to_str(), eos_token=chat_models.EOS)
+
+    def grammar(self, family, tools, required=True, answer=None):
+        tools = Tools(tools, FORMATS[family])
+        return tool_grammar(tools, self.added, only=None, required=required, parallel=True, answer=answer)
+
+    def encode(self, text):
+        if self.added:
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.vocabulary.greedy_tokenize(text)
+
+    def allows(self, grammar, text):
+        matcher = LLMatcher(self.vocabulary, grammar.definition, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
+
+    def ramble(self, grammar, rng, start=""):
+        """Any text that the grammar allows."""
+        matcher = LLMatcher(self.vocabulary, grammar.definition)
+        tokens = self.encode(start)
+        assert matcher.consume_tokens(tokens), matcher.get_error()
+        while chat_models.EOS not in tokens:
+            tokens.append(rng.choice([token for token, score in enumerate(matcher.compute_logit_bias()) if score]))
+            assert matcher.consume_token(tokens[-1]), matcher.get_error()
+        return self.tokenizer.decode(tokens[:-1])
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["markers are text", "markers are tokens"])
+def model(request):
+    return Model(request.param)
+
+
+def tool(properties, strict=True, **schema):
+    parameters = {"properties": properties, "required": list(properties)} | schema
+    return {"function": {"name": "find", "strict": strict, "parameters": parameters}}
+
+
+@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("mode", ["required", "auto", "auto or JSON"])
+def test_whatever_a_grammar_allows_is_read_as_valid_calls(model, family, mode):
+    tools = [tool({"id": {"const": "</tool_call>"}}), PING]
+    answer = {"const": 42} if mode == "auto or JSON" else None
+    grammar = model.grammar(family, tools, required=mode == "required", answer=answer)
+    start = ""
+    if mode == "auto":  # Left to choose, the model begins a call in its own way.
+        start = ("Sure.\n" if FORMATS[family].opener else "") + write(family, [("ping", {})]).partition("ping")[0]
+    rng, seen = random.Random(0), []
+    for _ in range(12):
+        _, content, calls = join(events_of(family, tools, [model.ramble(grammar, rng, start)]))
+        assert (content, bool(calls)) in [("Sure." if mode == "auto" else "", True), ("", True), ("42", False)]
+        seen += calls or [content]
+    expected = [("find", {"id": "</tool_call>"}), ("ping", {}), *(["42"] if answer else [])]
+    assert {str(each) for each in seen} == {str(each) for each in expected}
+
+
+OPTIONAL_TEXT = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+# A parameter's schema, values that fit it, and values that do not.
+SCHEMAS = [
+    ({"type": "string"}, ['a "b"\n<c> \\', "", "12"], []),
+    ({"type": "int", "minimum": 3}, [3, 45], [2, "x", 3.5]),
+    (OPTIONAL_TEXT, ["text", None], []),
+    ({"enum": ["a", "ab", 1]}, ["a", "ab", 1], ["b", 2]),
+    ({"type": "string", "maxLength": 3, "pattern": "^a"}, ["a", "abc"], ["abcd", "ba"]),
+    ({"type": "string", "format": "date"}, ["2024-02-29"], ["2024-02-30", "soon"]),
+    ({"type": "array", "items": {"$ref": "#/$defs/point"}}, [[], [{"x": 1}]], [[{}], [{"x": 1, "y": 2}]]),
+    ({"anyOf": [{"$ref": "#/$defs/point"}, {"type": "string"}]}, [{"x": 1}, "here"], [{"y": 1}]),
+    ({"description": "Anything."}, ["a", [1], 2], []),
+]
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_forced_call_keeps_the_models_own_syntax(model, family):
+    for schema, valid, invalid in SCHEMAS:
+        tools = [tool({"a": schema, "b": {"type": "boolean"}}, required=["a"], **{"$defs": {"point": POINT}})]
+        grammar = model.grammar(family, tools)
+        for value in valid:
+            calls = [("find", {"a": value, "b": True}), ("find", {"a": value})]
+            assert model.allows(grammar, write(family, calls)), (schema, value)
+            assert join(events_of(family, tools, [write(family, calls)]))[2] == calls
+        for arguments in [{"b": True}, {"a": valid[0], "c": 1}, *({"a": value} for value in invalid)]:
+            assert not model.allows(grammar, write(family, [("find", arguments)])), (schema, arguments)
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_whatever_a_grammar_allows_in_tags_fits_the_schema(model, family):
+    properties = {
+        "text": {"type": ["string", "null"], "maxLength": 3},
+        "day": {"type": "string", "format": "date", "pattern": "^2024"},
+        "code": {"type": "string", "pattern": r"^\d{2}$"},
+        "address": {"type": "string", "format": "ipv4"},
+    }
+    tools = [tool(properties)]
+    rng = random.Random(0)
+    for _ in range(3):
+        _, content, calls = join(events_of(family, tools, [model.ramble(model.grammar(family, tools), rng)]))
+        assert calls and not content
+        for _, arguments in calls:
+            assert len(arguments["text"] or "") <= 3 and re.fullmatch("[0-9]{2}", arguments["code"])
+            assert datetime.date.fromisoformat(arguments["day"]).year == 2024 and arguments["address"].count(".") == 3
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_a_schema_that_tags_cannot_express_is_still_enforced(model, family):
+    tools = [tool({}, anyOf=[{"properties": {key: {"const": 1}}, "required": [key]} for key in "ab"])]
+    rng = random.Random(0)
+    calls = join(events_of(family, tools, [model.ramble(model.grammar(family, tools), rng)]))[2]
+    assert calls and all(1 in (arguments.get("a"), arguments.get("b")) for _, arguments in calls)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_one_strict_tool_does_not_constrain_the_others(model, family):
+    tools = [PING, tool({"a": {"type": "string", "pattern": "(unclosed"}}, strict=False)]
+    grammar = model.grammar(family, tools, required=False)
+    assert model.allows(grammar, "Plain <text> and {more}.")
+    assert model.allows(grammar, write(family, [("find", {"other": [1], "a": "x"}), ("ping", {})]))
+    assert not model.allows(grammar, write(family, [("ping", {"other": 1})]))
+
+
+@pytest.mark.parametrize(
+    "family, text",
+    [
+        ("qwen3_coder", "<function=ping>\n<parameter=a>\n1\n</parameter>\n</function>"),
+        ("granite", '<tool_call>[{"name": "ping", "arguments": {"a": 1}}]'),
+        ("granite", '[{"name": "ping", "arguments": {"a": 1}}]'),
+        ("deepseek_v32", '<｜DSML｜invoke name="ping">{"a": 1}</｜DSML｜invoke>'),
+    ],
+)
+def test_a_strict_tool_cannot_be_called_from_free_text(model, family, text):
+    assert join(events_of(family, [PING], [text]))[2] == [("ping", {"a": 1})]
+    assert not model.allows(model.grammar(family, [PING], required=False), text)
+
+
+@pytest.mark.parametrize("family", [name for name, each in FORMATS.items() if each.opener])
+def test_the_grammar_binds_at_a_call_in_unclosed_reasoning(family):
+    model = Model(markers_are_tokens=True)
+    grammar = model.grammar(family, [PING])
+    vocabulary = SimpleNamespace(
+        tokenizer=model.vocabulary,
+        token_bytes=lambda token: model.vocabulary.decode_bytes([token]),
+        whitespace_ids=set(),
+        mask_bytes=64,
+    )
+    matcher = SequenceMatcher(
+        LLMatcher(model.vocabulary, grammar.definition),
+        vocabulary,
+        reasoning=Reasoning(opener=None, is_open=True),
+        is_json=True,
+        call_openers=grammar.call_openers,
+    )
+    for token in model.encode("Hm. " + write(family, [("ping", {})]).partition("ing")[0]):
+        matcher.advance(token)
+    assert int.from_bytes(matcher.next_mask(), "little") == 1 << model.encode("i")[0]
