@@ -1,4 +1,4 @@
-"""The front process alone, over an engine that runs no model: streaming rate, first-token time, and memory."""
+"""The front process alone, over an engine that runs no model: streaming rates, first-token time, and memory."""
 
 import argparse
 import asyncio
@@ -8,26 +8,60 @@ import time
 from pathlib import Path
 
 import aiohttp
+import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import REAL_MODEL
 from support.servers import KEY, ONE_THREAD, Server
 
-from headrace.bench_http import HttpWorkload, time_server
-
 CHAT = {"messages": [{"role": "user", "content": "What is the capital of France? " * 12}], "stream": True}
+STREAMS = 256
+
+
+def long_requests(tokens):
+    """The same work in each API's body, by path."""
+    return {
+        "/v1/completions": {"prompt": CHAT["messages"][0]["content"], "max_tokens": tokens},
+        "/v1/chat/completions": {"messages": CHAT["messages"], "max_tokens": tokens},
+        "/v1/responses": {"input": CHAT["messages"], "max_output_tokens": tokens},
+        "/v1/messages": {"messages": CHAT["messages"], "max_tokens": tokens},
+    }
 
 
 def started(model, step_seconds=0):
     return Server(model, scripted=True, environment=ONE_THREAD | {"STEP_SECONDS": str(step_seconds)})
 
 
-def streaming(server, label):
-    workload = HttpWorkload(url=server.url, api_key=KEY, num_prompts=256, max_concurrency=256, output_len=2000)
-    before = sum(server.front.cpu_times()[:2])
-    result = time_server(workload)
-    cost = 1e6 * (sum(server.front.cpu_times()[:2]) - before) / result["output_tokens"]
-    print(f"256 streams, {label}: {result['output_tokens_per_s']:,.0f} tokens/s, {cost:.1f} µs of front CPU a token")
+def connected(server):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return aiohttp.ClientSession(server.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
+
+
+async def read_streams(server, path, body):
+    """The events are not parsed, so that the client is never what limits the rate."""
+
+    async def read(session):
+        async with session.post(path, json=body | {"stream": True}, raise_for_status=True) as response:
+            async for _ in response.content.iter_any():
+                pass
+
+    async with connected(server) as session:
+        await asyncio.gather(*(read(session) for _ in range(STREAMS)))
+
+
+def streaming(server, label, output_len):
+    print(f"{STREAMS} streams, {label}")
+    for path, body in long_requests(output_len).items():
+        tokens_before = server.metric("vllm:generation_tokens_total")
+        cpu_before = sum(server.front.cpu_times()[:2])
+        started_at = time.perf_counter()
+        uvloop.run(read_streams(server, path, body))
+        seconds = time.perf_counter() - started_at
+        cpu_seconds = sum(server.front.cpu_times()[:2]) - cpu_before
+        tokens = server.metric("vllm:generation_tokens_total") - tokens_before
+        if tokens != STREAMS * output_len:
+            raise SystemExit(f"{path} streamed {tokens:,.0f} tokens, not {STREAMS * output_len:,}")
+        print(f"  {path:22}{tokens / seconds:9,.0f} tokens/s, {1e6 * cpu_seconds / tokens:.1f} µs of front CPU a token")
 
 
 async def chat(session, hang_up=False, **fields):
@@ -44,7 +78,7 @@ async def chat(session, hang_up=False, **fields):
 
 
 async def latency_and_memory(server):
-    async with aiohttp.ClientSession(server.url, headers={"Authorization": f"Bearer {KEY}"}) as session:
+    async with connected(server) as session:
         cuts = statistics.quantiles([1000 * await chat(session, max_tokens=1) for _ in range(1100)][100:], n=100)
         print(f"first token of a chat, the client's time included: median {cuts[49]:.2f} ms, p99 {cuts[98]:.2f} ms")
 
@@ -61,10 +95,14 @@ async def latency_and_memory(server):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=REAL_MODEL, help="supplies the tokenizer and the chat template")
-    model = parser.parse_args().model
+    parser.add_argument("--output-len", type=int, default=2000, help="tokens in each stream")
+    parser.add_argument("--streams-only", action="store_true", help="leave out the first-token time and the memory")
+    args = parser.parse_args()
     # At a pace, each token is a write of its own. Flat out, tokens that wait for the front share one.
-    with started(model, step_seconds=0.004) as server:
-        streaming(server.ready(), "a step every 4 ms (64,000 tokens/s offered)")
-    with started(model) as server:
-        asyncio.run(latency_and_memory(server.ready()))
-        streaming(server, "engine flat out")
+    with started(args.model, step_seconds=0.004) as server:
+        streaming(server.ready(), "a step every 4 ms (64,000 tokens/s offered)", args.output_len)
+    with started(args.model) as server:
+        server.ready()
+        if not args.streams_only:
+            asyncio.run(latency_and_memory(server))
+        streaming(server, "engine flat out", args.output_len)

@@ -118,6 +118,21 @@ def prompt_cases() -> Iterator[Case]:
     yield Case("detokenize 16 MiB", "/detokenize", lambda: {"tokens": [7] * (ROOM // 2)})
 
 
+def translation_cases() -> Iterator[Case]:
+    def response(name, fields):
+        return Case(name, "/v1/responses", lambda: {"input": "a", "max_output_tokens": 4} | fields())
+
+    def message(name, fields):
+        return Case(name, "/v1/messages", lambda: {"messages": [user("a")], "max_tokens": 4} | fields())
+
+    scored = {"max_output_tokens": 4000, "ignore_eos": True, "top_logprobs": 20, "stream": True}
+    yield response("50,000 input items", lambda: {"input": [user("a")] * 50_000})
+    yield response("a response that repeats 16 MiB", lambda: {"metadata": {"a": "a" * ROOM}, "stream": True})
+    yield response("a scored response", lambda: scored)
+    yield message("50,000 content blocks", lambda: {"messages": [user([{"type": "text", "text": "a"}] * 50_000)]})
+    yield completion("most unknown fields", lambda: {f"include_stop_str_{index}": 1 for index in range(ITEMS // 2)})
+
+
 def sampling_cases() -> Iterator[Case]:
     settings = {
         "plain": dict,
@@ -289,7 +304,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=10, help="after which a case's clients hang up")
     parser.add_argument("--router", action="store_true", help="send everything through `headrace route`")
     args, server_flags = parser.parse_known_args()
-    cases = [*body_cases(), *prompt_cases(), *sampling_cases(), *scoring_cases(), *grammar_cases()]
+    groups = body_cases, prompt_cases, translation_cases, sampling_cases, scoring_cases, grammar_cases
+    cases = [case for group in groups for case in group()]
     cases = [case for case in cases if any(text in case.name for text in args.only)]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

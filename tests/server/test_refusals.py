@@ -65,7 +65,7 @@ def schema(value):
         ({"request_id": "a" * 257}, "256.*request_id"),
         ({"best_of": 2}, "does not support the field best_of"),
         ({"kv_transfer_params": {"do_remote_decode": True}}, "--kv-role kv_producer"),
-        ({"stream_options": {"include_everything": True}}, "include_everything"),
+        ({"stream_options": {"includeUsage": True}}, "stream_options.includeUsage: did you mean include_usage"),
         ({"structured_outputs": {"regex": "(a"}}, "unclosed"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens"),
         ({"structured_outputs": {"structural_tag": "a"}}, "structural_tag"),

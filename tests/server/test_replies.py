@@ -28,14 +28,15 @@ def reply(server, text, per_step=1, thinking=None, **settings):
     assert summary(streamed) == summary(whole) and streamed.usage == whole.usage
     assert "\ufffd" not in "".join(chunk.model_dump_json() for chunk in chunks)
     calls = [call for chunk in chunks[:-1] for call in chunk.choices[0].delta.tool_calls or []]
-    assert [call.index for call in calls] == list(range(len({call.id for call in calls})))
+    begun = [call for call in calls if call.id]  # The others are further pieces of arguments.
+    assert [call.index for call in begun] == list(range(len({call.id for call in begun})))
     return whole
 
 
 def summary(response):
     (choice,) = response.choices
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
-    return getattr(choice.message, "reasoning", ""), choice.message.content or "", calls, choice.finish_reason
+    return getattr(choice.message, "reasoning", None) or "", choice.message.content or "", calls, choice.finish_reason
 
 
 def test_characters_that_span_tokens_arrive_whole_and_their_bytes_join_up(scripted):

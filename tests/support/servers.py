@@ -55,6 +55,16 @@ def events(text):
     return [line.removeprefix("data: ") for line in text.split("\n\n") if line]
 
 
+def named_events(text):
+    """The data of each event in a stream whose events are named for their types."""
+    parsed = []
+    for each in filter(None, text.split("\n\n")):
+        name, data = each.split("\n")
+        parsed.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {parsed[-1]['type']}"
+    return parsed
+
+
 class Server:
     _ANNOUNCEMENT = "Serving at"
 
@@ -103,6 +113,13 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=direct)
 
+    @cached_property
+    def anthropic(self):
+        import anthropic  # Here, since it is slow and few tests need it.
+
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, http_client=direct)
+
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
 
@@ -139,7 +156,8 @@ class Server:
         """The status and message of an error in OpenAI's shape."""
         status, text = self.ask(path, body, key)
         error = json.loads(text)["error"]
-        assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
+        assert error.keys() == {"message", "type", "param", "code"}
+        assert error["code"] == ("context_length_exceeded" if "prompt is too long" in error["message"] else status)
         return status, error["message"]
 
     def metric(self, name, **labels):

@@ -53,7 +53,7 @@ def deployment(tiny):
 def test_whole_and_streamed_answers_come_by_the_handoff(deployment):
     router, before, body = deployment.router, deployment.received(), request()
     deployment.expected.check(body, whole := router.json(PATH, body))
-    assert deployment.received() == before + 29 and "kv_transfer_params" not in whole
+    assert deployment.received() == before + 29 and whole["kv_transfer_params"] is None
     *chunks, last = events(router.ask(PATH, body | {"stream": True})[1])
     assert last == "[DONE]"
     assert [t for chunk in chunks for t in json.loads(chunk)["choices"][0]["token_ids"]] == whole["choices"][0][
@@ -217,6 +217,33 @@ def test_a_refusal_on_decode_frees_the_prompts_pages_on_prefill(narrow, fields, 
         assert prefill.metric("vllm:request_success_total") == prefilled + 1
         assert_no_pages_held(prefill)
     assert_no_pages_held(decode)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_responses_and_messages_come_by_the_handoff(narrow, path, stream):
+    router, prefill, decode = narrow
+    said = [{"role": "user", "content": f"{path} {stream} " * 8}]
+    body = {"input": said, "max_output_tokens": 3} if "responses" in path else {"messages": said, "max_tokens": 3}
+    generated = prefill.metric("vllm:generation_tokens_total")
+    before = received(decode)
+    fields = body | {"stream": stream, "ignore_eos": True}
+    with closing(router.send(path, fields, key=None, headers={"x-api-key": KEY})) as connection:
+        text = connection.getresponse().read().decode()
+    assert '"output_tokens":3' in text and "kv_transfer_params" not in text
+    assert received(decode) > before and prefill.metric("vllm:generation_tokens_total") == generated + 1
+    assert_no_pages_held(prefill)
+
+
+def test_the_router_counts_tokens_and_refuses_in_anthropics_shape(narrow):
+    router = narrow[0]
+    said = [{"role": "user", "content": "Hello"}]
+    count = router.json("/tokenize", {"messages": said})["count"]
+    assert router.json("/v1/messages/count_tokens", {"messages": said}) == {"input_tokens": count}
+    assert router.json("/v1/responses/input_tokens", {"input": said})["input_tokens"] == count
+    for body in (b"{", {"messages": said}):  # The router refuses one, and the decode instance the other.
+        status, text = router.ask("/v1/messages", body)
+        assert (status, json.loads(text)["type"]) == (400, "error")
 
 
 def test_a_hang_up_between_prefill_and_decode_frees_the_prompts_pages(narrow):

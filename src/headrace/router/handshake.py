@@ -5,10 +5,11 @@ from typing import Any
 from msgspec import Raw
 
 from headrace.router.instances import prefix_hashes
+from headrace.server.apis import RESPONSES_PATH
 from headrace.server.bodies import load_object
 from headrace.server.sending import encode
 
-_PREFIX_FIELDS = ("tools", "messages", "prompt")
+_PREFIX_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 # They shape only the output, and the prefill instance's is dropped.
 _NOT_FOR_PREFILL = {
     "echo",
@@ -20,26 +21,24 @@ _NOT_FOR_PREFILL = {
     "stream_options",
     "top_logprobs",
 }
-_HOLD_PROMPT = {
-    "max_tokens": 1,
-    "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
-}
+_HOLD_PROMPT = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}
 
 
 class Handshake:
     """A parsed request. Making one is slow for a large body, and its methods only copy bytes."""
 
-    def __init__(self, data: bytes, authorization: str | None) -> None:
+    def __init__(self, data: bytes, path: str, keys: list[str]) -> None:
         fields = load_object(data)
         fields.pop("kv_transfer_params", None)
-        self.needs_prefill = not _scores_prompt(fields) and not _has_several_prompts(fields)
+        self.needs_prefill = not (_scores_prompt(fields) or _has_several_prompts(fields) or _is_cut_to_fit(fields))
+        self._limit_field = "max_output_tokens" if path == RESPONSES_PATH else "max_tokens"
         self._fields = {name: Raw(encode(value)) for name, value in fields.items()}
         # Instances share no page between keys or salts, so neither does the choice of an instance.
-        salt = authorization, encode(self._fields.get("cache_salt"))
+        salt = *keys, encode(self._fields.get("cache_salt"))
         self.hashes = prefix_hashes(encode([self._fields.get(name) for name in _PREFIX_FIELDS]), salt)
 
     def prefill_body(self) -> bytes:
-        fields: dict[str, Any] = self._fields | _HOLD_PROMPT
+        fields: dict[str, Any] = self._fields | _HOLD_PROMPT | {self._limit_field: 1}
         for name in _NOT_FOR_PREFILL:
             fields.pop(name, None)
         return encode(fields)
@@ -53,6 +52,11 @@ def _scores_prompt(fields: dict[str, Any]) -> bool:
     if fields.get("prompt_logprobs") is not None:
         return True
     return bool(fields.get("echo")) and (fields.get("logprobs") is not None or fields.get("max_tokens") == 0)
+
+
+def _is_cut_to_fit(fields: dict[str, Any]) -> bool:
+    """What is left of such a prompt depends on the output's limit, which is another on the prefill instance."""
+    return fields.get("truncate_prompt_tokens") == -1 or fields.get("truncation") == "auto"
 
 
 def _has_several_prompts(fields: dict[str, Any]) -> bool:

@@ -4,8 +4,9 @@ import aiohttp
 from aiohttp import hdrs, web
 
 from headrace.router.instances import UNREACHABLE, Instance
+from headrace.server.apis import error_events
 from headrace.server.errors import ApiError
-from headrace.server.sending import EVENT_STREAM, STREAM_HEADERS, ResponseWriter, Sender, error_events
+from headrace.server.sending import EVENT_STREAM, STREAM_HEADERS, ResponseWriter, Sender
 
 _END_OF_EVENT = b"\n\n"
 _MAX_HELD_BYTES = 2**16
@@ -30,7 +31,7 @@ class Reply:
         """Pass the reply on. It raises one of UNREACHABLE only if the client has been sent nothing."""
         if self._response.content_type == EVENT_STREAM:
             async with sender.open(request, STREAM_HEADERS) as writer:
-                await self._copy_events(writer)
+                await self._copy_events(writer, request.path)
         elif self._response.content_length is None:  # It is too long to hold.
             headers: dict[str, str] = {hdrs.CONTENT_TYPE: self._response.content_type}
             async with sender.open(request, headers, self.status) as writer:
@@ -47,19 +48,21 @@ class Reply:
         except UNREACHABLE:
             raise _failure() from None
 
-    async def _copy_events(self, writer: ResponseWriter) -> None:
+    async def _copy_events(self, writer: ResponseWriter, path: str) -> None:
         """Hold back an unfinished event, unless it is long, so that an error can follow where the source breaks off."""
         held = b""
+        num_events = 0
         try:
             async with self._instance.awaited():
                 async for data in self._response.content.iter_any():
                     events, separator, held = (held + data).rpartition(_END_OF_EVENT)
+                    num_events += events.count(_END_OF_EVENT) + bool(separator)
                     await writer.write(events + separator)
                     if len(held) > _MAX_HELD_BYTES:
                         await writer.write(held[:-1])  # The last byte may be half of the event's end.
                         held = held[-1:]
         except UNREACHABLE:
-            await writer.write(_END_OF_EVENT + error_events(_failure()))
+            await writer.write(_END_OF_EVENT + error_events(path, _failure(), num_events))
 
 
 def _failure() -> ApiError:

@@ -16,7 +16,8 @@ from headrace.router.handshake import Handshake
 from headrace.router.health import HealthChecker
 from headrace.router.instances import UNREACHABLE, Instance, by_preference
 from headrace.router.replies import Reply
-from headrace.server.access import AllowedOrigins, ApiKeys
+from headrace.server import apis
+from headrace.server.access import API_KEY_HEADER, AllowedOrigins, ApiKeys, keys_of
 from headrace.server.bodies import BodyReader
 from headrace.server.errors import ApiError
 from headrace.server.middleware import HEALTH_PATH, RELEASE_LEASE_PATH, new_application
@@ -25,7 +26,7 @@ from headrace.server.threads import RequestThreads
 
 logger = logging.getLogger(__name__)
 
-_PASSED_ON = (hdrs.AUTHORIZATION, hdrs.CONTENT_TYPE, "X-Request-Id")
+_PASSED_ON = (hdrs.AUTHORIZATION, API_KEY_HEADER, hdrs.CONTENT_TYPE, apis.ANTHROPIC_VERSION, apis.REQUEST_ID)
 _TRY_ANOTHER = (429, 503)
 _NO_DECODE = "no decode instance is healthy"
 
@@ -43,8 +44,12 @@ class Router:
     def application(self) -> web.Application:
         application = new_application(ApiKeys(self._config.api_keys), AllowedOrigins(self._config.origins))
         routes = [
-            web.post("/v1/chat/completions", self._generate),
-            web.post("/v1/completions", self._generate),
+            web.post(apis.CHAT_PATH, self._generate),
+            web.post(apis.COMPLETIONS_PATH, self._generate),
+            web.post(apis.RESPONSES_PATH, self._generate),
+            web.post(apis.MESSAGES_PATH, self._generate),
+            web.post(apis.INPUT_TOKENS_PATH, self._pass_on),
+            web.post(apis.COUNT_TOKENS_PATH, self._pass_on),
             web.post("/tokenize", self._pass_on),
             web.post("/detokenize", self._pass_on),
             web.get("/v1/models", self._pass_on),
@@ -119,8 +124,7 @@ class Router:
 
     async def _read(self, request: web.Request) -> Handshake:
         async with self._bodies.read(request) as data:
-            authorization = request.headers.get(hdrs.AUTHORIZATION)
-            return await self._threads.run(len(data), partial(Handshake, data, authorization))
+            return await self._threads.run(len(data), partial(Handshake, data, request.path, keys_of(request)))
 
     async def _hold_prompt(self, request: web.Request, handshake: Handshake) -> Any:
         """Have a prefill instance compute the prompt, and return the `kv_transfer_params` that name its lease.

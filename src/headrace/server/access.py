@@ -7,11 +7,13 @@ from aiohttp import hdrs, web
 from headrace.server.config import ANY_ORIGIN
 from headrace.server.errors import ApiError
 
+API_KEY_HEADER = "X-Api-Key"  # Anthropic's
+
 _PREFLIGHT_MAX_AGE_S = 600
 
 
 class ApiKeys:
-    """Checks a request's bearer token. Each key is a tenant, with a prefix cache of its own."""
+    """Checks a request's key. Each key is a tenant, with a prefix cache of its own."""
 
     def __init__(self, keys: list[str]) -> None:
         self._tenants = [tenant_of(key) for key in keys]
@@ -31,13 +33,23 @@ class ApiKeys:
         return f"{self._find_tenant(request)}:"
 
     def _find_tenant(self, request: web.Request) -> str:
-        scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        tenant = tenant_of(key)
-        # Digests have one length and all are compared, so the time taken shows nothing of a key.
-        matches = [hmac.compare_digest(tenant, known) for known in self._tenants]
-        if not any(matches) or scheme.lower() != "bearer":
-            raise ApiError(401, "this server needs its API key, sent as `Authorization: Bearer KEY`")
-        return tenant
+        for tenant in map(tenant_of, keys_of(request)):
+            # Digests have one length and all are compared, so the time taken shows nothing of a key.
+            matches = [hmac.compare_digest(tenant, known) for known in self._tenants]
+            if any(matches):
+                return tenant
+        raise ApiError(401, "this server needs its API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+
+
+def keys_of(request: web.Request) -> list[str]:
+    """The keys that a request offers. Anthropic's clients may send two, of which one is meant for another server."""
+    keys = []
+    scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append(token)
+    if API_KEY_HEADER in request.headers:
+        keys.append(request.headers[API_KEY_HEADER])
+    return keys
 
 
 def tenant_of(key: str) -> str:

@@ -1,28 +1,56 @@
-"""Turns a body for /v1/chat/completions into checked work for the engine."""
+"""Turns a chat, from whichever API, into checked work for the engine."""
 
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from threading import Event
 
 from headrace.errors import UserError
 from headrace.frontend.input_processor import Prompt
-from headrace.frontend.reply import ReplyParser
+from headrace.frontend.reply import END_THINK, THINK, ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import END_THINK, THINK, Grammar
+from headrace.messages import Grammar
 from headrace.sampling_params import SamplingParams
+from headrace.server.chat_reply import ChatReply
 from headrace.server.formatters import ChatFormatter, ServedPrompt
 from headrace.server.generation import Generation
 from headrace.server.model import ServedModel
-from headrace.server.protocol import ChatBody, NamedTool
-from headrace.server.responses import Responder
+from headrace.server.protocol import ChatBody
+from headrace.server.responder import ChoicesResponder
+from headrace.server.sending import Json
 from headrace.structured_output.grammars import schema_of
 
 
-def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> Responder:
+@dataclass
+class Chat:
+    """A chat that is ready for the engine, with all that a response to it needs."""
+
+    generation: Generation
+    source: ServedPrompt
+    replies: list[ChatReply]
+    model_name: str
+    kv_transfer_params: Json | None
+
+
+def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> ChoicesResponder:
+    """For /v1/chat/completions."""
+    chat = open_chat(model, body, cancelled)
+    return ChoicesResponder(
+        chat.generation,
+        [ChatFormatter(reply, chat.source, body) for reply in chat.replies],
+        body,
+        model_name=chat.model_name,
+        kv_transfer_params=chat.kv_transfer_params,
+    )
+
+
+def open_chat(model: ServedModel, body: ChatBody, cancelled: Event, *, output_must_fit: bool = True) -> Chat:
     """Stops early if `cancelled` is set."""
     params = _sampling_params(model, body)
     tools = _callable_tools(model, body)
     prompt = _read_prompt(model, body, tools)
+    if output_must_fit:
+        model.check_context(prompt, body.output_limit)
     is_structured = params.structured_outputs is not None
     grammar = None
     if tools:
@@ -36,12 +64,20 @@ def prepare_chat(model: ServedModel, body: ChatBody, cancelled: Event) -> Respon
     generation = Generation(body.n, body.stream)
     generation.add(choices, len(prompt.token_ids))
 
-    source = ServedPrompt(prompt, choices[0], model.token_bytes)
-    formatters = [ChatFormatter(choice, source, body) for choice in choices]
-    if tools or prompt.reasoning:
-        for formatter in formatters:
-            formatter.parser = ReplyParser(prompt.reasoning, tools, is_structured, prompt.num_calls)
-    return Responder(generation, formatters, body, model_name=model.names[0], kv_transfer_params=kv_transfer_params)
+    replies = []
+    for choice in choices:
+        parser = None
+        if tools or prompt.reasoning:
+            parser = ReplyParser(prompt.reasoning, tools, verbatim=is_structured, num_earlier_calls=prompt.num_calls)
+        reply = ChatReply(choice, parser, include_reasoning=body.include_reasoning, token_bytes=model.token_bytes)
+        replies.append(reply)
+    return Chat(
+        generation=generation,
+        source=ServedPrompt(prompt, choices[0], model.token_bytes, names_by_id=body.return_tokens_as_token_ids),
+        replies=replies,
+        model_name=model.names[0],
+        kv_transfer_params=kv_transfer_params,
+    )
 
 
 def _sampling_params(model: ServedModel, body: ChatBody) -> SamplingParams:
@@ -55,17 +91,16 @@ def _sampling_params(model: ServedModel, body: ChatBody) -> SamplingParams:
 
 def _callable_tools(model: ServedModel, body: ChatBody) -> Tools | None:
     """The request's tools, unless it has none or the model may call none."""
-    tools = Tools(body.tools or [], model.tool_format, body.parallel_tool_calls)
-    if tools.schemas and body.tool_choice != "none":
+    tools = Tools(body.offered_tools(), model.tool_format, parallel=body.parallel_tool_calls)
+    if tools.schemas and body.tool_mode != "none":
         return tools
-    if body.tool_choice not in ("none", "auto"):
+    if body.tool_mode == "required":
         raise UserError("tool_choice asks for a call, and there are no tools")
     return None
 
 
 def _read_prompt(model: ServedModel, body: ChatBody, tools: Tools | None) -> Prompt:
     prompt = model.chat_prompt(body)
-    model.check_context(prompt, body.output_limit)
     prompt.cache_salt = body.cache_salt
     prompt.markup = THINK + END_THINK
     if tools:
@@ -77,12 +112,10 @@ def _tool_grammar(
     model: ServedModel, body: ChatBody, *, tools: Tools, prompt: Prompt, params: SamplingParams
 ) -> Grammar | None:
     """What holds calls to their schemas, if a call is forced, a tool is strict, or the answer must be JSON."""
-    only = None
-    if isinstance(body.tool_choice, NamedTool):
-        only = body.tool_choice.function.name
-        if only not in tools.schemas:
-            raise UserError(f"tool_choice names {only!r}, which is not among the tools")
-    required = body.tool_choice != "auto"
+    only = body.forced_tool
+    if only is not None and only not in tools.schemas:
+        raise UserError(f"tool_choice names {only!r}, which is not among the tools")
+    required = body.tool_mode == "required"
     answer = None
     if not required:
         tools.check_model_can_choose(prompt.shows_tools)

@@ -9,13 +9,13 @@ from headrace.server.formatters import CompletionFormatter, ServedPrompt
 from headrace.server.generation import Generation
 from headrace.server.model import ServedModel
 from headrace.server.protocol import CompletionBody
-from headrace.server.responses import Responder
+from headrace.server.responder import ChoicesResponder
 
 DEFAULT_MAX_TOKENS = 16
 MAX_BATCH_PROMPT_LOGPROBS = 2**22  # They are all kept until the response is sent. One prompt is bounded by the context.
 
 
-def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Event) -> Responder:
+def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Event) -> ChoicesResponder:
     """Stops early if `cancelled` is set."""
     params = body.sampling_params(
         max_tokens=DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
@@ -40,9 +40,15 @@ def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Even
         if body.num_prompts == 1:  # The parameters have room for one prompt.
             kv_transfer_params = model.handoff.attach(body.kv_transfer_params, choices[0])
         generation.add(choices, len(prompt.token_ids))
-        source = ServedPrompt(prompt, choices[0], model.token_bytes)
+        source = ServedPrompt(prompt, choices[0], model.token_bytes, names_by_id=body.return_tokens_as_token_ids)
         formatters += [CompletionFormatter(choice, source, body) for choice in choices]
-    return Responder(generation, formatters, body, model_name=model.names[0], kv_transfer_params=kv_transfer_params)
+    return ChoicesResponder(
+        generation,
+        formatters,
+        body,
+        model_name=model.names[0],
+        kv_transfer_params=kv_transfer_params,
+    )
 
 
 def _num_prompt_logprobs(body: CompletionBody) -> int | None:

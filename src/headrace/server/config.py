@@ -77,11 +77,10 @@ class ServerConfig(HttpConfig, frozen=True, kw_only=True):
     tool_call_parser: Annotated[
         str | None, Meta(description=f"one of {', '.join(FORMATS)} (default: chosen from the chat template)")
     ] = None
-    # vLLM needs these two for what happens here anyway.
     enable_auto_tool_choice: Annotated[bool | None, Meta(description="always on; accepted as vLLM has it")] = None
     reasoning_parser: Annotated[
-        Literal["deepseek_r1", "deepseek_v3", "glm45", "qwen3"] | None,
-        Meta(description="<think> blocks are always parsed; accepted as vLLM has it"),
+        Literal["deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "qwen3"] | None,
+        Meta(description="parse <think> blocks even if the tokenizer has no tokens for the tags"),
     ] = None
 
     def __post_init__(self) -> None:

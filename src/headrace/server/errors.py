@@ -1,9 +1,9 @@
-"""Errors in OpenAI's shape, and which exceptions are the client's fault."""
+"""Errors in each API's shape, and which exceptions are the client's fault."""
 
 import logging
 from typing import Any
 
-from headrace.errors import UserError
+from headrace.errors import PromptTooLongError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -19,21 +19,30 @@ _MAX_MESSAGE_CHARACTERS = 2000  # A message may quote the request, which may be 
 
 
 class ApiError(Exception):
-    """An error with the HTTP status that the client is to get."""
+    """An error with the HTTP status that the client is to get. `param` is the field at fault, if one is known."""
 
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message[:_MAX_MESSAGE_CHARACTERS])
         self.status = status
+        self.param = param
+        self.code = code
 
     @property
-    def body(self) -> dict[str, Any]:
-        message = str(self)[:_MAX_MESSAGE_CHARACTERS]
-        return {"error": {"message": message, "type": self._type, "param": None, "code": self.status}}
+    def openai_body(self) -> dict[str, Any]:
+        """As in vLLM, the code is the status unless clients know the error by another."""
+        kind = self._type(of_server="server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code or self.status}}
 
     @property
-    def _type(self) -> str:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = self._type(of_server="api_error")
+        if self.status == 413:
+            kind = "request_too_large"
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def _type(self, of_server: str) -> str:
         if self.status >= 500:
-            return "server_error"
+            return of_server
         return _ERROR_TYPES.get(self.status, "invalid_request_error")
 
 
@@ -41,6 +50,8 @@ def as_api_error(error: Exception) -> ApiError:
     """What to tell the client. Only a `UserError` is its own mistake; any other is logged as a fault of ours."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), code="context_length_exceeded")
     if isinstance(error, UserError):
         return ApiError(400, str(error))
     logger.error("A request failed", exc_info=error)

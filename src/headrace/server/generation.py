@@ -24,6 +24,11 @@ class Progress(Struct):
     num_tokens: int  # in all, so far
     finish_reason: str | None
 
+    @classmethod
+    def whole(cls, index: int, choice: Choice) -> "Progress":
+        """All of a finished choice, as one step."""
+        return cls(index, choice.text, len(choice.token_ids), choice.finish_reason)
+
 
 @dataclass(slots=True)
 class Sequence:
@@ -48,7 +53,7 @@ class Generation:
         self.unsent: OrderedDict[int, bytes] = OrderedDict()  # packed `Add`s, by request id
         self._command_bytes = 0
         self._n = n
-        self._streamed = streamed
+        self.streamed = streamed
         self._num_unfinished = 0
         self._progress: list[Progress] = []
         # Only a prompt's first choice scores it. Under its index, the others' progress waits for the scores.
@@ -74,7 +79,7 @@ class Generation:
             self._num_unfinished -= 1
         if choice.error:
             self.fail(ApiError(400 if choice.is_user_error else 500, choice.error))
-        elif self._streamed:
+        elif self.streamed:
             self._queue(Progress(index, text, len(choice.token_ids), choice.finish_reason))
         elif not self._num_unfinished:
             self._wake()

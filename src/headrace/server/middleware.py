@@ -1,4 +1,4 @@
-"""What a server and a router both do around every handler: check the caller, and give errors OpenAI's shape."""
+"""What a server and a router both do around every handler: check the caller, and give errors their API's shape."""
 
 import logging
 
@@ -7,6 +7,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from headrace.server.access import AllowedOrigins, ApiKeys, is_preflight, preflight_response
+from headrace.server.apis import error_body
 from headrace.server.errors import ApiError, as_api_error
 from headrace.server.sending import json_response
 
@@ -42,7 +43,7 @@ async def _report_errors(request: web.Request, handler: Handler) -> web.StreamRe
         failure = as_api_error(error)
         # The frames hold the request's data, and this one would keep them in a cycle until a full collection.
         failure.__traceback__ = None
-    return json_response(failure.body, failure.status)
+    return json_response(error_body(request, failure), failure.status)
 
 
 def _is_not_malformed_http(record: logging.LogRecord) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
+from headrace.frontend.reply import THINK
+from headrace.frontend.template_traits import shows_tools
 from headrace.frontend.tool_formats import FORMATS, format_of
-from headrace.messages import THINK
+from headrace.frontend.tools import Tools
 from headrace.server.bodies import check_embedded_json
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError
@@ -26,6 +29,8 @@ class ServedModel:
         self.names = config.served_model_name or [checkpoint.options.model]
         # The engine may lower this limit, once it knows how large the cache is.
         self.input_processor = InputProcessor(checkpoint, checkpoint.context_length)
+        if config.reasoning_parser:
+            self.input_processor.can_reason = True
         self.handoff = Handoff(checkpoint.options)
         self.token_bytes = lru_cache(2**16)(self._token_bytes)
         self._literal_markers = config.literal_markers
@@ -44,7 +49,7 @@ class ServedModel:
         reasoning = "no reasoning blocks"
         if self.input_processor.can_reason:
             reasoning = f"reasoning in {THINK} blocks"
-        if not self.tool_format or "tools" not in self.chat_template:
+        if self.tool_format is None or not shows_tools(self.chat_template):
             return f"{reasoning}, tool calls only when forced"
         return f"{reasoning}, tool calls as {self.tool_format.name}"
 
@@ -56,7 +61,20 @@ class ServedModel:
             "created": self._created,
             "owned_by": "headrace",
             "root": self.checkpoint.options.model,
+            "parent": None,
             "max_model_len": self.input_processor.max_model_len,
+            "permission": [],
+        }
+
+    def anthropic_card(self, name: str) -> dict[str, Any]:
+        self.check_name(name)
+        return {
+            "id": name,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._created, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": self.input_processor.max_model_len,
         }
 
     def check_name(self, name: str | None) -> None:
@@ -72,30 +90,34 @@ class ServedModel:
             cause = f"the request needs {length + max_tokens}: {length} for the prompt and {max_tokens} for max_tokens"
             raise PromptTooLongError.because(cause, limit)
 
-    def chat_prompt(self, body: ChatBody | TokenizeBody) -> Prompt:
-        check_embedded_json("tool calls' arguments", _arguments_in(body.messages or []))
+    def chat_prompt(self, body: ChatBody) -> Prompt:
+        check_embedded_json("tool calls' arguments", _arguments_in(body.messages))
         add_generation_prompt = body.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not body.continue_final_message
         return self.input_processor.chat_prompt(
-            body.messages or [],
+            body.messages,
             self._literal_markers,
-            tools=body.tools or None,
+            tools=body.offered_tools() or None,
+            documents=body.documents,
+            reasoning_effort=body.reasoning_effort,
+            add_special_tokens=body.add_special_tokens,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=body.continue_final_message,
-            reasoning_effort=getattr(body, "reasoning_effort", None),
             chat_template_kwargs=body.chat_template_kwargs,
         )
+
+    def count_tokens(self, body: ChatBody) -> int:
+        Tools(body.offered_tools(), self.tool_format)  # This checks them.
+        return len(self.chat_prompt(body).token_ids)
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (body.messages is None):
             raise UserError("give either prompt or messages")
         if body.prompt is not None:
             tokens = self.input_processor.encode(body.prompt, body.add_special_tokens is not False)
-        elif body.add_special_tokens:
-            raise UserError("add_special_tokens does not apply to messages: the chat template adds them")
         else:
-            tokens = self.chat_prompt(body).token_ids
+            tokens = self.chat_prompt(body.as_chat()).token_ids
         token_strs = None
         if body.return_token_strs:
             token_strs = map(self.input_processor.tokenizer.backend.id_to_token, tokens)

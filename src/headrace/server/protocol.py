@@ -1,59 +1,37 @@
-"""The bodies that requests may have. Any other field is refused by name."""
+"""The bodies of OpenAI's chat and completions, and of vLLM's routes. `fields.py` deals with any other field."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import math
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from headrace.errors import UserError
 from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from headrace.server.fields import Fields, convert
 from headrace.server.handoff import TransferParams
 
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times n
-
-# Labels that change no output, and values that ask for what happens anyway.
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
-_HARMLESS: dict[str, tuple[Any, ...]] = {
-    "bad_words": ([],),
-    "best_of": (1,),
-    "echo": (False,),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "priority": (0,),
-    "service_tier": ("auto", "default"),
-    "spaces_between_special_tokens": (False, True),
-    "store": (False,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-    # vllm-router adds these to every request.
-    "no_stop_trim": (False,),
-    "return_hidden_states": (False,),
-    "separate_reasoning": (True,),
-    "stream_reasoning": (True,),
-}
+MAX_REQUEST_ID_LENGTH = 256
+_MAX_BIAS = 100
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 
-class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
-    """Refuses fields that it does not declare."""
-
-
-class StreamOptions(Strict):
+class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: bool | None = None  # padding, which no client reads
 
 
-class JsonSchema(Strict):
-    schema: dict[str, Any]
+class JsonSchema(Fields):
+    schema: dict[str, Any] = msgspec.field(default_factory=lambda: {"type": "object"})
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # It always is.
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -63,34 +41,42 @@ class ResponseFormat(Strict):
 
     @property
     def schema(self) -> dict[str, Any]:
-        if self.json_schema is None:
-            return {"type": "object"}
-        return self.json_schema.schema
+        return (self.json_schema or JsonSchema()).schema
 
 
-class FunctionName(Strict):
+class FunctionName(Fields):
     name: str
 
 
-class NamedTool(Strict):
-    function: FunctionName
-    type: Literal["function"] = "function"
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[dict[str, Any]]
 
 
-class Body(Strict, kw_only=True):
+class ToolChoice(Fields):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.type) is None:
+            raise UserError(f'tool_choice of the type "{self.type}" needs the field {self.type}')
+
+
+class Body(Fields, kw_only=True):
     model: str | None = None
 
 
 class GenerationBody(Body, kw_only=True):
+    """What every API takes, because vLLM adds these to each."""
+
     stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    request_id: Annotated[str, Meta(max_length=256)] | None = None
+    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-    response_format: ResponseFormat | None = None
-    return_token_ids: bool = False
     kv_transfer_params: TransferParams | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
     # The rest are `SamplingParams`' fields, which checks their values.
-    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -100,15 +86,43 @@ class GenerationBody(Body, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    max_tokens: int | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    priority: int = 0
     min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+
+    @property
+    def num_sequences(self) -> int:
+        return 1
+
+    @property
+    def stop_strings(self) -> list[str]:
+        """An empty one, which forms send for a blank, asks for nothing."""
+        given = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return list(filter(None, given))
+
+    def shared_fields(self) -> dict[str, Any]:
+        """Those of this class, for a body that is translated to another."""
+        return {name: getattr(self, name) for name in GenerationBody.__struct_fields__}
+
+
+class ChoicesBody(GenerationBody, kw_only=True):
+    """What chat and completions share."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    max_tokens: int | None = None
+    echo: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     @property
     def num_sequences(self) -> int:
@@ -116,6 +130,11 @@ class GenerationBody(Body, kw_only=True):
 
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         fields = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        fields["stop"] = self.stop_strings
+        if self.logit_bias:
+            fields["logit_bias"] = {token: _clamped(bias) for token, bias in self.logit_bias.items()}
+        if self.top_p == 0:  # OpenAI allows it, and keeps only the likeliest token.
+            fields |= {"top_p": 1.0, "top_k": 1}
         if self.response_format and self.response_format.type != "text":
             if self.structured_outputs:
                 raise UserError("give response_format or structured_outputs, not both")
@@ -125,16 +144,25 @@ class GenerationBody(Body, kw_only=True):
         return SamplingParams(**fields | overrides)
 
 
-_SAMPLING_FIELDS = [name for name in GenerationBody.__struct_fields__ if name in SamplingParams.__struct_fields__]
+def _clamped(bias: float) -> float:
+    """As in vLLM, whose users ban a token with a bias such as -1000."""
+    if abs(bias) > _MAX_BIAS:
+        return math.copysign(_MAX_BIAS, bias)
+    return bias
 
 
-class CompletionBody(GenerationBody, kw_only=True):
+_SAMPLING_FIELDS = [name for name in ChoicesBody.__struct_fields__ if name in SamplingParams.__struct_fields__]
+
+
+class CompletionBody(ChoicesBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
-    echo: bool = False
     logprobs: TopCount | None = None
     add_special_tokens: bool = True
+    best_of: int = 1
 
     def __post_init__(self) -> None:
+        if self.best_of > self.n:
+            raise UserError("Headrace does not support the field best_of above n: raise n, and pick by logprobs")
         if self.num_sequences > MAX_SEQUENCES:
             raise UserError(f"{self.num_prompts} prompts with n of {self.n} pass the limit of {MAX_SEQUENCES} choices")
 
@@ -159,16 +187,19 @@ class CompletionBody(GenerationBody, kw_only=True):
         return isinstance(self.prompt, list) and bool(self.prompt) and not isinstance(self.prompt[0], int)
 
 
-class ChatBody(GenerationBody, kw_only=True):
+class ChatBody(ChoicesBody, kw_only=True):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     include_reasoning: bool = True
+    documents: list[dict[str, Any]] | None = None
+    return_prompt_text: bool = False
+    add_special_tokens: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -180,16 +211,55 @@ class ChatBody(GenerationBody, kw_only=True):
             return self.max_tokens
         return self.max_completion_tokens
 
+    @property
+    def tool_mode(self) -> Literal["none", "auto", "required"]:
+        if isinstance(self.tool_choice, str):
+            return self.tool_choice
+        if self.tool_choice.allowed_tools:
+            return self.tool_choice.allowed_tools.mode
+        return "required"
+
+    @property
+    def forced_tool(self) -> str | None:
+        if isinstance(self.tool_choice, ToolChoice) and self.tool_choice.function:
+            return self.tool_choice.function.name
+        return None
+
+    def offered_tools(self) -> list[dict[str, Any]]:
+        """Those that `tool_choice` allows. The model is shown no others, so that it has no reason to call one."""
+        tools = self.tools or []
+        if isinstance(self.tool_choice, str) or not self.tool_choice.allowed_tools:
+            return tools
+        allowed = set(map(_name_of, self.tool_choice.allowed_tools.tools))
+        if unknown := allowed.difference(map(_name_of, tools)):
+            raise UserError(f"tool_choice allows {min(unknown)!r}, which is not among the tools")
+        return [tool for tool in tools if _name_of(tool) in allowed]
+
+
+def _name_of(tool: dict[str, Any]) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise UserError("with allowed_tools, every tool must be a function with a name")
+
 
 class TokenizeBody(Body, kw_only=True):
+    hints: ClassVar[frozenset[str]] = frozenset(ChatBody.__struct_fields__)  # Clients count a whole chat's body.
+
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    def as_chat(self) -> ChatBody:
+        shared = {name: getattr(self, name) for name in self.__struct_fields__ if name in ChatBody.__struct_fields__}
+        return ChatBody(**shared | {"add_special_tokens": bool(self.add_special_tokens)})
 
 
 class DetokenizeBody(Body, kw_only=True):
@@ -200,31 +270,7 @@ class _WithTransferParams(Struct):
     kv_transfer_params: TransferParams | None = None
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
-AnyStruct = TypeVar("AnyStruct", bound=Struct)
-
-
-def parse_body(fields: dict[str, Any], kind: type[AnyBody]) -> AnyBody:
-    """Check a body's fields against their types. A null stands for the default."""
-    known = {}
-    for name, value in fields.items():
-        if value is None or name in _LABELS:
-            continue
-        if name in kind.__struct_fields__:
-            known[name] = value
-        elif value not in _HARMLESS.get(name, ()):
-            raise UserError(f"Headrace does not support the field {name}")
-    return _convert(known, kind)
-
-
 def transfer_params_of(fields: dict[str, Any]) -> TransferParams | None:
     """Read this one field, whatever is wrong with the others."""
     wanted = {"kv_transfer_params": fields.get("kv_transfer_params")}
-    return _convert(wanted, _WithTransferParams).kv_transfer_params
-
-
-def _convert(fields: dict[str, Any], kind: type[AnyStruct]) -> AnyStruct:
-    try:
-        return msgspec.convert(fields, kind, strict=False)  # vLLM takes 4.0 and "4" for 4.
-    except msgspec.ValidationError as error:
-        raise UserError(str(error).replace("`$.", "`")) from None
+    return convert(wanted, _WithTransferParams).kv_transfer_params

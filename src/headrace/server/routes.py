@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import headrace
 from headrace.errors import UserError
+from headrace.server import apis
 from headrace.server.access import AllowedOrigins, ApiKeys
 from headrace.server.admission import Admission
 from headrace.server.bodies import BodyReader, load_object
@@ -21,23 +22,29 @@ from headrace.server.completions import prepare_completion
 from headrace.server.config import ServerConfig
 from headrace.server.engine_client import EngineClient
 from headrace.server.errors import as_api_error
+from headrace.server.fields import FieldReader
+from headrace.server.messages_api.request import CountTokensBody, MessagesBody
+from headrace.server.messages_api.response import count_tokens, prepare_message
 from headrace.server.metrics import Metrics
 from headrace.server.middleware import HEALTH_PATH, RELEASE_LEASE_PATH, new_application
 from headrace.server.model import ServedModel
 from headrace.server.protocol import (
-    AnyBody,
+    MAX_REQUEST_ID_LENGTH,
+    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     GenerationBody,
     TokenizeBody,
-    parse_body,
     transfer_params_of,
 )
-from headrace.server.responses import Responder
-from headrace.server.sending import STREAM_HEADERS, Sender, encode_in_pieces, error_events, json_response
+from headrace.server.responder import Responder
+from headrace.server.responses_api.request import ResponsesBody
+from headrace.server.responses_api.response import count_input_tokens, prepare_response
+from headrace.server.sending import STREAM_HEADERS, Sender, encode_in_pieces, json_response
 from headrace.server.threads import RequestThreads
 
+AnyBody = TypeVar("AnyBody", bound=Body)
 AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
 Prepare = Callable[[ServedModel, AnyGenerationBody, Event], Responder]
 
@@ -55,16 +62,21 @@ class Routes:
         self._keys = ApiKeys(config.api_keys)
         self._origins = AllowedOrigins(config.origins)
         self._bodies = BodyReader()
+        self._fields = FieldReader()
         self._threads = RequestThreads()
         self._sender = Sender(config.send_timeout)
 
     def application(self) -> web.Application:
         application = new_application(self._keys, self._origins, self._count_response)
         routes = [
-            web.post("/v1/chat/completions", partial(self._generate, ChatBody, prepare_chat)),
-            web.post("/v1/completions", partial(self._generate, CompletionBody, prepare_completion)),
-            web.post("/tokenize", partial(self._answer, TokenizeBody, self._model.tokenize)),
-            web.post("/detokenize", partial(self._answer, DetokenizeBody, self._model.detokenize)),
+            web.post(apis.CHAT_PATH, partial(self._generate, ChatBody, prepare_chat)),
+            web.post(apis.COMPLETIONS_PATH, partial(self._generate, CompletionBody, prepare_completion)),
+            web.post(apis.RESPONSES_PATH, partial(self._generate, ResponsesBody, prepare_response)),
+            web.post(apis.MESSAGES_PATH, partial(self._generate, MessagesBody, prepare_message)),
+            web.post(apis.INPUT_TOKENS_PATH, partial(self._answer, ResponsesBody, count_input_tokens)),
+            web.post(apis.COUNT_TOKENS_PATH, partial(self._answer, CountTokensBody, count_tokens)),
+            web.post("/tokenize", partial(self._answer, TokenizeBody, ServedModel.tokenize)),
+            web.post("/detokenize", partial(self._answer, DetokenizeBody, ServedModel.detokenize)),
             web.post(RELEASE_LEASE_PATH, self._release_lease),
             web.get("/v1/models", self._list_models),
             web.get("/v1/models/{name:.+}", self._show_model),
@@ -92,7 +104,7 @@ class Routes:
             responder = await self._prepare(request, kind, prepare)
             responder.generation.arrived_at = arrived_at
             with self._engine.running(responder.generation):
-                if responder.streamed:
+                if responder.generation.streamed:
                     return await self._stream(request, responder)
                 await responder.generation.progress()
             return await self._sender.send_json(request, responder.whole())
@@ -106,6 +118,7 @@ class Routes:
             try:
                 body = await self._parse(fields, kind, len(data))
                 body.cache_salt = self._keys.salt_prefix(request) + body.cache_salt
+                body.request_id = body.request_id or _request_id_header(request)
                 size = len(data) + body.num_sequences * _BYTES_PER_SEQUENCE
                 with self.admission.preparing(body.num_sequences):
                     return await self._threads.run_cancellable(size, partial(prepare, self._model, body))
@@ -117,7 +130,7 @@ class Routes:
         return await self._threads.run(len(data), partial(load_object, data))
 
     async def _parse(self, fields: dict[str, Any], kind: type[AnyBody], size: int) -> AnyBody:
-        body = await self._threads.run(size, partial(parse_body, fields, kind))
+        body = await self._threads.run(size, partial(self._fields.parse, fields, kind))
         self._model.check_name(body.model)
         return body
 
@@ -135,14 +148,13 @@ class Routes:
                 while progress:
                     await writer.write_pieces(responder.chunks(progress))
                     progress = await responder.generation.progress()
-                ending = responder.ending()
+                await writer.write_pieces(responder.ending())
             except Exception as error:
-                ending = error_events(as_api_error(error))
-            await writer.write(ending)
+                await writer.write(responder.failure(as_api_error(error)))
         return writer.response
 
     async def _answer(
-        self, kind: type[AnyBody], answer: Callable[[AnyBody], dict[str, Any]], request: web.Request
+        self, kind: type[AnyBody], answer: Callable[[ServedModel, AnyBody], dict[str, Any]], request: web.Request
     ) -> web.StreamResponse:
         """Serve a request that does not need the engine."""
         with self.admission.open_request():
@@ -150,7 +162,7 @@ class Routes:
                 fields = await self._load(data)
                 body = await self._parse(fields, kind, len(data))
                 with self.admission.preparing(num_sequences=0):
-                    result = await self._threads.run(len(data), partial(answer, body))
+                    result = await self._threads.run(len(data), partial(answer, self._model, body))
             return await self._sender.send_json(request, encode_in_pieces(result))
 
     async def _release_lease(self, request: web.Request) -> web.Response:
@@ -160,11 +172,15 @@ class Routes:
         return web.Response()
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        cards = [self._model.card(name) for name in self._model.names]
-        return json_response({"object": "list", "data": cards})
+        names = self._model.names
+        if apis.is_anthropic(request):
+            cards = list(map(self._model.anthropic_card, names))
+            return json_response({"data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]})
+        return json_response({"object": "list", "data": list(map(self._model.card, names))})
 
     async def _show_model(self, request: web.Request) -> web.Response:
-        return json_response(self._model.card(request.match_info["name"]))
+        card = self._model.anthropic_card if apis.is_anthropic(request) else self._model.card
+        return json_response(card(request.match_info["name"]))
 
     async def _health(self, request: web.Request) -> web.Response:
         self.admission.check_serving()  # An engine that has failed is also silent, and this names the cause.
@@ -177,3 +193,11 @@ class Routes:
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _request_id_header(request: web.Request) -> str | None:
+    """As in vLLM, a proxy's id for the request goes into the response's. One that could not is left out."""
+    given = request.headers.get(apis.REQUEST_ID, "")
+    if given.isascii() and 0 < len(given) <= MAX_REQUEST_ID_LENGTH:
+        return given
+    return None

@@ -9,6 +9,8 @@ from aiohttp import web
 
 from headrace.server.errors import ApiError
 
+Json = dict[str, Any]
+
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 # X-Accel-Buffering tells nginx to pass each event on at once.
@@ -23,13 +25,19 @@ encode = msgspec.json.Encoder(enc_hook=list).encode  # An iterator becomes an ar
 
 
 def encode_in_pieces(value: Any) -> Iterator[bytes]:
-    """The same JSON as `encode` gives, with each iterator in a dict read only as its pieces are taken."""
+    """The same JSON as `encode` gives, with each iterator in a dict or a tuple read only as its pieces are taken."""
     if isinstance(value, dict):
         yield b"{"
         for index, (key, member) in enumerate(value.items()):
             yield b"%b%b:" % (_comma_before(index), encode(key))
             yield from encode_in_pieces(member)
         yield b"}"
+    elif isinstance(value, tuple):
+        yield b"["
+        for index, item in enumerate(value):
+            yield _comma_before(index)
+            yield from encode_in_pieces(item)
+        yield b"]"
     elif isinstance(value, Iterator):
         yield b"["
         for index, item in enumerate(value):
@@ -48,9 +56,15 @@ def event(data: Any) -> bytes:
     return b"data: %b\n\n" % encode(data)
 
 
-def error_events(error: ApiError) -> bytes:
-    """The end of a stream that has failed."""
-    return event(error.body) + DONE
+def named_event(data: Json) -> bytes:
+    """One server-sent event, named for its data's type."""
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), encode(data))
+
+
+def named_event_in_pieces(data: Json) -> Iterator[bytes]:
+    yield b"event: %b\ndata: " % data["type"].encode()
+    yield from encode_in_pieces(data)
+    yield b"\n\n"
 
 
 def json_response(data: Any, status: int = 200) -> web.Response:
