@@ -1,10 +1,10 @@
 """What holds on all four routes that generate."""
 
 import json
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
-from support.chat_models import CONTEXT
+from support.chat_models import CONTEXT, make_tokenizer
 from support.servers import wait_until
 
 pytestmark = [
@@ -28,6 +28,34 @@ def test_an_overlong_prompt_has_the_words_and_the_code_that_agents_look_for(scri
     assert status == 400
     assert error["message"].startswith(f"prompt is too long: this model's maximum context length is {CONTEXT} tokens")
     assert path == "/v1/messages" or error["code"] == "context_length_exceeded"
+
+
+def test_a_prompt_that_is_truncated_fits_and_is_counted_as_it_was_run(scripted, path):
+    usage = scripted.json(path, body_for(path, "a" * CONTEXT, max_tokens=1) | {"truncate_prompt_tokens": 5})["usage"]
+    assert usage.get("prompt_tokens", usage.get("input_tokens")) == 5
+
+
+def test_allowed_tokens_and_bad_words_reach_the_sampler(server, path):
+    allowed = make_tokenizer().encode("yz", add_special_tokens=False)
+    text = server.ask(path, body_for(path, "a", max_tokens=12) | {"allowed_token_ids": allowed, "bad_words": ["y"]})[1]
+    assert f'"{"z" * 12}"' in text
+
+
+def test_a_lower_priority_leaves_the_queue_first(server, path):
+    def waiting():
+        return server.metric("vllm:num_requests_waiting")
+
+    endless = {"prompt": "a", "max_tokens": CONTEXT // 2, "ignore_eos": True}
+    with ExitStack() as stack:
+        first = stack.enter_context(closing(server.send("/v1/completions", endless)))
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
+        stack.enter_context(closing(server.send("/v1/completions", endless | {"n": 5})))
+        wait_until(lambda: waiting() == 2)
+        urgent = stack.enter_context(closing(server.send(path, body_for(path, "a", 1) | {"priority": -1})))
+        wait_until(lambda: waiting() == 3)
+        first.close()  # This frees one place, which an endless sequence would keep.
+        assert urgent.getresponse().status == 200
+    server.assert_idle()
 
 
 def test_a_hang_up_stops_the_sequence_and_a_full_queue_refuses(server, path):

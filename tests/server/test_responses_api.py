@@ -132,9 +132,16 @@ def test_the_clients_stream_can_be_sent_back_and_gives_the_prompt_that_a_chat_do
 
 def test_settings_reach_the_chat():
     begun = {"role": "assistant", "content": "Once", "status": "incomplete"}
-    chat = as_chat({"input": [begun], "reasoning": {"effort": "none"}, "temperature": 0.5, "truncation": "auto"})
-    assert (chat.reasoning_effort, chat.temperature, chat.truncate_prompt_tokens) == ("none", 0.5, -1)
+    chat = as_chat({"input": [begun], "reasoning": {"effort": "none"}, "temperature": 0.5})
+    assert (chat.reasoning_effort, chat.temperature) == ("none", 0.5)
     assert chat.continue_final_message and not as_chat({"input": [begun | {"status": None}]}).continue_final_message
+
+
+@pytest.mark.parametrize("limit, kept", [(10, CONTEXT - 10), (None, CONTEXT * 7 // 8)])
+def test_automatic_truncation_leaves_room_for_the_reply(scripted, limit, kept):
+    body = {"input": "a" * CONTEXT, "truncation": "auto", "max_output_tokens": limit}
+    response = scripted.json(PATH, body | saying("Yes."))
+    assert (response["usage"]["input_tokens"], response["status"]) == (kept, "completed")
 
 
 class Code(pydantic.BaseModel):

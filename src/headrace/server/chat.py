@@ -6,10 +6,10 @@ from threading import Event
 
 from headrace.errors import UserError
 from headrace.frontend.input_processor import Prompt
-from headrace.frontend.reply import END_THINK, THINK, ReplyParser
+from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import Grammar
+from headrace.messages import END_THINK, THINK, Grammar
 from headrace.sampling_params import SamplingParams
 from headrace.server.chat_reply import ChatReply
 from headrace.server.formatters import ChatFormatter, ServedPrompt
@@ -48,7 +48,7 @@ def open_chat(model: ServedModel, body: ChatBody, cancelled: Event, *, output_mu
     """Stops early if `cancelled` is set."""
     params = _sampling_params(model, body)
     tools = _callable_tools(model, body)
-    prompt = _read_prompt(model, body, tools)
+    prompt = _read_prompt(model, body, tools=tools, params=params)
     if output_must_fit:
         model.check_context(prompt, body.output_limit)
     is_structured = params.structured_outputs is not None
@@ -99,8 +99,10 @@ def _callable_tools(model: ServedModel, body: ChatBody) -> Tools | None:
     return None
 
 
-def _read_prompt(model: ServedModel, body: ChatBody, tools: Tools | None) -> Prompt:
-    prompt = model.chat_prompt(body)
+def _read_prompt(model: ServedModel, body: ChatBody, *, tools: Tools | None, params: SamplingParams) -> Prompt:
+    prompt = model.chat_prompt(body, params.truncates)
+    model.input_processor.truncate(prompt, params)
+    prompt.priority = body.priority
     prompt.cache_salt = body.cache_salt
     prompt.markup = THINK + END_THINK
     if tools:

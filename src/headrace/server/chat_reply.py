@@ -5,7 +5,8 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from headrace.frontend.output_processor import Choice
-from headrace.frontend.reply import END_THINK, Event, ReplyParser
+from headrace.frontend.reply import Event, ReplyParser
+from headrace.messages import END_THINK
 from headrace.server.generation import Progress
 
 

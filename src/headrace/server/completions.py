@@ -5,6 +5,7 @@ from threading import Event
 
 from headrace.errors import UserError
 from headrace.frontend.input_processor import Prompt
+from headrace.sampling_params import SamplingParams
 from headrace.server.formatters import CompletionFormatter, ServedPrompt
 from headrace.server.generation import Generation
 from headrace.server.model import ServedModel
@@ -30,7 +31,7 @@ def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Even
     for given in body.prompts():
         if cancelled.is_set():
             raise CancelledError
-        prompt = _read_prompt(model, body, given)
+        prompt = _read_prompt(model, body, given, params=params)
         num_prompt_tokens += len(prompt.token_ids)
         if body.num_prompts > 1 and params.prompt_logprobs is not None:
             _check_scores(num_prompt_tokens * (1 + params.prompt_logprobs))
@@ -60,11 +61,13 @@ def _num_prompt_logprobs(body: CompletionBody) -> int | None:
     return body.logprobs or 0
 
 
-def _read_prompt(model: ServedModel, body: CompletionBody, given: str | list[int]) -> Prompt:
+def _read_prompt(model: ServedModel, body: CompletionBody, given: str | list[int], *, params: SamplingParams) -> Prompt:
     if isinstance(given, str):
-        prompt = Prompt(model.input_processor.encode(given, body.add_special_tokens), given)
+        prompt = model.input_processor.text_prompt(given, body.add_special_tokens, params.truncates)
     else:
         prompt = Prompt(given)
+    model.input_processor.truncate(prompt, params)
+    prompt.priority = body.priority
     prompt.cache_salt = body.cache_salt
     model.check_context(prompt, body.max_tokens)
     return prompt

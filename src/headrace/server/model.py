@@ -10,10 +10,11 @@ from typing import Any
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
-from headrace.frontend.reply import THINK
 from headrace.frontend.template_traits import shows_tools
 from headrace.frontend.tool_formats import FORMATS, format_of
 from headrace.frontend.tools import Tools
+from headrace.messages import THINK
+from headrace.sampling_params import Side
 from headrace.server.bodies import check_embedded_json
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError
@@ -90,7 +91,7 @@ class ServedModel:
             cause = f"the request needs {length + max_tokens}: {length} for the prompt and {max_tokens} for max_tokens"
             raise PromptTooLongError.because(cause, limit)
 
-    def chat_prompt(self, body: ChatBody) -> Prompt:
+    def chat_prompt(self, body: ChatBody, truncates: Side | None = None) -> Prompt:
         check_embedded_json("tool calls' arguments", _arguments_in(body.messages))
         add_generation_prompt = body.add_generation_prompt
         if add_generation_prompt is None:
@@ -98,6 +99,7 @@ class ServedModel:
         return self.input_processor.chat_prompt(
             body.messages,
             self._literal_markers,
+            truncates=truncates,
             tools=body.offered_tools() or None,
             documents=body.documents,
             reasoning_effort=body.reasoning_effort,

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.errors import UserError
-from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, Side, StructuredOutputsParams
 from headrace.server.fields import Fields, convert
 from headrace.server.handoff import TransferParams
 
@@ -74,8 +74,7 @@ class GenerationBody(Body, kw_only=True):
     request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     kv_transfer_params: TransferParams | None = None
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    truncation_side: Literal["left", "right"] | None = None
+    priority: int = 0
     # The rest are `SamplingParams`' fields, which checks their values.
     temperature: float | None = None
     top_p: float | None = None
@@ -88,7 +87,8 @@ class GenerationBody(Body, kw_only=True):
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    priority: int = 0
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
     min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None

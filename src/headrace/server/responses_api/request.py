@@ -82,7 +82,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     def as_chat(self) -> ChatBody:
         history = self._history()
         tool_choice = self.tool_choice
-        chat = ChatBody(
+        return ChatBody(
             **self.shared_fields(),
             messages=history.messages,
             continue_final_message=history.ends_in_assistant_text and self._last_item_is_unfinished,
@@ -97,10 +97,6 @@ class ResponsesBody(GenerationBody, kw_only=True):
             top_logprobs=self.top_logprobs,
             chat_template_kwargs=self.chat_template_kwargs,
         )
-        if self.truncation == "auto":
-            chat.truncate_prompt_tokens = -1
-            chat.truncation_side = "left"
-        return chat
 
     @property
     def _last_item_is_unfinished(self) -> bool:
