@@ -63,6 +63,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[str, _help("auto, cpu, cuda or cuda:N")] = "auto"
     kernels: Annotated[Literal["auto", "torch"], _help("torch runs each op's PyTorch reference")] = "auto"
     enforce_eager: Annotated[bool, _help("capture no graphs")] = False
+    self_check: Annotated[
+        bool | None, _help("compare kernels with their references on a model's first start (default: on a GPU)")
+    ] = None
+    tune: Annotated[bool, _help("time the tile candidates and save a table, as `headrace tune` does")] = False
 
     # Scheduling and the cache
     max_model_len: Annotated[Count | None, _help("most tokens in a prompt and its output together")] = None

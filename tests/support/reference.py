@@ -12,7 +12,9 @@ CRAMPED = {"block_size": 3, "max_num_batched_tokens": 17, "num_gpu_blocks_overri
 
 
 def load(folder, **options):
-    return LLM(folder, **{"dtype": "float32", "skip_tokenizer_init": True, "device": "cpu"} | options)
+    """The self-check is off, since it would hide a wrong kernel behind its reference."""
+    defaults = {"dtype": "float32", "skip_tokenizer_init": True, "device": "cpu", "self_check": False}
+    return LLM(folder, **defaults | options)
 
 
 @torch.inference_mode()

@@ -45,6 +45,7 @@ class Backend:
     name = "PyTorch ops"
     kernels: ops.KernelTable = ops.NO_KERNELS  # An op that is not here runs its reference.
     graph_sizes: GraphSizes | None = None  # None if it captures no graphs
+    has_tile_tables = False  # whether `tile_choices` has any effect
     expands_latents = True  # whether latent attention may take its expanded form
 
     def __init__(self, place: Place, dtype: torch.dtype) -> None:
@@ -94,7 +95,7 @@ class Backend:
 
     def environment(self) -> dict[str, str]:
         """All that bears on whether the kernels work here, beside the model. One item is the `card`."""
-        return {"card": self.device.type, "torch": torch.__version__, "kernels": self.name}
+        return {"card": self.device.type, "torch": str(torch.__version__), "kernels": self.name}
 
     def capture(self, work: Mapping[Hashable, Work]) -> Graphs:
         """Make each function a graph, now or on first use. Results must go to buffers that outlive the call."""

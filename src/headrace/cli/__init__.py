@@ -13,6 +13,7 @@ _COMMANDS = {
     "route": "front prefill and decode instances with one OpenAI address",
     "chat": "talk to a model in the terminal",
     "bench": "time a model or a server and print one JSON line",
+    "tune": "time the kernels' tiles for a model on this GPU, and save the best",
 }
 
 

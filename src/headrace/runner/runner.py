@@ -1,7 +1,8 @@
 """One rank's device: it loads a model and sizes its cache, and then runs each plan as a forward pass and a sampling."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -21,7 +22,10 @@ from headrace.runner.graphs import NO_GRAPHS, Buckets, ForwardKey, GraphKey, Sam
 from headrace.runner.logprobs import PendingLogprobs, Scorer
 from headrace.runner.profile import CacheProfile, heaviest_plans
 from headrace.runner.request_table import add_request, new_batch, pack_batch, set_masks
+from headrace.runner.self_check import SelfCheck
 from headrace.runner.speculation import create_speculator, draft_limits
+from headrace.runner.tile_tables import load_choices
+from headrace.runner.tuning import tune
 
 _MAX_SLOTS = 2**31 - 1  # A slot is an int32.
 
@@ -55,6 +59,7 @@ class Runner:
         """Load the model. `start` makes it ready for steps."""
         options = checkpoint.options
         place = place or place_rank(options.device)
+        self.checkpoint = checkpoint
         self.options = options
         self.mesh = mesh or parallel.Mesh()
         self.device = place.device
@@ -174,10 +179,15 @@ class Runner:
     # Starting and stopping
 
     def start(self) -> Capacity:
-        """Compile the kernels, size the cache and capture the graphs."""
+        """Compile and check the kernels, size the cache and capture the graphs."""
         platform = self.backend.platform
-        self.warm_up()
+        self.backend.tile_choices = load_choices(self)
+        self_check = SelfCheck(self)
+        self_check.prepare_kernels()
+        if self.options.tune:
+            tune(self)
         num_pages = self._make_cache_and_graphs()
+        self_check.check_graphs()
         return Capacity(
             num_pages=num_pages,
             max_seqs=self.max_seqs,
@@ -209,6 +219,18 @@ class Runner:
             else:
                 work[key] = partial(self._run_sampler, key)
         return work
+
+    @contextmanager
+    def temporary_cache(self, num_pages: int) -> Iterator[None]:
+        """A cache for steps that run before the real one is made."""
+        with self.backend.activate():
+            self._allocate_cache(num_pages)
+        yield
+        self._release_cache_and_graphs()
+
+    def latest_logits(self, entries: int) -> Tensor:
+        """What the latest step's entries were sampled from. The next step overwrites them."""
+        return self._logits[:entries, : self._num_real_tokens]
 
     def synchronize(self) -> None:
         """Wait for all the steps that have been queued."""

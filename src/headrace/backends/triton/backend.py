@@ -62,6 +62,7 @@ class TritonBackend(Backend):
     name = "Triton kernels"
     kernels = KERNELS
     graph_sizes = CUDA_GRAPH_SIZES
+    has_tile_tables = True
 
     @contextmanager
     def activate(self) -> Iterator[None]:
