@@ -45,7 +45,7 @@ def cpu_kernels(name, threads=2):
     launcher = guarded_launcher(name, threads)
 
     def pack(weight, gated=False):
-        encoder = launcher if weight.dtype is torch.bfloat16 else None
+        encoder = launcher if launcher.target.reads_twelve_bits else None
         return PanelMatrix.pack(weight, Arena(), gated=gated, encoder=encoder)
 
     return Kernels(kernel_table(launcher), launcher.target.dtype, pack, interpreted=False)

@@ -63,6 +63,11 @@ class Target(NamedTuple):
         return self.dtype is torch.bfloat16 and "avx512bf16" in self.isa.features
 
     @property
+    def reads_twelve_bits(self) -> bool:
+        """Whether weights are bf16, and one instruction looks up 32 of their codes."""
+        return self.dtype is torch.bfloat16 and "avx2" in self.isa.features
+
+    @property
     def operand_dtype(self) -> torch.dtype:
         """The type of a matrix product's left side."""
         return torch.bfloat16 if self.multiplies_bf16 else torch.float32

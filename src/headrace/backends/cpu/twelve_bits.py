@@ -2,7 +2,7 @@
 
 A weight's low byte is stored as it is. Its high byte, the sign and seven bits of the exponent, takes few values, and
 is stored as a 4-bit code into a table of 16 that each panel has. A weight whose high byte is not in the table is an
-outlier, and a list gives its true high byte.
+outlier, and a list says how to correct it.
 
 A strip is stored in chunks of 64 weights: their 64 low bytes, and then 32 bytes of codes. Byte i of the codes holds
 that of low byte i in its lower half, and that of low byte 32 + i in its upper half. Among each 32 weights the second
@@ -18,18 +18,19 @@ from torch import Tensor
 from headrace.backends.cpu.arguments import Bytes, Elements, Ints
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.memory import Arena
-from headrace.backends.cpu.target import DEPTH_MULTIPLE, LANES, PANEL, STRIPS, Target
+from headrace.backends.cpu.target import LANES, PANEL, STRIPS, Target
 from headrace.errors import UserError
 
 BITS_VARIABLE = "HEADRACE_CPU_WEIGHT_BITS"
 CODES = 16  # in a table
 CHUNK = 64  # weights
+HALF_CHUNK = CHUNK // 2
+CHUNK_DEPTHS = CHUNK // LANES
 CHUNK_BYTES = CHUNK * 12 // 8
 STORED_ORDER = [*range(8), *range(16, 24), *range(8, 16), *range(24, 32)]  # It is its own inverse.
 
-# An outlier is an int32: its place in the panel, and then its high byte. Places count through one piece of each
-# strip in turn, so that they ascend with depth.
-PIECE = DEPTH_MULTIPLE * LANES
+# An outlier is an int32: its place in the panel, and then a byte to XOR with the table's. Places count through the low
+# bytes of one chunk of each strip in turn, so that they ascend with depth.
 _MAX_DEPTH = 2**23 // PANEL
 _WEIGHTS_PER_OUTLIER = 256  # at least, or correcting them would take the time that the shorter read saves
 
@@ -72,11 +73,10 @@ class EncodePanels(NamedTuple):
 
 
 def is_wanted(target: Target) -> bool:
-    """For bf16, where one instruction looks up 32 codes, unless the environment says 16."""
     bits = os.environ.get(BITS_VARIABLE) or "12"
     if bits not in ("12", "16"):
         raise UserError(f"{BITS_VARIABLE} must be 12 or 16, not {bits!r}")
-    return bits == "12" and target.dtype is torch.bfloat16 and "avx2" in target.isa.features
+    return bits == "12" and target.reads_twelve_bits
 
 
 def encode(launcher: Launcher, halves: Tensor, arena: Arena) -> tuple[Tensor, Coding] | None:
@@ -98,7 +98,7 @@ def encode(launcher: Launcher, halves: Tensor, arena: Arena) -> tuple[Tensor, Co
         outlier_starts=counts.cumsum(0, dtype=torch.int32),
         outliers=torch.empty(num_outliers, dtype=torch.int32),
     )
-    strips = arena.empty(STRIPS, panels, depth * LANES // CHUNK, CHUNK_BYTES, dtype=torch.uint8)
+    strips = arena.empty(STRIPS, panels, depth // CHUNK_DEPTHS, CHUNK_BYTES, dtype=torch.uint8)
     launcher.launch(EncodePanels(strips, strip_stride=strips.stride(0), coding=coding, rows=rows), panels)
     return strips, coding
 
@@ -109,11 +109,12 @@ def decode(strips: Tensor, coding: Coding) -> Tensor:
     codes = torch.cat([packed_codes & 15, packed_codes >> 4], dim=3)
     panels = torch.arange(len(coding.tables))
     high = coding.tables[panels[:, None, None], codes.int()]
-    both = torch.stack([low, high], dim=4).unflatten(3, (-1, len(STORED_ORDER)))[..., STORED_ORDER, :]
-    both = both.reshape(STRIPS, len(panels), -1, PIECE, 2)
 
     outliers = coding.outliers[coding.outlier_starts[0] : coding.outlier_starts[-1]]
     owners = panels.repeat_interleave(coding.outlier_starts.diff())
-    pieces = (outliers >> 8) // PIECE
-    both[pieces % STRIPS, owners, pieces // STRIPS, (outliers >> 8) % PIECE, 1] = outliers.byte()
-    return both.view(torch.bfloat16).view(STRIPS, len(panels), -1, LANES)
+    places = outliers >> 8
+    chunks = places // CHUNK
+    high[chunks % STRIPS, owners, chunks // STRIPS, places % CHUNK] ^= outliers.byte()
+
+    both = torch.stack([low, high], dim=4).unflatten(3, (-1, HALF_CHUNK))[..., STORED_ORDER, :]
+    return both.contiguous().view(torch.bfloat16).view(STRIPS, len(panels), -1, LANES)

@@ -13,13 +13,8 @@ from headrace.backends.cpu.kernels.pointers import (
     prefetch,
     stack_buffer,
 )
-from headrace.backends.cpu.kernels.tiles import (
-    TRANSPOSED_DEPTHS,
-    Streams,
-    copy_into_strip,
-    divide_up,
-    transpose_into_strip,
-)
+from headrace.backends.cpu.kernels.strips import TRANSPOSED_DEPTHS, copy_into_strip, transpose_into_strip
+from headrace.backends.cpu.kernels.tiles import Streams, divide_up
 from headrace.backends.cpu.target import LANES, STRIPS
 
 as_strips = pointer_cast(BFLOAT16 if ELEMENT is BFLOAT16 else types.float32)

@@ -1,68 +1,108 @@
-"""Reads a weight matrix's panels, a block of depths at a time, whether they are plain or in 12 bits."""
+"""Reads one panel of a weight matrix, plain or in 12 bits: multiplies by it, or takes one of its rows."""
 
-from headrace.backends.cpu.kernels.codes import decode_chunk, load_table
-from headrace.backends.cpu.kernels.language import ELEMENT, ELEMENT_BYTES, inlined
-from headrace.backends.cpu.kernels.pointers import address_of, as_bytes, as_elements, prefetch, present, stack_buffer
-from headrace.backends.cpu.kernels.tiles import Panel, Streams
-from headrace.backends.cpu.target import DEPTH_MULTIPLE, LANES, MAX_DEPTH, PANEL, STRIPS
-from headrace.backends.cpu.twelve_bits import CHUNK, CHUNK_BYTES, CODES, PIECE
+from numba import types
 
-block_buffer = stack_buffer(ELEMENT, MAX_DEPTH * PANEL)
-_CODED_DEPTH_BYTES = LANES * CHUNK_BYTES // CHUNK
+from headrace.backends.cpu.kernels.coded_tiles import (
+    CodedPanel,
+    load_table,
+    multiply_coded,
+    restore_chunk,
+)
+from headrace.backends.cpu.kernels.language import ELEMENT, ELEMENT_BYTES, TARGET, inlined
+from headrace.backends.cpu.kernels.pointers import address_of, as_elements, clear, present, stack_buffer
+from headrace.backends.cpu.kernels.strips import strip_offset
+from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Panel, Streams, left_offset, multiply
+from headrace.backends.cpu.target import LANES, MAX_DEPTH, PANEL
+from headrace.backends.cpu.twelve_bits import CHUNK, CHUNK_BYTES, CHUNK_DEPTHS, CODES
 
-
-@inlined
-def first_outlier(weights, panel):
-    return weights.coding.outlier_starts[panel] + 0 if present(weights.coding.tables) else 0
-
-
-@inlined
-def open_block(weights, panel, first, depth, outlier, buffer, fetches):
-    """Returns a block in the model's dtype, the memory to fetch while it is used, and the panel's next outlier.
-
-    12-bit weights are restored into `buffer`, so products see the very same values in the same order. With `fetches`,
-    half of the next block is fetched meanwhile.
-    """
-    depth_bytes = _CODED_DEPTH_BYTES if present(weights.coding.tables) else LANES * ELEMENT_BYTES
-    stored = weights.strips + (panel * weights.depth + first) * depth_bytes
-    size = depth * depth_bytes
-    # The next block follows in each strip, even when it is the next panel's.
-    next_block = address_of(stored + size)
-    if not present(weights.coding.tables):
-        block = Panel(as_elements(stored), weights.strip_stride // ELEMENT_BYTES, depth)
-        return block, Streams(next_block, weights.strip_stride, size), outlier
-
-    block = Panel(buffer, depth * LANES, depth)
-    pace = CHUNK_BYTES if fetches else 0
-    _decode(block, stored, weights.strip_stride, weights.coding.tables + panel * CODES, next_block, pace)
-    fetched = size // 2 if fetches else 0
-    ahead = Streams(next_block + fetched, weights.strip_stride, size - fetched)
-    return block, ahead, _correct(block, first, weights.coding, panel, outlier)
+_MAY_BE_CODED = TARGET.reads_twelve_bits  # Elsewhere that code is not compiled.
+# Few rows are bound by memory, which is fastest when it is asked only a little ahead. These are their blocks' depths.
+_SHORT_BLOCK = 32
+_SHORT_CODED_BLOCK = 64
+_restored = stack_buffer(ELEMENT, CHUNK)
+_corrections = stack_buffer(types.uint8, MAX_DEPTH * PANEL)
 
 
 @inlined
-def _decode(block, stored, strip_stride, table_address, ahead, pace):
-    table = load_table(table_address)
-    for piece in range(block.depth // DEPTH_MULTIPLE):
-        for strip in range(STRIPS):
-            prefetch(ahead + strip * strip_stride)
-            prefetch(ahead + strip * strip_stride + pace // 2)
-            for chunk in range(PIECE // CHUNK):
-                decoded = block.first + strip * block.strip_stride + piece * PIECE + chunk * CHUNK
-                decode_chunk(decoded, stored + strip * strip_stride + chunk * CHUNK_BYTES, table)
-        stored += PIECE // CHUNK * CHUNK_BYTES
-        ahead += pace
+def multiply_panel(sums, left, left_rows, first_row, rows, weights, panel):
+    """sums[rows, 64] = left[first_row : first_row + rows] @ panel. `left` is as `left_offset` says."""
+    if _MAY_BE_CODED and present(weights.coding.tables):
+        _multiply_coded_panel(sums, left, left_rows, first_row, rows, weights, panel)
+        return
+    block_depth = _SHORT_BLOCK if rows <= TILE_ROWS else MAX_DEPTH
+    for first in range(0, weights.depth, block_depth):
+        depth = min(block_depth, weights.depth - first)
+        block = Panel(_plain_strip(weights, panel) + first * LANES, weights.strip_stride // ELEMENT_BYTES, depth)
+        # The next block follows in each strip, even when it is the next panel's.
+        size = depth * LANES * ELEMENT_BYTES
+        ahead = Streams(address_of(block.first + block_depth * LANES), weights.strip_stride, size)
+        multiply(sums, first > 0, left + left_offset(left_rows, first_row, first), rows, block, ahead)
 
 
 @inlined
-def _correct(block, first, coding, panel, outlier):
-    """Gives the block's outliers their true high bytes, and returns the first outlier after them."""
+def _multiply_coded_panel(sums, left, left_rows, first_row, rows, weights, panel):
+    block_depth = _SHORT_CODED_BLOCK if rows <= TILE_ROWS else MAX_DEPTH
+    corrections = _corrections()
+    clear(corrections, block_depth * PANEL)
+    outlier = weights.coding.outlier_starts[panel] + 0
+    for first in range(0, weights.depth, block_depth):
+        depth = min(block_depth, weights.depth - first)
+        coded = _coded_block(weights, panel, first, depth, corrections)
+        next_block = address_of(coded.first) + block_depth // CHUNK_DEPTHS * CHUNK_BYTES
+        ahead = Streams(next_block, weights.strip_stride, depth // CHUNK_DEPTHS * CHUNK_BYTES)
+        inputs = left + left_offset(left_rows, first_row, first)
+        _toggle_outliers(corrections, weights.coding, panel, outlier, first, depth)
+        multiply_coded(sums, first > 0, inputs, rows, coded, ahead)
+        outlier = _toggle_outliers(corrections, weights.coding, panel, outlier, first, depth)
+
+
+@inlined
+def copy_row(out, width, weights, row):
+    if _MAY_BE_CODED and present(weights.coding.tables):
+        _copy_coded_row(out, width, weights, row)
+        return
+    strip = _plain_strip(weights, row // PANEL) + row % PANEL // LANES * weights.strip_stride // ELEMENT_BYTES
+    for column in range(width):
+        out[column] = strip[strip_offset(column, row % LANES)]
+
+
+@inlined
+def _copy_coded_row(out, width, weights, row):
+    panel = row // PANEL
+    strip = row % PANEL // LANES
+    corrections = _corrections()
+    clear(corrections, CHUNK_DEPTHS * PANEL)
+    restored = _restored()
+    outlier = weights.coding.outlier_starts[panel] + 0
+    for first in range(0, width, CHUNK_DEPTHS):
+        coded = _coded_block(weights, panel, first, CHUNK_DEPTHS, corrections)
+        _toggle_outliers(corrections, weights.coding, panel, outlier, first, CHUNK_DEPTHS)
+        restore_chunk(
+            restored, coded.first + strip * coded.strip_stride, load_table(coded.table), corrections + strip * CHUNK
+        )
+        outlier = _toggle_outliers(corrections, weights.coding, panel, outlier, first, CHUNK_DEPTHS)
+        for column in range(min(CHUNK_DEPTHS, width - first)):
+            out[first + column] = restored[strip_offset(column, row % LANES)]
+
+
+@inlined
+def _plain_strip(weights, panel):
+    return as_elements(weights.strips) + panel * weights.depth * LANES
+
+
+@inlined
+def _coded_block(weights, panel, first, depth, corrections):
+    chunks = weights.strips + (panel * weights.depth + first) // CHUNK_DEPTHS * CHUNK_BYTES
+    return CodedPanel(chunks, weights.strip_stride, depth, weights.coding.tables + panel * CODES, corrections)
+
+
+@inlined
+def _toggle_outliers(corrections, coding, panel, outlier, first, depth):
+    """Enters a block's outliers, or takes them out again. Returns the first outlier after them."""
     while outlier < coding.outlier_starts[panel + 1]:
         place = (coding.outliers[outlier] >> 8) - first * PANEL
-        if place >= block.depth * PANEL:
+        if place >= depth * PANEL:
             break
-        piece = place // PIECE
-        weight = block.first + piece % STRIPS * block.strip_stride + piece // STRIPS * PIECE + place % PIECE
-        as_bytes(weight)[1] = coding.outliers[outlier] & 0xFF
+        corrections[place] ^= coding.outliers[outlier] & 0xFF
         outlier += 1
     return outlier

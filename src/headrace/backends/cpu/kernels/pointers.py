@@ -76,6 +76,12 @@ def copy(emit, destination, source, count):
 
 
 @primitive(types.void)
+def clear(emit, destination, count):
+    size = emit.mul(emit.cast(count, types.int64), I64(size_of(destination.type.dtype)))
+    cgutils.memset(emit.builder, destination.ir, size, 0)
+
+
+@primitive(types.void)
 def prefetch(emit, address):
     """Start bringing a line into the cache. Any address is safe."""
     read, every_cache, data = I32(0), I32(3), I32(1)

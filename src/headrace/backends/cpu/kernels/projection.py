@@ -2,14 +2,14 @@
 
 import math
 
-from numba import boolean, types
+from numba import types
 
 from headrace.backends.cpu.kernels.language import Kernel, called, inlined
 from headrace.backends.cpu.kernels.maths import silu
 from headrace.backends.cpu.kernels.norms import load_normed, norm_factor, write_normed
-from headrace.backends.cpu.kernels.panels import block_buffer, first_outlier, open_block
+from headrace.backends.cpu.kernels.panels import copy_row, multiply_panel
 from headrace.backends.cpu.kernels.pointers import copy, head_of, present, stack_buffer
-from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Rows, left_offset, multiply, strip_offset
+from headrace.backends.cpu.kernels.tiles import Rows, left_offset
 from headrace.backends.cpu.kernels.vectors import full, load, store
 from headrace.backends.cpu.projection import (
     FIRST_ROW,
@@ -24,10 +24,9 @@ from headrace.backends.cpu.projection import (
     TakePackedRows,
     TakeRows,
 )
-from headrace.backends.cpu.target import LANES, MAX_DEPTH, PANEL
+from headrace.backends.cpu.target import LANES, PANEL
 
 _item_sums = stack_buffer(types.float32, MAX_ITEM_TOKENS * PANEL)
-_SHORT_BLOCK = 32  # depths
 _GATES = PANEL // 2  # in a gated panel
 
 
@@ -57,16 +56,8 @@ def project(args: Project, item, thread):
     panel = matrix * weights.per_matrix + panel_index
 
     sums = _item_sums()
-    buffer = block_buffer()
-    # Few tokens are bound by memory, which is fastest when it is asked steadily, and only a little ahead.
-    is_few = tokens <= TILE_ROWS
-    block_depth = _SHORT_BLOCK if is_few else MAX_DEPTH
-    outlier = first_outlier(weights, panel)
-    for first in range(0, weights.depth, block_depth):
-        depth = min(block_depth, weights.depth - first)
-        block, ahead, outlier = open_block(weights, panel, first, depth, outlier, buffer, is_few)
-        inputs = staged.first + left_offset(staged.heads * staged.tokens, head * staged.tokens + first_token, first)
-        multiply(Rows(sums, PANEL), first > 0, inputs, tokens, block, ahead)
+    first_row = head * staged.tokens + first_token
+    multiply_panel(Rows(sums, PANEL), staged.first, staged.heads * staged.tokens, first_row, tokens, weights, panel)
 
     panel_outputs = _GATES if args.gated else PANEL
     first_output = panel_index * panel_outputs
@@ -139,14 +130,7 @@ def take_packed_rows(args: TakePackedRows, item, thread):
     row = args.indices[item]
     is_valid = 0 <= row < args.rows
     if is_valid:
-        buffer = block_buffer()
-        outlier = first_outlier(args.table, row // PANEL)
-        for first in range(0, args.table.depth, _SHORT_BLOCK):
-            depth = min(_SHORT_BLOCK, args.table.depth - first)
-            block, _, outlier = open_block(args.table, row // PANEL, first, depth, outlier, buffer, boolean(False))
-            strip = block.first + row % PANEL // LANES * block.strip_stride
-            for column in range(min(depth, args.out.width - first)):
-                out[first + column] = strip[strip_offset(column, row % LANES)]
+        copy_row(out, args.out.width, args.table, row)
     _finish_row(out, args.out.width, args.scale, is_valid)
 
 

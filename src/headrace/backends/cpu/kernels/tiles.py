@@ -1,4 +1,4 @@
-"""The one matrix product, which projections and attention share, and the layout of its right side.
+"""The one matrix product, which projections and attention share.
 
 The right side is a panel: four strips of 16 output columns. A strip is stored one input column (one `depth`) after
 another, and in bf16 two depths are interleaved. A tile of sums stays in registers while the panel streams past. Each
@@ -6,6 +6,7 @@ sum takes its terms in order of depth, so its value does not depend on the tile'
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,7 +15,6 @@ from numba.core import cgutils
 
 from headrace.backends.cpu.kernels.language import (
     BFLOAT16,
-    ELEMENT,
     F32,
     I32,
     I64,
@@ -29,16 +29,16 @@ from headrace.backends.cpu.kernels.language import (
     size_of,
 )
 from headrace.backends.cpu.kernels.pointers import prefetch
-from headrace.backends.cpu.kernels.vectors import BFloatType, emit_fma, load_stored, stored_type, widen
-from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL, STRIPS
+from headrace.backends.cpu.kernels.strips import INTERLEAVED
+from headrace.backends.cpu.kernels.vectors import BFloatType, emit_fma, stored_type, widen
+from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL
 
-INTERLEAVED = 2 if ELEMENT is BFLOAT16 else 1  # depths that are stored side by side
 TILE_ROWS = 6
 
-_REGISTER_LANES = TARGET.isa.register_lanes
+REGISTER_LANES = TARGET.isa.register_lanes
 _SPARE_REGISTERS = 2  # for the operand that passes through, and for widening it
-_REGISTER = ir.VectorType(F32, _REGISTER_LANES)
-_REGISTER_WORDS = ir.VectorType(I32, _REGISTER_LANES)
+_REGISTER = ir.VectorType(F32, REGISTER_LANES)
+REGISTER_WORDS = ir.VectorType(I32, REGISTER_LANES)
 
 
 class Rows(NamedTuple):
@@ -53,7 +53,7 @@ class Panel(NamedTuple):
 
 
 class Streams(NamedTuple):
-    """Four runs of memory that will be needed next. All are in bytes."""
+    """A run of memory for each strip, which will be needed next. All are in bytes."""
 
     address: int
     stride: int
@@ -67,39 +67,95 @@ def left_offset(rows, row, column):
 
 
 @inlined
-def strip_offset(depth, column):
-    """Where an element lies in a strip."""
-    return (depth - depth % INTERLEAVED) * LANES + column * INTERLEAVED + depth % INTERLEAVED
+def divide_up(count, divisor):
+    return int64(uint32(count + divisor - 1) // uint32(divisor))  # Unsigned division is much the quickest.
 
 
-def _load_right(emit, panel, strip_stride, register, depth):
-    """One register of the panel's next two depths: the fp32 values of `depth`, or both as bf16 pairs."""
-    element = panel.type.dtype
-    strip_index, column = divmod(register * _REGISTER_LANES, LANES)
-    strip = emit.gep(panel.ir, [emit.mul(strip_stride.ir, I64(strip_index))])
-    if element is not BFLOAT16:
-        stored = stored_type(emit, panel, _REGISTER_LANES)
-        source = emit.at(strip, (depth * LANES + column) * size_of(element), stored)
-        return widen(emit, emit.load(source, align=size_of(element)), element)
-    pairs = emit.load(emit.at(strip, 4 * column, _REGISTER_WORDS), align=4)
+class Tile:
+    """The sums of so many rows, as wide as the registers allow, and the primitives that move them."""
+
+    def __init__(self, rows: int) -> None:
+        registers = PANEL // REGISTER_LANES
+        while rows * registers + min(rows, registers) + _SPARE_REGISTERS > TARGET.isa.registers:
+            registers //= 2
+        self.rows = rows
+        self.registers = registers  # across a row
+        self.columns = registers * REGISTER_LANES
+        self.strips = -(-self.columns // LANES)
+        self.cells = [(row, register) for row in range(rows) for register in range(registers)]
+        self.type = types.UniTuple(Vector(types.float32, REGISTER_LANES), len(self.cells))
+        self.zero = primitive(self.type)(lambda emit: self.pack(emit, dict.fromkeys(self.cells, _REGISTER(None))))
+        self.load = primitive(self.type)(lambda *arguments: self._load(*arguments))
+        self.store = primitive(types.void)(lambda *arguments: self._store(*arguments))
+
+    def pack(self, emit, totals):
+        return emit.context.make_tuple(emit.builder, self.type, [totals[cell] for cell in self.cells])
+
+    def unpack(self, emit, tile):
+        return dict(zip(self.cells, cgutils.unpack_tuple(emit.builder, tile.ir)))
+
+    def add_two_depths(self, emit, totals, registers, left_of, right_of):
+        """Updates these registers of every row, from `left_of(row, depth)` and `right_of(register, depth)`."""
+        cells = [(row, register) for row in range(self.rows) for register in registers]
+        # The shorter side is loaded first and stays in registers, while the longer one passes through one.
+        if len(registers) > self.rows:
+            cells.sort(key=lambda cell: cell[::-1])
+        for depth in range(1 if TARGET.multiplies_bf16 else 2):
+            lefts = {}
+            rights = {}
+            for row, register in cells:
+                if register not in rights:
+                    rights[register] = right_of(register, depth)
+                if row not in lefts:
+                    lefts[row] = left_of(row, depth)
+                totals[row, register] = _accumulate(emit, totals[row, register], lefts[row], rights[register])
+            _keep_order(emit)
+
+    def _addresses(self, emit, sums, stride):
+        for row, register in self.cells:
+            offset = emit.add(emit.mul(stride.ir, I64(4 * row)), I64(4 * register * REGISTER_LANES))
+            yield (row, register), emit.at(sums.ir, offset, _REGISTER)
+
+    def _load(self, emit, sums, stride):
+        return self.pack(emit, {cell: emit.load(at, align=4) for cell, at in self._addresses(emit, sums, stride)})
+
+    def _store(self, emit, sums, stride, tile):
+        totals = self.unpack(emit, tile)
+        for cell, address in self._addresses(emit, sums, stride):
+            emit.store(totals[cell], address, align=4)
+
+
+def split_pairs(emit, pairs, depth):
+    """From a register of bf16 pairs: the fp32 values of one depth, or the pairs themselves if products take those."""
     if TARGET.multiplies_bf16:
         return pairs
     if depth == 0:
-        return emit.bitcast(emit.shl(pairs, constant(_REGISTER_WORDS, 16)), _REGISTER)
-    return emit.bitcast(emit.and_(pairs, constant(_REGISTER_WORDS, -(1 << 16))), _REGISTER)
+        return emit.bitcast(emit.shl(pairs, constant(REGISTER_WORDS, 16)), _REGISTER)
+    return emit.bitcast(emit.and_(pairs, constant(REGISTER_WORDS, -(1 << 16))), _REGISTER)
 
 
-def _load_left(emit, left, row, depth):
+def _load_right(emit, panel, strip_stride, register, depth):
+    """One register of one of the panel's next two depths."""
+    element = panel.type.dtype
+    strip_index, column = divmod(register * REGISTER_LANES, LANES)
+    strip = emit.gep(panel.ir, [emit.mul(strip_stride.ir, I64(strip_index))])
+    if element is BFLOAT16:
+        return split_pairs(emit, emit.load(emit.at(strip, 4 * column, REGISTER_WORDS), align=4), depth)
+    source = emit.at(strip, (depth * LANES + column) * size_of(element), stored_type(emit, panel, REGISTER_LANES))
+    return widen(emit, emit.load(source, align=size_of(element)), element)
+
+
+def load_left(emit, left, row, depth):
     """One fp32 value of the left side, or one bf16 pair, in every lane."""
     offset = row * LEFT_STRIDE * size_of(OPERAND) + 4 * depth
-    scalar = emit.load(emit.at(left.ir, offset, I32 if TARGET.multiplies_bf16 else F32), align=4)
-    return emit.splat(scalar, _REGISTER_LANES)
+    scalar = emit.load(emit.at(left, offset, I32 if TARGET.multiplies_bf16 else F32), align=4)
+    return emit.splat(scalar, REGISTER_LANES)
 
 
 def _accumulate(emit, total, left, right):
     if not TARGET.multiplies_bf16:
         return emit_fma(emit, left, right, total)
-    pairs = ir.VectorType(BFloatType(), 2 * _REGISTER_LANES)
+    pairs = ir.VectorType(BFloatType(), 2 * REGISTER_LANES)
     operands = emit.bitcast(left, pairs), emit.bitcast(right, pairs)
     return emit.call_named("llvm.x86.avx512bf16.dpbf16ps.512", _REGISTER, total, *operands)
 
@@ -110,59 +166,32 @@ def _keep_order(emit):
 
 
 def _tile_product(rows: int) -> Callable:
-    """The product for exactly so many rows. Its tile is as wide as the registers allow."""
-    registers = PANEL // _REGISTER_LANES  # across a row
-    while rows * registers + min(rows, registers) + _SPARE_REGISTERS > TARGET.isa.registers:
-        registers //= 2
-    columns = registers * _REGISTER_LANES
-    cells = [(row, register) for row in range(rows) for register in range(registers)]
-    tile_type = types.UniTuple(Vector(types.float32, _REGISTER_LANES), len(cells))
+    """The product for exactly so many rows."""
+    shape = Tile(rows)
+    columns = shape.columns
+    strips = shape.strips
+    zero_tile = shape.zero
+    load_tile = shape.load
+    store_tile = shape.store
 
-    def addresses(emit, sums, stride):
-        for row, register in cells:
-            offset = emit.add(emit.mul(stride.ir, I64(4 * row)), I64(4 * register * _REGISTER_LANES))
-            yield emit.at(sums.ir, offset, _REGISTER)
-
-    @primitive(tile_type)
-    def zero_tile(emit):
-        return emit.context.make_tuple(emit.builder, tile_type, [_REGISTER(None)] * len(cells))
-
-    @primitive(tile_type)
-    def load_tile(emit, sums, stride):
-        values = [emit.load(address, align=4) for address in addresses(emit, sums, stride)]
-        return emit.context.make_tuple(emit.builder, tile_type, values)
-
-    @primitive(types.void)
-    def store_tile(emit, sums, stride, tile):
-        for address, value in zip(addresses(emit, sums, stride), cgutils.unpack_tuple(emit.builder, tile.ir)):
-            emit.store(value, address, align=4)
-
-    @primitive(tile_type)
+    @primitive(shape.type)
     def add_two_depths(emit, tile, left, panel, strip_stride):
-        totals = dict(zip(cells, cgutils.unpack_tuple(emit.builder, tile.ir)))
-        # The shorter side is loaded first and stays in registers, while the longer one passes through one.
-        order = cells if registers <= rows else sorted(cells, key=lambda cell: cell[::-1])
-        for depth in range(1 if TARGET.multiplies_bf16 else 2):
-            lefts, rights = {}, {}
-            for row, register in order:
-                if register not in rights:
-                    rights[register] = _load_right(emit, panel, strip_stride, register, depth)
-                if row not in lefts:
-                    lefts[row] = _load_left(emit, left, row, depth)
-                totals[row, register] = _accumulate(emit, totals[row, register], lefts[row], rights[register])
-            _keep_order(emit)
-        return emit.context.make_tuple(emit.builder, tile_type, [totals[cell] for cell in cells])
+        totals = shape.unpack(emit, tile)
+        left_of = partial(load_left, emit, left.ir)
+        right_of = partial(_load_right, emit, panel, strip_stride)
+        shape.add_two_depths(emit, totals, range(shape.registers), left_of, right_of)
+        return shape.pack(emit, totals)
 
     @inlined
     def product(sums, adds, left, panel, ahead):
-        pace = divide_up(ahead.length, PANEL // columns * (panel.depth // 2))
-        fetched = ahead.address
+        pace = divide_up(ahead.length, panel.depth // 2)
         for column in range(0, PANEL, columns):
             tile = load_tile(sums.first + column, sums.stride) if adds else zero_tile()
             right = panel.first + column // LANES * panel.strip_stride + column % LANES * INTERLEAVED
+            fetched = ahead.address + column // LANES * ahead.stride
             for depth in range(0, panel.depth, 2):
-                for stream in range(STRIPS):
-                    prefetch(fetched + stream * ahead.stride)
+                for strip in range(strips):
+                    prefetch(fetched + strip * ahead.stride)
                 fetched += pace
                 tile = add_two_depths(tile, left + depth, right + depth * LANES, panel.strip_stride)
             store_tile(sums.first + column, sums.stride, tile)
@@ -171,11 +200,6 @@ def _tile_product(rows: int) -> Callable:
 
 
 _product_1, _product_2, _product_3, _product_4, _product_5, _product_6 = map(_tile_product, range(1, TILE_ROWS + 1))
-
-
-@inlined
-def divide_up(count, divisor):
-    return int64(uint32(count + divisor - 1) // uint32(divisor))  # Unsigned division is much the quickest.
 
 
 @called
@@ -210,58 +234,3 @@ def multiply(sums, adds, left, rows, panel, ahead):
         else:
             _product_1(*arguments)
         row += height
-
-
-@primitive(types.void)
-def copy_into_strip(emit, strip, first, second, count):
-    """Fills two depths of a strip from 16 elements of two rows, or from `count` and then zeros.
-
-    The strip is bf16 if the rows are, and otherwise fp32.
-    """
-    element = first.type.dtype
-    rows = [load_stored(emit, row, count) for row in (first, second)]
-    if element is BFLOAT16:
-        both = emit.shuffle(*rows, [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
-    else:
-        both = emit.shuffle(*(widen(emit, row, element) for row in rows), range(2 * LANES))
-    emit.store(both, emit.at(strip.ir, 0, both.type), align=4)
-
-
-TRANSPOSED_DEPTHS = 4 * INTERLEAVED  # of rows in the model's dtype
-
-
-@primitive(types.void)
-def transpose_into_strip(emit, strip, source, offsets):
-    """Fills a few depths of a strip, from the 16 rows that start `offsets[i]` bytes past `source`.
-
-    The strip's type is as above. Either way a row gives four 32-bit words.
-    """
-    element = source.type.dtype
-    depths = 8 if element is BFLOAT16 else 4
-
-    def words_of(row):
-        offset = emit.load(emit.gep(offsets.ir, [I64(row)]))
-        start = emit.at(source.ir, offset, stored_type(emit, source, depths))
-        stored = emit.load(start, align=size_of(element))
-        return emit.bitcast(stored if element is BFLOAT16 else widen(emit, stored, element), ir.VectorType(F32, 4))
-
-    def joined(pieces):
-        if len(pieces) == 1:
-            return pieces[0]
-        halves = joined(pieces[: len(pieces) // 2]), joined(pieces[len(pieces) // 2 :])
-        return emit.shuffle(*halves, range(4 * len(pieces)))
-
-    def mixed(first, second, pattern):
-        """The same shuffle in each 128 bits, which is the cheap kind. In `pattern`, 4 to 7 are of `second`."""
-        picks = [each % 4 + each // 4 * _REGISTER_LANES for each in pattern]
-        return emit.shuffle(first, second, [base + pick for base in range(0, _REGISTER_LANES, 4) for pick in picks])
-
-    for first in range(0, LANES, _REGISTER_LANES):
-        # Loads put every fourth row into one register, which leaves a 4 by 4 transposition in each 128 bits.
-        a, b, c, d = (joined([words_of(first + row) for row in range(i, _REGISTER_LANES, 4)]) for i in range(4))
-        for half, interleave in enumerate([(0, 4, 1, 5), (2, 6, 3, 7)]):
-            upper = mixed(a, b, interleave)
-            lower = mixed(c, d, interleave)
-            for index, pairs in enumerate([(0, 1, 4, 5), (2, 3, 6, 7)]):
-                destination = emit.at(strip.ir, 4 * ((2 * half + index) * LANES + first), _REGISTER)
-                emit.store(mixed(upper, lower, pairs), destination, align=4)
