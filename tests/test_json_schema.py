@@ -4,8 +4,7 @@ import copy
 import json
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
-from support import chat_models
+from support.grammars import allows, matches
 
 from headrace import StructuredOutputsParams
 from headrace.errors import UserError
@@ -15,8 +14,6 @@ from headrace.frontend.tools import Tools
 from headrace.structured_output.grammars import grammar_of
 from headrace.structured_output.json_schema import close_objects
 
-VOCABULARY = LLTokenizer(chat_models.make_tokenizer().backend_tokenizer.to_str(), eos_token=chat_models.EOS)
-
 
 def having(*names, **keywords):
     return {"type": "object", "properties": {name: {"type": "integer"} for name in names}, **keywords}
@@ -24,16 +21,6 @@ def having(*names, **keywords):
 
 def ref(name):
     return {"$ref": f"#/$defs/{name}"}
-
-
-def allows(schema, value):
-    return matches(grammar_of(StructuredOutputsParams(json=schema)), json.dumps(value))
-
-
-def matches(grammar, text):
-    matcher = LLMatcher(VOCABULARY, grammar.definition, log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher.consume_tokens(VOCABULARY.greedy_tokenize(text)) and matcher.is_accepting()
 
 
 A = {"a": 1}

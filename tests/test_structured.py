@@ -116,7 +116,7 @@ def test_the_grammar_binds_where_reasoning_ends(llm, thinking, start):
     [
         ({"json": "{"}, "not valid"),
         ({"json": {"type": "strin"}}, "strin"),
-        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"minItems": 2, "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json": {"$ref": "file:///no/such/schema.json"}}, "does not fetch"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"regex": "(a"}, "unclosed"),

@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from headrace.errors import UserError
 from headrace.messages import Grammar
 from headrace.sampling_params import StructuredOutputsParams
+from headrace.structured_output.enforceable import make_enforceable
 from headrace.structured_output.json_schema import close_objects
 
 MAX_DEFINITION_CHARACTERS = 2**20
@@ -49,11 +50,14 @@ def schema_of(params: StructuredOutputsParams) -> Any:
 
 
 def json_rule(schema: Any, close_empty: bool = False) -> str:
-    """The body of a Lark rule that matches this schema, as `close_objects` closes it."""
+    """The body of a Lark rule that matches this schema, once it is enforceable and its objects are closed."""
     if not isinstance(schema, dict):
         raise UserError("a JSON schema must be an object")
     try:
-        _check_size("schema", len(json.dumps(schema)), MAX_DEFINITION_CHARACTERS)
+        text = json.dumps(schema)
+        _check_size("schema", len(text), MAX_DEFINITION_CHARACTERS)
+        schema = json.loads(text)  # a copy of our own
+        make_enforceable(schema)
         # A schema's own options could tell llguidance to skip the keywords that it cannot enforce.
         return "%json " + json.dumps(close_objects(schema, close_empty) | {"x-guidance": {"lenient": False}})
     except RecursionError:

@@ -66,6 +66,15 @@ def resolve_pointer(root: Schema, reference: Any) -> Any:
     return target
 
 
+def subschemas(schema: Schema) -> Iterator[Any]:
+    """The schemas that stand directly within this one: its definitions, parts, members and elements."""
+    for key in (*_DEFINITIONS, *_NAMED_CHILDREN):
+        if isinstance(named := schema.get(key), dict):
+            yield from named.values()
+    for key in (*_COMBINERS, *_OTHER_CHILDREN):
+        yield from list_at(schema, key) or [schema.get(key)]
+
+
 class _Closer:
     """Copies a schema. Each target of a reference gets a closed copy, an open one, or both, in a new `$defs`."""
 
@@ -146,7 +155,7 @@ class _Closer:
             seen.add(id(part))
             yield part
             for key in _COMBINERS:
-                stack += reversed(_list_at(part, key))
+                stack += reversed(list_at(part, key))
             if "$ref" in part:
                 stack.append(self._target(part["$ref"]))
 
@@ -160,7 +169,7 @@ def _count_descriptions(schema: Schema) -> int:
     """How many schemas, all at once, may have a say in this value's keys."""
     own = not _ON_KEYS.isdisjoint(schema)
     others = sum(key in schema for key in ("$ref", *_ALTERNATIVES))
-    return own + others + len(_list_at(schema, "allOf"))
+    return own + others + len(list_at(schema, "allOf"))
 
 
 def _members(parts: list[Schema]) -> Iterator[_Child]:
@@ -176,7 +185,7 @@ def _members(parts: list[Schema]) -> Iterator[_Child]:
 def _elements(parts: list[Schema]) -> Iterator[_Child]:
     for index, part in enumerate(parts):
         for key in ("prefixItems", "items"):  # Older drafts give the prefix as a list under `items`.
-            for position, element in enumerate(_list_at(part, key)):
+            for position, element in enumerate(list_at(part, key)):
                 yield _Child(element, place=position, group=index)
         for key in ("items", "additionalItems"):
             yield _Child(part.get(key), place=None, group=index)
@@ -198,7 +207,7 @@ def _describes_keys(schema: Any) -> bool:
     """Whether a schema may have a say in the keys of its value, or of any object inside it."""
     if not isinstance(schema, dict):
         return False
-    constants = [schema.get("const"), *_list_at(schema, "enum")]
+    constants = [schema.get("const"), *list_at(schema, "enum")]
     has_container = any(isinstance(constant, dict | list) for constant in constants)
     return has_container or not _ON_KEYS_AT_ANY_DEPTH.isdisjoint(schema)
 
@@ -207,7 +216,7 @@ def _close(copy: Schema, parts: list[Schema]) -> None:
     if any(not (_ON_OTHER_KEYS | _ON_THE_WHOLE).isdisjoint(part) for part in parts):
         return
     names = [name for part in parts for name in _properties(part)]
-    names += [name for part in parts for name in _list_at(part, "required") if isinstance(name, str)]
+    names += [name for part in parts for name in list_at(part, "required") if isinstance(name, str)]
     allowed = dict.fromkeys(names, True)
     minimums = [part.get("minProperties") for part in parts]
     if any(isinstance(minimum, int) and minimum > len(allowed) for minimum in minimums):
@@ -228,6 +237,6 @@ def _properties(schema: Schema) -> Schema:
     return properties if isinstance(properties, dict) else {}
 
 
-def _list_at(schema: Schema, key: str) -> list[Any]:
+def list_at(schema: Schema, key: str) -> list[Any]:
     value = schema.get(key)
     return value if isinstance(value, list) else []
