@@ -76,6 +76,21 @@ def test_random_tokens_decode_as_they_do_in_one_go(byte_level):
         assert stream(byte_level, tokens)[0].text == byte_level.decode(tokens)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_any_text_in_any_spelling_comes_out_as_the_tokenizer_decodes_it(tokenizer, seed):
+    rng = random.Random(seed)
+    parts = [" ", "  ", "w", " world", "\n", "é", "数据", "🙂", "\ufffd", "\ufffd" * 300, "▁"]
+    for _ in range(30):
+        tokens = []
+        for part in rng.choices(parts, k=rng.randint(1, 8)):
+            tokens += tokenizer.encode(part).ids + rng.choice([[], [], [1]])
+        shown = [token for token in tokens if token != 1]
+        settings = {"skipped": {1}, "per_step": rng.randint(1, 4)}
+        assert stream(tokenizer, tokens, prompt="", **settings)[0].text == tokenizer.decode(shown)
+        following = stream(tokenizer, tokens, prompt="say", **settings)[0].text
+        assert "say" + following == tokenizer.decode(tokenizer.encode("say").ids + shown)
+
+
 def test_stray_bytes_lose_no_other_text(pieces):
     tokens = [*pieces.encode("aé").ids, pieces.token_to_id("<0xFF>"), *pieces.encode("b c").ids]
     assert stream(pieces, tokens)[0].text.replace("\ufffd", "") == "aéb c"

@@ -1,6 +1,7 @@
 """Our reading of a checkpoint's tokenizer files, against the libraries' own."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from llguidance import LLTokenizer
 from support import REAL_MODEL, chat_models
-from tokenizers import decoders, models, normalizers
+from support.reference import greedy, load
+from tokenizers import decoders, models, normalizers, processors
 
 from headrace.errors import UserError
 from headrace.tokenizer import Tokenizer
@@ -64,6 +66,34 @@ def test_a_cut_adds_no_space_to_sentencepieces_text(sentencepiece):
     tokenizer = Tokenizer(sentencepiece)
     tokens = tokenizer.encode_pieces(["a <s", "> b"])
     assert tokenizer.decode(tokens) == "a <s> b" and 1 not in tokens
+
+
+@pytest.mark.parametrize("add_bos_token, in_file", [(True, False), (True, True), (False, False)])
+def test_bos_that_only_the_config_asks_for_is_added_once(folder, add_bos_token, in_file):
+    """DeepSeek's files are so."""
+    if not in_file:
+        backend = Tokenizer(folder).backend
+        backend.post_processor = processors.ByteLevel()
+        backend.save(str(folder / "tokenizer.json"))
+    bos = {"__type": "AddedToken", "content": "<s>"}
+    configure(folder, tokenizer_class="LlamaTokenizerFast", add_bos_token=add_bos_token, bos_token=bos)
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.decode(tokenizer.encode("text")) == "<s>" * add_bos_token + "text"
+    assert tokenizer.decode(tokenizer.encode("text", add_special_tokens=False)) == "text"
+    assert tokenizer.for_transformers.encode("text") == tokenizer.encode("text")
+
+
+def test_a_chats_reply_does_not_begin_with_sentencepieces_space(sentencepiece, tiny):
+    shutil.copy(tiny("llama")[0] / "config.json", sentencepiece)
+    config = json.loads((sentencepiece / "config.json").read_text()) | {"vocab_size": 300}
+    (sentencepiece / "config.json").write_text(json.dumps(config))
+    configure(sentencepiece, chat_template="{% for message in messages %}{{ message.content }}{% endfor %}")
+    llm = load(sentencepiece, load_format="dummy", skip_tokenizer_init=False, kernels="torch")
+    params = greedy(2, allowed_token_ids=llm.get_tokenizer().convert_tokens_to_ids(["▁a"]))
+    assert llm.chat([{"role": "user", "content": "b"}], params)[0].outputs[0].text == "a a"
+    assert llm.generate("b", params)[0].outputs[0].text == " a a"
+    options = {"continue_final_message": True, "add_generation_prompt": False}
+    assert llm.chat([{"role": "assistant", "content": "b"}], params, **options)[0].outputs[0].text == " a a"
 
 
 def test_tokens_that_only_the_config_declares_are_added(folder):

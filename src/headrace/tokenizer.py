@@ -2,38 +2,51 @@
 
 `tokenizer.json` is used as it is written. transformers takes seconds to import, and rebuilds some
 tokenizers from the name of their class, which has lost spaces, so it reads only the older formats.
+Kimi's and Mistral's own formats are converted.
 """
 
+import copy
 import json
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken, decoders, processors
 
 from headrace.errors import UserError
+from headrace.tiktoken_files import TEKKEN_SETTINGS, byte_characters, read_kimi, read_tekken
 
 ChatTemplates = str | dict[str, str] | None  # one template, or several by name
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# The first of these that a folder has is used.
+VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tiktoken.model", "tokenizer.model", "vocab.json")
+_PASSED_ON = ("model_max_length", "padding_side", "truncation_side")  # to the object of transformers
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE_OF_CHARACTER = {character: byte for byte, character in byte_characters().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
-            raise UserError(f"{folder} lacks tokenizer.json; set skip_tokenizer_init to use token ids")
+        files = [folder / name for name in VOCABULARY_FILES if (folder / name).exists()]
+        if not files:
+            raise UserError(
+                f"{folder} lacks tokenizer.json; copy the tokenizer files of the base model there, "
+                "or set skip_tokenizer_init to use token ids"
+            )
         self._folder = folder
         self._for_transformers: Any = None
         try:
             config = _read_config(folder)
+            if files[0].name == "tekken.json":
+                config = TEKKEN_SETTINGS | config
             self.special_tokens_map = _named_tokens(config)
+            self._settings = self.special_tokens_map | {key: config[key] for key in _PASSED_ON if key in config}
             self._chat_template = _read_chat_templates(folder, config)
-            self.backend = self._load_backend(config)
+            self.backend = self._load_backend(files[0], config)
         except Exception as error:  # A setting of the wrong shape can raise anything.
             raise UserError(f"cannot load the tokenizer files in {folder}: {error}") from error
         self.backend.no_truncation()
@@ -64,7 +77,9 @@ class Tokenizer:
         if self._for_transformers is None:
             from transformers import TokenizersBackend
 
-            self._for_transformers = TokenizersBackend.from_pretrained(self._folder)
+            self._for_transformers = TokenizersBackend(
+                tokenizer_object=copy.deepcopy(self.backend), name_or_path=str(self._folder), **self._settings
+            )
             self._for_transformers.chat_template = self._chat_template
         return self._for_transformers
 
@@ -85,7 +100,7 @@ class Tokenizer:
         if len(pieces) == 1:
             return token_ids
         # SentencePiece puts a space before a text. A line break, which is then dropped, takes that space.
-        lead = "" if self._byte_of_character else "\n"
+        lead = "" if _is_byte_level(self.backend) else "\n"
         lead_ids = self.encode(lead, add_special_tokens=False)
         texts = [lead + piece for piece in pieces[1:]]
         for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False):
@@ -105,32 +120,30 @@ class Tokenizer:
         """What one token adds to a text, which may be part of a character."""
         if token in self.added_tokens:
             return self.added_tokens[token].content.encode()
-        piece = self.backend.id_to_token(token) or ""
-        if self._byte_of_character:
-            return b"".join(self._byte_of_character.get(each) or each.encode() for each in piece)
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        return piece.replace("▁", " ").encode()
+        return piece_bytes(self.backend, token)
 
-    @cached_property
-    def _byte_of_character(self) -> dict[str, bytes]:
-        """A byte-level vocabulary writes each byte as a visible character. Empty for any other kind."""
-        if not _is_byte_level(self.backend):
-            return {}
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        visible = [ord(character) for character in alphabet if ord(character) < 256]
-        replaced = sorted(set(range(256)).difference(visible))
-        return {character: bytes([byte]) for character, byte in zip(alphabet, visible + replaced)}
-
-    def _load_backend(self, config: dict[str, Any]) -> tokenizers.Tokenizer:
-        file = self._folder / "tokenizer.json"
-        if file.exists():
+    def _load_backend(self, file: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+        tokenizer_class = str(config.get("tokenizer_class"))
+        if file.name == "tokenizer.json":
             backend = _read(file, tokenizers.Tokenizer.from_str)
             # Where SentencePiece puts a leading space is a setting of this class, and not of the file.
-            is_llama_class = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-            if not is_llama_class or _is_byte_level(backend):
-                _add_configured_tokens(backend, config)
-                return backend
+            if tokenizer_class.startswith("LlamaTokenizer") and not _is_byte_level(backend):
+                return self._load_with_transformers()
+        elif file.name == "tekken.json":
+            backend = _read(file, read_tekken)
+        elif file.name == "tiktoken.model":
+            if tokenizer_class != "TikTokenTokenizer":
+                raise UserError(
+                    f"tiktoken.model is read for Kimi's class, TikTokenTokenizer, not for {tokenizer_class}"
+                )
+            backend = _read(file, lambda text: read_kimi(text, _declared_tokens(config)))
+        else:
+            return self._load_with_transformers()
+        _add_configured_tokens(backend, config)
+        _add_configured_bos(backend, config)
+        return backend
+
+    def _load_with_transformers(self) -> tokenizers.Tokenizer:
         from transformers import AutoTokenizer
 
         self._for_transformers = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
@@ -139,6 +152,19 @@ class Tokenizer:
         return self._for_transformers.backend_tokenizer
 
 
+def piece_bytes(backend: tokenizers.Tokenizer, token: int) -> bytes:
+    """The bytes that a token's entry in the vocabulary stands for."""
+    piece = backend.id_to_token(token) or ""
+    if _is_byte_level(backend):
+        if all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece))
+        return piece.encode()
+    if byte := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode()
+
+
+@lru_cache(4)
 def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     decoder = backend.decoder
     if isinstance(decoder, decoders.Sequence):
@@ -173,7 +199,7 @@ def _read_chat_templates(folder: Path, config: dict[str, Any]) -> ChatTemplates:
     templates = {name: _read(file) for name, file in files.items()}
     if templates.keys() == {"default"}:
         return templates["default"]
-    configured = config.get("chat_template")
+    configured = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(configured, list):
         configured = {entry["name"]: entry["template"] for entry in configured}
     return templates or configured
@@ -192,14 +218,30 @@ def _content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
+def _declared_tokens(config: dict[str, Any]) -> dict[int, AddedToken]:
+    declared = {}
+    for token, entry in (config.get("added_tokens_decoder") or {}).items():
+        flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+        declared[int(token)] = AddedToken(entry["content"], **flags)
+    return declared
+
+
+def _add_configured_bos(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """DeepSeek asks for BOS in `tokenizer_config.json` alone."""
+    bos = _named_tokens(config).get("bos_token")
+    if bos and config.get("add_bos_token") and not backend.num_special_tokens_to_add(is_pair=False):
+        backend.post_processor = processors.TemplateProcessing(
+            single="bos $A",
+            pair="bos $A bos:1 $B:1",
+            special_tokens=[{"id": "bos", "ids": [backend.token_to_id(bos)], "tokens": [bos]}],
+        )
+
+
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
     """A fine-tune may declare its new tokens in `tokenizer_config.json` alone."""
     known = backend.get_added_tokens_decoder()
-    declared = {int(token): entry for token, entry in config.get("added_tokens_decoder", {}).items()}
     changed = []
-    for token, entry in sorted(declared.items()):
-        flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-        added = AddedToken(entry["content"], **flags)
+    for token, added in sorted(_declared_tokens(config).items()):
         if token not in known or repr(known[token]) != repr(added):
             changed.append(added)
     if changed:

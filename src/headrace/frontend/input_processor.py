@@ -3,7 +3,7 @@
 import itertools
 import random
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -39,6 +39,7 @@ class Prompt:
     num_leading_tokens: int = 0  # that the tokenizer has put before the text, and that truncation keeps
     reasoning: Reasoning | None = None  # None where the answer cannot begin with any
     markup: str = ""  # Special tokens in this are kept in the output, for a parser to read.
+    begins_reply: bool = False  # The output is a text of its own, and does not go on from the prompt's.
     num_calls: int = 0  # the tool calls in the conversation so far
     shows_tools: bool = False  # The request has tools, and its chat template shows them.
 
@@ -69,7 +70,8 @@ class InputProcessor:
             raise UserError(f"generation_config.json: {error}") from None
 
         added = checkpoint.tokenizer.added_tokens if checkpoint.tokenizer else {}
-        self.added_tokens = {entry.content: token for token, entry in added.items()}
+        vocab_size = checkpoint.config.vocab_size  # A fine-tune may have added tokens that the model lacks.
+        self.added_tokens = {entry.content: token for token, entry in added.items() if token < vocab_size}
         self.can_reason = {THINK, END_THINK} <= self.added_tokens.keys()
         if tokenizer := checkpoint.tokenizer:
             tokenizer.chat_template = template_for(tokenizer)
@@ -174,6 +176,9 @@ class InputProcessor:
         if add_special_tokens:
             token_ids = self._with_special_tokens(token_ids)
         prompt = Prompt(token_ids, text, num_calls=count_calls(messages))
+        prompt.begins_reply = not options.get("continue_final_message")
+        if add_special_tokens:
+            prompt.num_leading_tokens = self.tokenizer.num_leading_tokens
         prompt.shows_tools = has_tools and shows_tools(template)
         if self.can_reason or END_THINK in template:
             continued = messages[-1] if options.get("continue_final_message") else None
@@ -219,6 +224,8 @@ class InputProcessor:
         # As text, since `Random` drops an integer's sign.
         seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
         packed = tokens.tobytes()
+        # SentencePiece drops the space that begins a text, but a grammar has counted that space.
+        text_before = () if prompt.begins_reply and not grammar else tokens
         choices = []
         for index in range(params.n):
             request = Request(
@@ -233,7 +240,7 @@ class InputProcessor:
                 priority=checked_priority(prompt.priority),
                 grammar=grammar,
             )
-            detokenizer = self._detokenizer(tokens, params, prompt.markup)
+            detokenizer = self._detokenizer(text_before, params, prompt.markup)
             choices.append(Choice(request, params, detokenizer, prompt.reasoning))
         return choices
 
@@ -247,7 +254,7 @@ class InputProcessor:
         fields |= limits._asdict()
         return Sampling(**fields, masked=has_grammar or bool(limits.bad_words))
 
-    def _detokenizer(self, prompt: array, params: SamplingParams, markup: str) -> Detokenizer | None:
+    def _detokenizer(self, prompt: Sequence[int], params: SamplingParams, markup: str) -> Detokenizer | None:
         if not params.detokenize or self._checkpoint.tokenizer is None:
             return None
         skipped = self._skipped_ids(markup) if params.skip_special_tokens else ()
@@ -265,10 +272,9 @@ class InputProcessor:
 
     def _with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """These tokens, between those that the tokenizer puts around any text."""
-        sample = self.tokenizer.encode("a", add_special_tokens=False)
-        wrapped = self.tokenizer.encode("a")
-        start = wrapped.index(sample[0])
-        return wrapped[:start] + token_ids + wrapped[start + len(sample) :]
+        added = self.tokenizer.encode("")
+        num_leading = self.tokenizer.num_leading_tokens
+        return added[:num_leading] + token_ids + added[num_leading:]
 
     @property
     def _max_characters(self) -> int:
