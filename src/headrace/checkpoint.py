@@ -1,6 +1,9 @@
 """A model's files, from a folder or the hub: its configuration, generation defaults and tokenizer."""
 
 import json
+import logging
+import re
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,10 +11,16 @@ from typing import Any
 from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.model_config import read_model_config
-from headrace.tokenizer import Tokenizer
+from headrace.tokenizer import VOCABULARY_FILES, Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_SINGLE_FILE = "model.safetensors"
+_SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
+# An adapter, Mistral's copy of the weights under other names, and a trainer's state.
+_NOT_WEIGHTS = ("adapter", "consolidated", "optimizer", "scheduler", ".")
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", *VOCABULARY_FILES]
 
 
 class Checkpoint:
@@ -21,25 +30,27 @@ class Checkpoint:
         self._is_local = self.folder.is_dir()
         if not self._is_local:
             self.folder = self._download(_SMALL_FILES)
+        if not (self.folder / "config.json").exists():
+            self._explain_missing_config()
         self.architecture, self.config = read_model_config(self._read_json("config.json"), options.model)
         self.generation: dict[str, Any] = {}
         if (self.folder / "generation_config.json").exists():
             self.generation = self._read_json("generation_config.json")
 
-    def weight_files(self) -> dict[Path, set[str] | None]:
-        """Each weight file with the tensors that the index assigns to it, or None for all that it holds."""
-        files: dict[str, Any] = {}
-        if (self.folder / _INDEX).exists():
-            for tensor, file in self._read_json(_INDEX).get("weight_map", {}).items():
-                files.setdefault(file, set()).add(tensor)
-        else:
-            files["model.safetensors"] = None
-        if not self._is_local and not all((self.folder / file).exists() for file in files):
-            self._download(list(files), revision=self.folder.name)  # A snapshot is named for its commit.
-        for file in files:
-            if not (self.folder / file).is_file():
-                raise UserError(f"{self.options.model} lacks {file}; only safetensors weights are loaded")
-        return {self.folder / file: tensors for file, tensors in files.items()}
+    def weight_files(self) -> dict[Path, set[str]]:
+        """Each weight file with the tensors that the index assigns to it. It may hold others."""
+        assigned = self._read_index()
+        self._fetch(list(assigned) or [_SINGLE_FILE])
+        missing = [file for file in assigned if not (self.folder / file).is_file()]
+        if assigned and not missing:
+            return {self.folder / file: tensors for file, tensors in assigned.items()}
+        # A tool that saves a model again, in one file or in other shards, may leave the old index behind.
+        files = [self.folder / _SINGLE_FILE]
+        if not files[0].is_file():
+            files = self._unindexed_files() if len(missing) == len(assigned) else []
+        if not files:
+            raise self._lacks(missing[0] if missing else _SINGLE_FILE)
+        return {file: set() for file in files}
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -57,7 +68,9 @@ class Checkpoint:
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Every token that the generation config, the model config or the tokenizer says ends a text."""
-        configured = self.generation.get("eos_token_id", self.config.eos_token_id)
+        configured = self.generation.get("eos_token_id")
+        if configured is None:
+            configured = self.config.eos_token_id
         ids = list(configured) if isinstance(configured, list) else [configured]
         if self.tokenizer:
             ids.append(self.tokenizer.eos_token_id)
@@ -69,17 +82,63 @@ class Checkpoint:
     def context_length(self) -> int:
         return self.config.context_length
 
+    def _read_index(self) -> dict[str, set[str]]:
+        """The tensors of each file that the index names, if there is an index."""
+        assigned: dict[str, set[str]] = {}
+        if not (self.folder / _INDEX).exists():
+            return assigned
+        weight_map = self._read_json(_INDEX).get("weight_map") or {}
+        if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+            raise UserError(f"weight_map in {_INDEX} of {self.options.model} must map tensors to file names")
+        for tensor, file in weight_map.items():
+            assigned.setdefault(file, set()).add(tensor)
+        return assigned
+
+    def _unindexed_files(self) -> list[Path]:
+        """Every weight file in the folder. Numbered shards must all be there."""
+        if not self._is_local:
+            self._download(["model*.safetensors"], revision=self.folder.name)
+        files = [file for file in sorted(self.folder.glob("*.safetensors")) if not file.name.startswith(_NOT_WEIGHTS)]
+        shard_sets = Counter(shard.groups() for file in files if (shard := _SHARD.fullmatch(file.name)))
+        for (stem, count), num_present in shard_sets.items():
+            if num_present < int(count):
+                pattern = f"{stem}-*-of-{count}.safetensors"
+                raise UserError(f"{self.options.model} has only {num_present} of the files {pattern}")
+        return files
+
+    def _lacks(self, file: str) -> UserError:
+        return UserError(f"{self.options.model} lacks {file}; only safetensors weights are loaded")
+
+    def _explain_missing_config(self) -> None:
+        """Refuse, by name, the kinds of folder that hold a model and no config.json."""
+        lacks = f"{self.options.model} lacks config.json"
+        if (self.folder / "adapter_config.json").exists():
+            raise UserError(f"{lacks}: it holds an adapter, so merge that into its base model first")
+        if (self.folder / "params.json").exists():
+            raise UserError(f"{lacks}: params.json is not read, so use the model's files in transformers' format")
+
+    def _fetch(self, files: list[str]) -> None:
+        if not self._is_local and not all((self.folder / file).exists() for file in files):
+            self._download(files, revision=self.folder.name)  # A snapshot is named for its commit.
+
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        from huggingface_hub import snapshot_download, utils
+        """The folder of the snapshot. If the download fails, that has whatever any tool has cached."""
+        from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
 
         model = self.options.model
         hides_progress = patterns is _SMALL_FILES and not utils.are_progress_bars_disabled()
+        revision = revision or self.options.revision
         try:
             if hides_progress:
                 utils.disable_progress_bars()
-            revision = revision or self.options.revision
             return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
+            # Other tools cache fewer files than match these patterns, and those are enough.
+            if isinstance(error, OSError):
+                cached = try_to_load_from_cache(model, "config.json", revision=revision)
+                if isinstance(cached, str):
+                    logger.warning("Only the cached files of %s are used: %s", model, error)
+                    return Path(cached).parent
             raise UserError(f"{model} is not a folder, and the hub did not supply it: {error}") from error
         finally:
             if hides_progress:

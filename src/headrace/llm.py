@@ -53,8 +53,10 @@ class LLM:
         LLM._process = LLM._process or os.getpid()
         self._check_not_forked()
         checkpoint = Checkpoint(config)
+        # This comes first, so that a fault in the small files is found before the weights load.
+        self._input_processor = InputProcessor(checkpoint, checkpoint.context_length)
         self._engine: Engine | None = Engine(checkpoint)
-        self._input_processor = InputProcessor(checkpoint, self._engine.max_model_len)
+        self._input_processor.max_model_len = self._engine.max_model_len
         self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
         self._runs_lock = threading.RLock()
         self._needs_reset = False

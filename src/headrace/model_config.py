@@ -200,10 +200,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 
 def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig]:
     """The architecture and the configuration, from the contents of `model`'s config.json."""
-    named = raw.get("architectures")
-    architecture = str(named[0]) if named and isinstance(named, list) else "(none given)"
-    if architecture not in ARCHITECTURES:
-        raise UserError(f"the architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}")
+    architecture = _architecture(raw)
     values = _without_nulls(ARCHITECTURES[architecture] | raw)
     values |= _from_other_keys(_without_nulls(raw))
     if architecture == "Qwen3MoeForCausalLM":  # Its configs have this key, and its window covers every layer anyway.
@@ -216,6 +213,21 @@ def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig
     config.num_key_value_heads = config.num_key_value_heads or config.num_attention_heads
     config.head_dim = config.qk_rope_head_dim or config.head_dim or config.hidden_size // config.num_attention_heads
     return architecture, config
+
+
+def _architecture(raw: dict[str, Any]) -> str:
+    """Trainers can leave the name out, or write that of the class that wrapped the model."""
+    named = raw.get("architectures")
+    if named and isinstance(named, list):
+        given = str(named[0])
+        wanted = given.removeprefix("FSDP")
+    else:
+        given = str(raw.get("model_type", "(none given)"))
+        wanted = given.replace("_", "") + "ForCausalLM"
+    for architecture in ARCHITECTURES:
+        if architecture.lower() == wanted.lower():
+            return architecture
+    raise UserError(f"the architecture {given} is not supported; these are: {', '.join(ARCHITECTURES)}")
 
 
 def _from_other_keys(raw: dict[str, Any]) -> dict[str, Any]:

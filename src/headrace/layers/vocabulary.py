@@ -28,7 +28,10 @@ class Vocabulary:
             self._rows = -(-self._size // (_ROW_MULTIPLE * self._group.size)) * _ROW_MULTIPLE
         self._first = self._group.rank * self._rows
 
-        embedding = self._load(weights, "model.embed_tokens.weight", config.hidden_size)
+        name = "model.embed_tokens.weight"
+        if config.tie_word_embeddings and name not in weights and "lm_head.weight" in weights:
+            name = "lm_head.weight"  # A tied pair is saved under either name.
+        embedding = self._load(weights, name, config.hidden_size)
         head = embedding
         # As in transformers, a head in the file wins over a config that says tied.
         if not config.tie_word_embeddings or "lm_head.weight" in weights:

@@ -16,7 +16,7 @@ from headrace.models.decoder import Decoder
 from headrace.models.sources import open_weights
 from headrace.parallel import Mesh
 from headrace.progress import progress_bar
-from headrace.quantization import choose_format
+from headrace.quantization import WeightSource, choose_format
 
 FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
     "LlamaForCausalLM": llama.build,
@@ -41,6 +41,8 @@ def load_model(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh: 
     _check_supported(config, max_len=max_len, needs_predictor=needs_predictor)
     make_format = choose_format(checkpoint)  # A format is refused before any weights are downloaded.
     source = open_weights(checkpoint, backend.device)
+    if needs_predictor and options.load_format != "dummy":
+        _check_has_predictor(source, config)
     rope = rope_table(config, max_len, backend.device)
     with progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance:
         weights = Weights(
@@ -55,6 +57,15 @@ def load_model(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh: 
             decoder.load_predictor(weights, config)
     backend.platform.release_memory()
     return decoder
+
+
+def _check_has_predictor(source: WeightSource, config: ModelConfig) -> None:
+    name = f"model.layers.{config.num_hidden_layers}.eh_proj.weight"
+    if name not in source:
+        raise UserError(
+            f"the method mtp needs a prediction layer, and the checkpoint lacks the tensor {name}; "
+            "transformers leaves that layer out when it saves a model, so try ngram"
+        )
 
 
 def _check_supported(config: ModelConfig, *, max_len: int, needs_predictor: bool) -> None:

@@ -30,12 +30,9 @@ def open_weights(checkpoint: Checkpoint, device: torch.device) -> WeightSource:
 class FileWeights:
     """What has been read through a mapping stays resident, so files are mapped one at a time, and only briefly."""
 
-    def __init__(self, files: dict[Path, set[str] | None]) -> None:
-        """Each file comes with the tensors to take from it, or None for all."""
-        self._paths: dict[str, Path] = {}  # by tensor
-        for path, wanted in files.items():
-            names = _open(path).keys()
-            self._paths |= {name: path for name in names if wanted is None or name in wanted}
+    def __init__(self, files: dict[Path, set[str]]) -> None:
+        """Each file comes with the tensors that the index assigns to it."""
+        self._paths = _locate_tensors(files)
         self._read_ahead = ReadAhead(self._paths)
         self._file: Any = None
         self._file_path: Path | None = None
@@ -72,6 +69,22 @@ class FileWeights:
             self._file_path = path
             self._values_read = 0
         return self._file.get_slice(name)
+
+
+def _locate_tensors(files: dict[Path, set[str]]) -> dict[str, Path]:
+    """The file of each tensor. An index can be out of date, so it decides only between files that hold the same one."""
+    holders: dict[str, list[Path]] = {}
+    for path in files:
+        names = _open(path).keys()
+        for name in names:
+            holders.setdefault(name, []).append(path)
+    located = {}
+    for name, paths in holders.items():
+        assigned = [path for path in paths if name in files[path]]
+        if len(paths) > 1 and not assigned:
+            raise UserError(f"both {paths[0]} and {paths[1]} hold the tensor {name}; remove the older set of files")
+        located[name] = (assigned or paths)[0]
+    return located
 
 
 def _open(path: Path) -> Any:

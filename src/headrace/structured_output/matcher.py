@@ -21,9 +21,10 @@ class Vocabulary:
     """The tokens as grammars see them. A set of tokens is an integer with a bit for each."""
 
     def __init__(self, source: VocabularySource) -> None:
-        backend = Tokenizer(Path(source.folder)).backend
+        tokenizer = Tokenizer(Path(source.folder))
+        size = max(source.size, tokenizer.max_token_id + 1)  # A fine-tune may have added tokens that the model lacks.
         try:
-            self.tokenizer = LLTokenizer(backend.to_str(), source.size, list(source.eos_token_ids))
+            self.tokenizer = LLTokenizer(tokenizer.backend.to_str(), size, list(source.eos_token_ids))
         except ValueError as error:
             raise UserError(f"structured output cannot use this model's tokenizer: {error}") from None
         self.mask_bytes = 4 * -(-source.size // 32)
@@ -105,7 +106,7 @@ class SequenceMatcher:
         vocabulary = self._vocabulary
         if self._is_reasoning:
             return vocabulary.all_but_eos
-        mask = self._matcher.compute_bitmask()[: vocabulary.mask_bytes]  # It has room for one token more.
+        mask = self._matcher.compute_bitmask()[: vocabulary.mask_bytes]  # It can be longer than the model's.
         if self._matcher.is_error():  # llguidance would let the output end as if all were well.
             problem = self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]
             raise UserError(f"the grammar could not be followed: {problem}")
