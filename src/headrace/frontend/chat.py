@@ -4,11 +4,14 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from headrace.errors import UserError
 from headrace.frontend.chat_history import fit_to_template
 from headrace.frontend.chat_messages import plain_data, standard_message
 from headrace.frontend.chat_template import HELPERS, render_template, select_template
 from headrace.frontend.template_traits import Message, TemplateTraits, traits_of
+from headrace.frontend.tool_formats import KIMI
 from headrace.messages import END_THINK, THINK, Reasoning
 from headrace.tokenizer import Tokenizer
 
@@ -53,7 +56,7 @@ def render_chat(
         **_thinking_variables(reasoning_effort, extra, traits),
         "documents": _documents(documents, template, escape),
         **extra,
-        "tools": [_tool_schema(tool) for tool in tools] if tools else None,
+        "tools": _tool_schemas(tools, traits),
         "add_generation_prompt": add_generation_prompt,
     }
     if continue_final_message:
@@ -154,6 +157,15 @@ def _unclosed_reasoning(message: Message) -> str | None:
 
 def _ends_with_opener(text: str) -> bool:
     return text.rstrip().endswith(THINK)
+
+
+def _tool_schemas(tools: list[Any] | None, traits: TemplateTraits) -> list[Any] | None:
+    if not tools:
+        return None
+    schemas = [_tool_schema(tool) for tool in tools]
+    if traits.tool_format == KIMI:  # Kimi's own tokenizer sorts the keys before its template runs.
+        schemas = msgspec.to_builtins(schemas, order="deterministic")
+    return schemas
 
 
 def _tool_schema(tool: Any) -> Any:

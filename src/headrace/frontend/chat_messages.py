@@ -56,13 +56,13 @@ def _known_role(role: str, traits: TemplateTraits) -> str | None:
     if role in _ROLES:
         return role
     is_name = _ROLE_NAME.fullmatch(role)
-    if is_name and role != "function" and traits.mentions(role):
+    if is_name and role != "function" and traits.mentions(role) and traits.shows_role(role):
         return role
     if role in _OTHER_NAMES:
         return _OTHER_NAMES[role]
     if not is_name or difflib.get_close_matches(role.lower(), _ROLES, cutoff=0.85):
         raise UserError(f"has the role {role[:80]!r}; this model knows {', '.join(_ROLES)}")
-    return role if traits.shows_any_role else None
+    return role if traits.shows_role(role) else None
 
 
 def _join_parts(message: Message) -> None:

@@ -6,13 +6,16 @@ from typing import Any
 
 from headrace.errors import UserError
 from headrace.frontend.chat_template import render_template
-from headrace.frontend.tool_formats import format_of, kimi_id
+from headrace.frontend.reply import ReplyParser
+from headrace.frontend.tool_formats import FORMATS, MISTRAL, MISTRAL_V11, ToolFormat, format_of, kimi_id
+from headrace.frontend.tools import Tools
 
 Message = dict[str, Any]
 
 _JOINS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*\+""")
 _NAME = "probe_tool"
 _TEXT = "probe text"
+_VALUE = "probe value"
 _ID = "probeid00"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Probes.", "parameters": _PARAMETERS}}]
@@ -36,12 +39,22 @@ class TemplateTraits:
 
     def __init__(self, template: str) -> None:
         self.template = template
-        self.tool_format = format_of(template)
         self.needs_arguments_as_text = bool(_JOINS_ARGUMENTS.search(template))
+        self._is_role_shown: dict[str, bool] = {}
 
     def mentions(self, word: str) -> bool:
         """Whether the template has this word as a string."""
         return f'"{word}"' in self.template or f"'{word}'" in self.template
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        """The format that the template's markup suggests, if a call that the template writes can be read in it."""
+        suggested = format_of(self.template)
+        prompt = self._run(_USER, self._calling())
+        if not suggested or not suggested.opener or _NAME not in prompt:
+            return suggested
+        events = ReplyParser(None, Tools(_TOOLS, suggested)).push(prompt, "stop")
+        return suggested if any(event.kind == "arguments" for event in events) else None
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -50,9 +63,13 @@ class TemplateTraits:
             return "tools" in self.template
         return any(_NAME in prompt for prompt in prompts)
 
-    @cached_property
-    def shows_any_role(self) -> bool:
-        return _TEXT in self._run(_USER, _ANSWER, {"role": "narrator", "content": _TEXT})
+    def shows_role(self, role: str) -> bool:
+        if not self.mentions(role):
+            role = "narrator"  # It treats all the roles that it does not name alike.
+        if role not in self._is_role_shown:
+            message = _RESULT | {"role": role, "content": _TEXT}
+            self._is_role_shown[role] = _TEXT in self._run(_USER, _ANSWER, message)
+        return self._is_role_shown[role]
 
     @cached_property
     def shows_later_system_messages(self) -> bool:
@@ -67,7 +84,7 @@ class TemplateTraits:
     def hides_calls(self) -> bool:
         """Whether a call beside empty content is left out."""
         prompt = self._run(_USER, self._calling())
-        return bool(prompt) and _NAME not in prompt and _TEXT not in prompt
+        return bool(prompt) and _NAME not in prompt and _VALUE not in prompt
 
     @cached_property
     def shows_calls_only_without_content(self) -> bool:
@@ -84,7 +101,7 @@ class TemplateTraits:
         return self._run(_USER, *turn, *turn).count(kimi_id(_NAME, 0)) > 1
 
     def _calling(self, count: int = 1) -> Message:
-        arguments = f'{{"a": "{_TEXT}"}}' if self.needs_arguments_as_text else {"a": _TEXT}
+        arguments = f'{{"a": "{_VALUE}"}}' if self.needs_arguments_as_text else {"a": _VALUE}
         call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
         return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 
@@ -97,3 +114,11 @@ traits_of = lru_cache(16)(TemplateTraits)
 
 def shows_tools(template: str) -> bool:
     return traits_of(template).shows_tools
+
+
+def choose_tool_format(template: str, name: str | None = None) -> ToolFormat | None:
+    """The format of this name, or else the template's own, or None if that is unknown."""
+    own = traits_of(template).tool_format
+    if not name or (name == MISTRAL.name and own == MISTRAL_V11):  # vLLM has one name for both.
+        return own
+    return FORMATS[name]

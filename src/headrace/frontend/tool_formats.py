@@ -221,7 +221,7 @@ _SIGNS = {
     GLM_47: ["<tool_call>", "</arg_key><arg_value>"],
     GLM_45: ["<tool_call>", "<arg_key>"],
     QWEN_CODER: ["<tool_call>", "<function="],
-    HERMES: ["<tool_call>", "</tool_call>", "arguments|tojson"],
+    HERMES: ["<tool_call>", "</tool_call>"],
     GRANITE: [re.escape("<|tool_call|>"), r"<\|start_of_role\|>|\[\{"],
     LLAMA: [r'\{\\?"name\\?": [^{}]{1,99}"parameters\\?": '],
 }
