@@ -3,6 +3,7 @@
 import datetime
 import random
 import re
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -60,9 +61,12 @@ class Model:
         return self.tokenizer.decode(tokens[:-1])
 
 
+model_with = cache(Model)
+
+
 @pytest.fixture(scope="module", params=[False, True], ids=["markers are text", "markers are tokens"])
 def model(request):
-    return Model(request.param)
+    return model_with(markers_are_tokens=request.param)
 
 
 def tool(properties, strict=True, **schema):
@@ -113,6 +117,7 @@ def test_a_forced_call_keeps_the_models_own_syntax(model, family):
             calls = [("find", {"a": value, "b": True}), ("find", {"a": value})]
             assert model.allows(grammar, write(family, calls)), (schema, value)
             assert join(events_of(family, tools, [write(family, calls)]))[2] == calls
+        assert model.allows(grammar, "\n\n" + write(family, [("find", {"a": valid[0]})]))
         for arguments in [{"b": True}, {"a": valid[0], "c": 1}, *({"a": value} for value in invalid)]:
             assert not model.allows(grammar, write(family, [("find", arguments)])), (schema, arguments)
 
@@ -168,7 +173,7 @@ def test_a_strict_tool_cannot_be_called_from_free_text(model, family, text):
 
 @pytest.mark.parametrize("family", [name for name, each in FORMATS.items() if each.opener])
 def test_the_grammar_binds_at_a_call_in_unclosed_reasoning(family):
-    model = Model(markers_are_tokens=True)
+    model = model_with(markers_are_tokens=True)
     grammar = model.grammar(family, [PING])
     vocabulary = SimpleNamespace(
         tokenizer=model.vocabulary,

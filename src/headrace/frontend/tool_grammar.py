@@ -12,6 +12,7 @@ from headrace.messages import Grammar
 from headrace.structured_output.grammars import json_rule, lark_grammar, literal
 
 _ANY_ARGUMENTS = {"type": "object"}
+_BLANK_LINE = r"/\n{1,2}/"  # Models leave one after their reasoning.
 _NOT_JSON = r"/\s*([^\s{\[](?s:.*))?/"
 
 
@@ -34,9 +35,11 @@ def tool_grammar(
     writer.add_calls(repeat=parallel and not only)
     rules = writer.rules
     starts = [" ".join([*opening, "calls"]) for opening in writer.openings]
-    if answer is not None and not required:
+    if required:
+        starts = [f"{_BLANK_LINE}? {start}" for start in starts]
+    elif answer is not None:
         starts.append(rules.add("answer", json_rule(answer)))
-    elif not required:
+    else:
         starts = writer.text_then_calls()
     rules.add("start", " | ".join(starts))
     markup = tools.format

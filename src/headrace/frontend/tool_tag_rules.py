@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from headrace.frontend.tool_formats import ToolFormat
 from headrace.frontend.tool_rules import ANY_TEXT, Rules, is_token, without
-from headrace.frontend.tool_schemas import Schema, parameter_types
+from headrace.frontend.tool_schemas import Schema, Types, parameter_types
 from headrace.structured_output.grammars import json_rule, literal
 from headrace.structured_output.json_schema import resolve_pointer
 
@@ -55,13 +55,15 @@ class TaggedArguments:
 
     def terminals(self, schema: Schema) -> list[str] | None:
         """All the arguments of one tool, in the schema's order, or None if only a JSON object can be held to it."""
-        self._root = {"$defs": {"root": _moved_under_root(schema)}}
+        root = _moved_under_root(schema)
+        root.pop("$id", None)  # Below the top, it would change what references mean.
+        self._root = {"$defs": {"root": root}}
         try:
-            return self._arguments(self._root["$defs"]["root"], parameter_types(schema))
+            return self._arguments(root, parameter_types(schema))
         except _NeedsJson:
             return None
 
-    def _arguments(self, schema: Schema, types: dict[str, frozenset[str]]) -> list[str]:
+    def _arguments(self, schema: Schema, types: dict[str, Types]) -> list[str]:
         schema = self._resolved(schema)
         properties = schema.get("properties", {})
         required = schema.get("required", [])
@@ -93,7 +95,7 @@ class TaggedArguments:
         opener = self._rules.terminals(self._tags.key_opener)
         return self._rules.define(*opener, self._rules.define_terminal(key), self._value(True, frozenset()))
 
-    def _value(self, schema: Any, types: frozenset[str]) -> str:
+    def _value(self, schema: Any, types: Types) -> str:
         """A rule for all of an argument that follows its key."""
         if schema is True or (isinstance(schema, dict) and _CONSTRAINTS.isdisjoint(schema)):
             choices = [self._text(ANY_TEXT, is_string) for is_string in (True, False)]
@@ -151,7 +153,7 @@ class TaggedArguments:
             if not isinstance(schema, dict):
                 break
             keywords = schema.keys() & _CONSTRAINTS
-            if keywords == {"allOf"} and len(schema["allOf"]) == 1:
+            if keywords == {"allOf"} and isinstance(schema["allOf"], list) and len(schema["allOf"]) == 1:
                 schema = schema["allOf"][0]
             elif keywords == {"$ref"} or (keywords == {"$ref", "type"} and schema["type"] == "object"):
                 schema = resolve_pointer(self._root, schema["$ref"])
@@ -159,7 +161,7 @@ class TaggedArguments:
                 return schema
         raise _NeedsJson
 
-    def _string(self, schema: Schema, types: frozenset[str]) -> str:
+    def _string(self, schema: Schema, types: Types) -> str:
         """The body of a terminal for the strings that fit this schema."""
         parts = [ANY_TEXT]
         if "enum" in schema:

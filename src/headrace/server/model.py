@@ -10,10 +10,9 @@ from typing import Any
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
-from headrace.frontend.template_traits import shows_tools
-from headrace.frontend.tool_formats import FORMATS, format_of
+from headrace.frontend.template_traits import choose_tool_format, shows_tools
 from headrace.frontend.tools import Tools
-from headrace.messages import THINK
+from headrace.messages import END_THINK, THINK
 from headrace.sampling_params import Side
 from headrace.server.bodies import check_embedded_json
 from headrace.server.config import ServerConfig
@@ -38,17 +37,18 @@ class ServedModel:
         self._created = int(time.time())
         if config.chat_template is not None:
             self._use_template(config.chat_template)
-        self.chat_template = str(getattr(checkpoint.tokenizer, "chat_template", None) or "")
-        self.tool_format = format_of(self.chat_template)
-        if config.tool_call_parser:
-            self.tool_format = FORMATS[config.tool_call_parser]
+        template = getattr(checkpoint.tokenizer, "chat_template", None)
+        if isinstance(template, dict):  # The one for tools decides their format.
+            template = template.get("tool_use") or template.get("default")
+        self.chat_template = str(template or "")
+        self.tool_format = choose_tool_format(self.chat_template, config.tool_call_parser)
 
     def describe_chat(self) -> str:
         """For the start-up log."""
         if not self.chat_template:
             return "no chat template, so only /v1/completions generates"
         reasoning = "no reasoning blocks"
-        if self.input_processor.can_reason:
+        if self.input_processor.can_reason or END_THINK in self.chat_template:
             reasoning = f"reasoning in {THINK} blocks"
         if self.tool_format is None or not shows_tools(self.chat_template):
             return f"{reasoning}, tool calls only when forced"
