@@ -288,6 +288,7 @@ def test_deepseek_v31_gets_the_prompt_of_its_model_card():
     )
 
 
-def test_a_fine_tunes_changed_template_is_kept():
+def test_a_template_that_was_only_saved_again_is_replaced_and_a_changed_one_is_kept():
+    assert template_for(tokenizer(without_tools("deepseek_v3") + '{{ "" }}\n\n')).endswith(read_shipped("deepseek_v3"))
     changed = "Be a pirate." + without_tools("deepseek_v3")
     assert template_for(tokenizer(changed)) == changed

@@ -36,7 +36,7 @@ def template_for(tokenizer: Tokenizer) -> ChatTemplates:
         return own
     ours = read_shipped(tool_format.name)
     choices = _SETTINGS[tool_format]
-    wanted = _plain_prompts(own, {})
+    wanted = _plain_prompts(own.rstrip(), {})  # An editor may have left blank lines at the end.
     for values in itertools.product(*choices.values()):
         settings = dict(zip(choices, values))
         if _plain_prompts(ours, settings) == wanted:
