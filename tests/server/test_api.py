@@ -219,7 +219,9 @@ def test_forced_and_strict_calls_fit_their_schemas(server, choice, names):
     bias = {str(TOKENIZER.convert_tokens_to_ids("<tool_call>")): 50}
     settings = {"tool_choice": choice, "parallel_tool_calls": False, "logit_bias": bias, "temperature": 2}
     settings["extra_body"] = {"chat_template_kwargs": {"thinking": "off"}}
-    response = chat(server, tools=[tool("f", True), tool("g")], n=8, seed=0, max_tokens=500, **settings)
+    response = chat(
+        server, tools=[tool("f", True), tool("g", choice == "auto")], n=8, seed=0, max_tokens=500, **settings
+    )
     calls = [call.function for each in response.choices for call in each.message.tool_calls]
     assert {each.finish_reason for each in response.choices} == {"tool_calls"} and len(calls) == 8
     assert {(call.name, call.arguments) for call in calls} == {(name, f'{{"id": "{name}-id"}}') for name in names}

@@ -102,6 +102,11 @@ def test_a_call_that_is_cut_short_still_has_an_object_for_its_input(scripted):
     assert message["stop_reason"] == "max_tokens"
 
 
+def test_a_call_that_the_model_breaks_is_not_one_to_run(scripted):
+    message = scripted.json(PATH, BODY | saying(FIND.replace('"}}', '", oops}}')) | {"tools": TOOLS})
+    assert (message["content"][0]["input"], message["stop_reason"]) == ({}, "schema_enforcement_failed")
+
+
 def test_a_message_can_be_sent_back_and_gives_the_prompt_that_a_chat_does(scripted):
     first = answer(scripted, f"<think>Look.</think>On it.{FIND}", tools=TOOLS)
     call_id = first.content[2].id

@@ -91,7 +91,8 @@ def test_a_reply_with_calls_can_be_sent_back(scripted):
     [
         ("Hm.</think>Yes.", "on", None, ("Hm.", "Yes.")),
         ("Hm.</think>Yes. More", "on", ["</thinking>", " More"], ("Hm.", "Yes.")),
-        ("<think>Hm. Well.</think>Yes.", None, ["Well"], ("Hm. ", "")),
+        ("<think>Hm. Well.</think>Yes.", None, ["Well"], ("Hm. Well.", "Yes.")),
+        ("<think>Hm.</think>Yes.", None, ["</think>"], ("Hm.", "")),
         ("Hm, so", "on", None, ("Hm, so", "")),
         ("Write <think> first.", None, None, ("", "Write <think> first.")),
         ("Yes.", "off", None, ("", "Yes.")),

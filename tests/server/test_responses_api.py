@@ -92,6 +92,11 @@ def test_the_limit_makes_the_response_and_its_last_item_incomplete(respond):
     assert response.usage.output_tokens == 8
 
 
+def test_a_call_that_the_model_breaks_is_incomplete(respond):
+    call = respond(FIND.replace('"}}', '", oops}}'), tools=TOOLS).output[0]
+    assert (call.name, call.status) == ("find", "incomplete")
+
+
 def test_a_reply_with_no_answer_has_an_empty_message(respond):
     assert summary(respond("")) == [("message", "", "completed")]
 
@@ -189,7 +194,10 @@ def test_a_bad_request_is_refused_before_its_stream_starts(scripted, fields, cau
     assert status == 400 and cause in message, message
 
 
-def test_a_failure_in_mid_stream_raises_in_the_client(scripted):
+def test_a_failure_in_mid_stream_has_both_events_and_raises_in_the_client(scripted):
     failing = saying("a" * 900, then="error")
+    *earlier, error, failed = named_events(scripted.ask(PATH, {"input": "Hello", "stream": True} | failing)[1])
+    assert (error["type"], error["code"], error["sequence_number"]) == ("error", "server_error", len(earlier))
+    assert Response.model_validate(failed["response"]).error.message == "the script says to fail"
     with pytest.raises(openai.APIError, match="says to fail"):
         list(scripted.client.responses.create(model="tiny", input="Hello", stream=True, extra_body=failing))

@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+import msgspec
+
 from headrace.frontend.reply import Event
 from headrace.server.chat import Chat
 from headrace.server.generation import Progress
@@ -27,6 +29,17 @@ class Block:
     def text(self) -> str:
         """For a call, its arguments."""
         return "".join(self.pieces)
+
+    @property
+    def is_unfinished_call(self) -> bool:
+        """Its arguments are left unclosed if the reply is cut short, or if the model breaks the call's syntax."""
+        if self.kind != "call":
+            return False
+        try:
+            msgspec.json.decode(self.text, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError):
+            return True
+        return False
 
 
 class BlockResponder(Responder):

@@ -152,6 +152,9 @@ class ServedModel:
 def _arguments_in(messages: list[dict[str, Any]]) -> Iterator[str]:
     """The arguments of earlier tool calls that are given as text. Calls of the wrong shape are refused later."""
     for message in messages:
+        match message:
+            case {"function_call": {"arguments": str(arguments)}}:
+                yield arguments
         calls = message.get("tool_calls")
         for call in calls if isinstance(calls, list) else ():
             match call:

@@ -259,7 +259,8 @@ class TokenizeBody(Body, kw_only=True):
 
     def as_chat(self) -> ChatBody:
         shared = {name: getattr(self, name) for name in self.__struct_fields__ if name in ChatBody.__struct_fields__}
-        return ChatBody(**shared | {"add_special_tokens": bool(self.add_special_tokens)})
+        shared["add_special_tokens"] = bool(self.add_special_tokens)
+        return ChatBody(**shared)
 
 
 class DetokenizeBody(Body, kw_only=True):

@@ -70,7 +70,7 @@ class MessageResponder(BlockResponder):
         yield named_event({"type": "message_stop"})
 
     def _message(self) -> Json:
-        message = {
+        message: Json = {
             "id": self._id,
             "type": "message",
             "role": "assistant",
@@ -91,6 +91,8 @@ class MessageResponder(BlockResponder):
             reason = "model_context_window_exceeded"
         elif choice.finish_reason == "length" or not self._max_tokens:
             reason = "max_tokens"
+        elif any(block.is_unfinished_call for block in self._blocks):
+            reason = "schema_enforcement_failed"  # This tells the client not to run the calls.
         elif self._reply.num_calls:
             reason = "tool_use"
         elif isinstance(choice.stop_reason, str):
@@ -122,12 +124,5 @@ def _content_block(block: Block) -> Json:
     if block.kind == "reasoning":
         # Clients send back only thinking that has a signature. Nothing checks it here.
         return {"type": "thinking", "thinking": block.text, "signature": block.unique if block.pieces else ""}
-    return {"type": "tool_use", "id": f"toolu_{block.unique}", "name": block.name, "input": _input_of(block.text)}
-
-
-def _input_of(arguments: str) -> msgspec.Raw | Json:
-    """The input must be an object, so a call that was never finished has an empty one."""
-    try:
-        return msgspec.json.decode(arguments, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return {}
+    arguments = "{}" if block.is_unfinished_call else block.text  # The input must be an object.
+    return {"type": "tool_use", "id": f"toolu_{block.unique}", "name": block.name, "input": msgspec.Raw(arguments)}

@@ -49,14 +49,14 @@ class ResponseResponder(BlockResponder):
         self._id = f"resp_{body.request_id or uuid.uuid4().hex}"
         self._created_at = int(time.time())
         self._num_events = 0
+        self._delta: Json | None = None  # The open block's next event. Making one for each token would be slow.
         self._has_logprobs = self._choice.request.logprobs is not None
         self._scored: dict[int, range] = {}  # the tokens of each content block, by its index
         self._num_scored = 0
 
     def failure(self, error: ApiError) -> bytes:
         """Some clients watch for the first of these events, and some for the second."""
-        first = error_events(RESPONSES_PATH, error, self._num_events)
-        self._num_events += 1
+        first = error_events(RESPONSES_PATH, error, self._next_number())
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
         return first + b"".join(self._event("response.failed", response=response))
@@ -84,19 +84,25 @@ class ResponseResponder(BlockResponder):
         yield from self._event("response.in_progress", response=response)
 
     def _block_start(self, block: Block) -> Iterator[bytes]:
+        self._delta = {"type": f"{_TEXT_EVENTS[block.kind]}.delta", **_place(block)}
+        if block.kind == "content":
+            self._delta["logprobs"] = []
+        elif self._is_custom_call(block):
+            self._delta = None  # Its input is known only once its arguments are whole.
         item = self._item(block, "in_progress", parts=())
         yield from self._event("response.output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield from self._event("response.content_part.added", **_place(block), part=_part(block, logprobs=[]))
 
     def _block_delta(self, block: Block, text: str) -> bytes:
-        if self._is_custom_call(block):
-            return b""  # Its input is known only once its arguments are whole.
-        fields = _place(block)
-        fields["delta"] = text
-        if block.kind == "content":
-            fields["logprobs"] = self._logprobs(self._take_tokens(block)) if self._has_logprobs else []
-        return named_event(self._numbered(f"{_TEXT_EVENTS[block.kind]}.delta", fields))
+        delta = self._delta
+        if delta is None:
+            return b""
+        delta["delta"] = text
+        delta["sequence_number"] = self._next_number()
+        if self._has_logprobs and block.kind == "content":
+            delta["logprobs"] = self._logprobs(self._take_tokens(block))
+        return named_event(delta)
 
     def _block_end(self, block: Block) -> Iterator[bytes]:
         done = f"{_TEXT_EVENTS[block.kind]}.done"
@@ -120,11 +126,11 @@ class ResponseResponder(BlockResponder):
         return self._event(f"response.{response['status']}", response=response)
 
     def _event(self, kind: str, **fields: Any) -> Iterator[bytes]:
-        return named_event_in_pieces(self._numbered(kind, fields))
+        return named_event_in_pieces({"type": kind, "sequence_number": self._next_number(), **fields})
 
-    def _numbered(self, kind: str, fields: Json) -> Json:
+    def _next_number(self) -> int:
         self._num_events += 1
-        return {"type": kind, "sequence_number": self._num_events - 1, **fields}
+        return self._num_events - 1
 
     def _is_custom_call(self, block: Block) -> bool:
         return block.kind == "call" and self._tools.origin_of(block.name).is_custom
@@ -138,7 +144,7 @@ class ResponseResponder(BlockResponder):
         return item | _call(block, self._tools.origin_of(block.name))
 
     def _finished_item(self, block: Block) -> Json:
-        status = "incomplete" if block.is_cut_short else "completed"
+        status = "incomplete" if block.is_cut_short or block.is_unfinished_call else "completed"
         return self._item(block, status, parts=(self._finished_part(block),))
 
     def _finished_part(self, block: Block) -> Json:
