@@ -76,6 +76,16 @@ def test_a_grammar_from_pydantic_allows_what_pydantic_does(kind, valid, invalid)
         adapter.validate_json(json.dumps(invalid))
 
 
+def tagged(tag, **properties):
+    return {"type": "object", "properties": {"kind": {"const": tag}, **properties}}
+
+
+def one_of(*branches):
+    """As zod writes a union of schemas that it reuses."""
+    names = {str(index): branch for index, branch in enumerate(branches)}
+    return {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in names], "$defs": names}
+
+
 def record(keys, **keywords):
     return {"type": "object", "propertyNames": keys, "additionalProperties": NUMBER, **keywords}
 
@@ -88,6 +98,9 @@ def record(keys, **keywords):
         (record(STRING | {"pattern": "^[a-z]+$"}), {}, {"a": "x"}),
         (record({"minLength": 1}), {"a": 1}, {"": 1}),
         (record({"anyOf": [{"const": "a"}, {"const": "b"}]}, required=["a", "b"]), {"a": 1, "b": 2}, {"a": 1}),
+        (one_of(tagged("a"), tagged("b", next={"$ref": "#"})), {"kind": "b", "next": {"kind": "a"}}, {}),
+        (one_of(tagged("a"), STRING, NUMBER), 1, None),
+        ({"properties": {"next": {"$ref": "#", "deprecated": True, "x-order": 1}}}, {"next": {}}, {"other": 1}),
         ({"anyOf": [{"not": {}}, STRING]}, "a", None),
         (STRING | {"format": "cuid2", "pattern": "^[0-9a-z]+$"}, "a1", "A"),
         (STRING | {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"}, "a@b.org", ".a@b.org"),
@@ -110,6 +123,8 @@ def test_other_generators_keywords_are_enforced_or_ignored(schema, valid, invali
     [
         ({"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
         (record({"pattern": "^a", "maxLength": 3}), "propertyNames"),
+        (one_of(tagged("a"), tagged("a", size=NUMBER)), "oneOf"),
+        (one_of(NUMBER, {"type": "integer"}), "oneOf"),
         ({"not": STRING}, '"not"'),
         (STRING | {"pattern": "^(?=.*[0-9]).+$"}, "look-around"),
     ],

@@ -98,6 +98,12 @@ def test_a_null_eos_in_the_generation_config_leaves_the_models(sharded):
     assert Checkpoint(EngineConfig(model=str(sharded), skip_tokenizer_init=True)).eos_token_ids == {2}
 
 
+def test_an_infinite_rope_factor_is_refused_by_name(sharded):
+    change_json(sharded / "config.json", rope_parameters={"rope_type": "linear", "factor": float("inf")})
+    with pytest.raises(UserError, match=r"rope\.factor"):
+        load(sharded)
+
+
 @pytest.mark.parametrize("file, cause", [("adapter_config.json", "merge"), ("params.json", "transformers' format")])
 def test_a_folder_of_another_kind_is_told_what_to_do(tmp_path, file, cause):
     (tmp_path / file).write_text("{}")

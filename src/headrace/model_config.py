@@ -3,6 +3,7 @@
 The names are transformers', which is not imported: that alone takes seconds.
 """
 
+import sys
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +13,7 @@ from headrace.errors import UserError
 
 Size = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
 # Other types change their frequencies as a sequence grows, which would outdate cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")

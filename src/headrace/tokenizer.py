@@ -23,7 +23,6 @@ ChatTemplates = str | dict[str, str] | None  # one template, or several by name
 
 # The first of these that a folder has is used.
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tiktoken.model", "tokenizer.model", "vocab.json")
-_PASSED_ON = ("model_max_length", "padding_side", "truncation_side")  # to the object of transformers
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in byte_characters().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -44,7 +43,6 @@ class Tokenizer:
             if files[0].name == "tekken.json":
                 config = TEKKEN_SETTINGS | config
             self.special_tokens_map = _named_tokens(config)
-            self._settings = self.special_tokens_map | {key: config[key] for key in _PASSED_ON if key in config}
             self._chat_template = _read_chat_templates(folder, config)
             self.backend = self._load_backend(files[0], config)
         except Exception as error:  # A setting of the wrong shape can raise anything.
@@ -77,9 +75,13 @@ class Tokenizer:
         if self._for_transformers is None:
             from transformers import TokenizersBackend
 
-            self._for_transformers = TokenizersBackend(
-                tokenizer_object=copy.deepcopy(self.backend), name_or_path=str(self._folder), **self._settings
-            )
+            if (self._folder / "tokenizer.json").exists():
+                wrapped = TokenizersBackend.from_pretrained(self._folder)
+            else:
+                wrapped = TokenizersBackend(tokenizer_object=copy.deepcopy(self.backend), **self.special_tokens_map)
+            if self.backend.post_processor is not None:
+                wrapped.backend_tokenizer.post_processor = self.backend.post_processor  # It may add a BOS of ours.
+            self._for_transformers = wrapped
             self._for_transformers.chat_template = self._chat_template
         return self._for_transformers
 

@@ -14,10 +14,10 @@ from headrace.structured_output.json_schema import Schema, list_at, resolve_poin
 
 ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 # llguidance refuses these, or takes them for limits where they stand beside a recursive reference.
-_ANNOTATIONS = ("contentSchema", "deprecated", "discriminator")
+_ANNOTATIONS = ("contentSchema", "deprecated", "discriminator", "nullable")
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _NOTHING: Schema = {"enum": []}  # allows no value, as `false` does
-_MAX_NAME_CHARACTERS = 2**21  # Many records can refer to one long list of names.
+_MAX_REFERENCED_CHARACTERS = 2**22
 
 # llguidance has formats only for values, so keys need patterns.
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -34,22 +34,39 @@ _ON_STRINGS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum", 
 def make_enforceable(root: Schema) -> None:
     """Rewrite a schema in place."""
     schemas = list(_reachable(root))
-    tags: set[tuple[int, str]] = set()
+    references = _References(root)
     for schema in schemas:
-        _untie_discriminated_union(schema, root, tags)
+        if branches := list_at(schema, "oneOf"):
+            _untie_tagged_union(schema, [references.resolve(branch) for branch in branches])
         _drop_annotations(schema)
         _drop_branches_with_lookarounds(schema)
         if schema.get("not") is True or schema.get("not") == {}:  # zod's `undefined` and `never`
             del schema["not"]
             schema |= _NOTHING
-
-    name_characters = 0
     for schema in schemas:
         if "propertyNames" in schema:
-            name_characters += len(json.dumps(_resolved(schema["propertyNames"], root)))
-            if name_characters > _MAX_NAME_CHARACTERS:
-                raise UserError(f"the schema's propertyNames come to over {_MAX_NAME_CHARACTERS} characters in all")
-            _limit_keys(schema, root)
+            _limit_keys(schema, references.resolve(schema["propertyNames"]))
+
+
+class _References:
+    """Follows references, within a budget: many of them can point to one large schema."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._characters = 0
+
+    def resolve(self, schema: Any) -> Any:
+        """The target of a schema that is only a reference, or else the schema."""
+        if not isinstance(schema, dict) or _ON_STRINGS & schema.keys() != {"$ref"}:
+            return schema
+        target = resolve_pointer(self._root, schema["$ref"])
+        self._characters += len(json.dumps(target))
+        if self._characters > _MAX_REFERENCED_CHARACTERS:
+            raise UserError(
+                f"the references in the schema's oneOf and propertyNames lead to over {_MAX_REFERENCED_CHARACTERS} "
+                "characters in all"
+            )
+        return target
 
 
 def _reachable(root: Schema) -> Iterator[Schema]:
@@ -64,16 +81,12 @@ def _reachable(root: Schema) -> Iterator[Schema]:
             stack += [schema.get("propertyNames"), resolve_pointer(root, schema.get("$ref"))]
 
 
-def _resolved(schema: Any, root: Schema) -> Any:
-    """The target of a schema that is only a reference, or else the schema."""
-    if isinstance(schema, dict) and _ON_STRINGS & schema.keys() == {"$ref"}:
-        return resolve_pointer(root, schema["$ref"])
-    return schema
-
-
 def _drop_annotations(schema: Schema) -> None:
     for key in _ANNOTATIONS:
         schema.pop(key, None)
+    if "$ref" in schema:
+        for key in [key for key in schema if key.startswith("x-")]:
+            del schema[key]
     if schema.get("format") not in ENFORCED_FORMATS:
         schema.pop("format", None)
     elif _has_lookaround(schema):  # zod restates a format as a pattern.
@@ -98,27 +111,50 @@ def _drop_branches_with_lookarounds(schema: Schema) -> None:
         branch |= _NOTHING
 
 
-def _untie_discriminated_union(schema: Schema, root: Schema, done: set[tuple[int, str]]) -> None:
-    """Once every branch must have its tag, which a default leaves optional, no value fits two of them.
+def _untie_tagged_union(schema: Schema, branches: list[Any]) -> None:
+    """Turn `oneOf` into `anyOf` if a tag tells its objects apart, and a type its other branches.
 
-    `done` holds the branches, by id, with the tags that they have been given.
+    llguidance cannot see that through a reference. `branches` have theirs resolved. A tag that has a default is
+    optional, so it is made required.
     """
+    if "anyOf" in schema or not all(isinstance(branch, dict) for branch in branches):
+        return
+    objects = [branch for branch in branches if isinstance(branch.get("properties"), dict)]
     match schema:
-        case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(branches)} if "anyOf" not in schema:
-            schema["anyOf"] = schema.pop("oneOf")
+        case {"discriminator": {"propertyName": str(name)}}:
+            tag: str | None = name
         case _:
-            return
-    for branch in branches:
-        branch = _resolved(branch, root)
-        if isinstance(branch, dict) and "properties" in branch and (id(branch), tag) not in done:
-            done.add((id(branch), tag))
-            if tag not in list_at(branch, "required"):
-                branch["required"] = [*list_at(branch, "required"), tag]
+            tag = _find_tag(objects)
+            others = [branch for branch in branches if not isinstance(branch.get("properties"), dict)]
+            if tag is None or not _have_distinct_types(objects, others):
+                return
+    schema["anyOf"] = schema.pop("oneOf")
+    for branch in objects:
+        if tag and tag not in list_at(branch, "required"):
+            branch["required"] = [*list_at(branch, "required"), tag]
 
 
-def _limit_keys(schema: Schema, root: Schema) -> None:
-    """Replace `propertyNames` by a further part that allows only such keys."""
-    keys = _resolved(schema["propertyNames"], root)
+def _find_tag(objects: list[Schema]) -> str | None:
+    """A property that has other values in each of these. It is empty if there are too few to need one."""
+    if len(objects) < 2:
+        return ""
+    for name in objects[0]["properties"]:
+        if all(_names(each["properties"].get(name)) for each in objects):
+            values = [value for each in objects for value in _names(each["properties"][name])]
+            if len(set(values)) == len(values):
+                return name
+    return None
+
+
+def _have_distinct_types(objects: list[Schema], others: list[Schema]) -> bool:
+    if any(each.get("type") != "object" for each in objects):
+        return False
+    types = [str(each.get("type")).replace("integer", "number") for each in others]
+    return len(set(types)) == len(types) and set(types) <= {"null", "boolean", "number", "string", "array"}
+
+
+def _limit_keys(schema: Schema, keys: Any) -> None:
+    """Replace `propertyNames`, which comes to `keys`, by a further part that allows only such keys."""
     if keys is True:
         keys = {}
     if not isinstance(keys, dict):
@@ -140,7 +176,7 @@ def _limit_keys(schema: Schema, root: Schema) -> None:
 
 
 def _names(keys: Any) -> list[str]:
-    """The keys that a schema lists, or none if it is not just a list."""
+    """The values that a schema lists, as text, or none if it is not just a list."""
     if not isinstance(keys, dict):
         return []
     limits = _ON_STRINGS & keys.keys()
