@@ -114,7 +114,7 @@ def _absorbed_attention(
                 if first >= start:
                     zeros = tl.zeros((ROWS, KEYS), tl.float32)
                     scores = _dot(queries, tl.trans(latents), zeros, TRANSPOSED) * scale
-                    if IS_FP8:
+                    if latent_scales is not None:
                         scores *= query_scales[:, None] * latent_scales[None, :]
                     scores += _dot(rope_queries, rope_keys, zeros, TRANSPOSED) * scale
                     if chosen is None:

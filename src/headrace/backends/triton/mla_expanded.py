@@ -200,6 +200,7 @@ def _expanded_attention(
 
 def _expand(latents: Tensor, weights: MlaWeights) -> tuple[Tensor, Tensor]:
     """Rebuild every head's keys and values: [keys, latent] -> [heads, keys, nope] and [heads, keys, value]."""
+    assert isinstance(weights.key_up, Tensor) and isinstance(weights.value_up, Tensor)  # Only a CPU packs them.
     shared = latents.expand(len(weights.key_up), -1, -1)
     return torch.bmm(shared, weights.key_up), torch.bmm(shared, weights.value_up.mT)
 

@@ -124,6 +124,7 @@ def head_linear(x: Tensor, weight: Tensor, out: Tensor) -> None:
 def mla_preprocess(
     h: Tensor, norm: Norm | None, weights: MlaWeights, cache: Tensor, step: Step, absorbed: int
 ) -> MlaQueries:
+    assert isinstance(weights.key_up, Tensor)  # Only a CPU packs it.
     heads, latent, nope = weights.key_up.shape
     rope = weights.rope.shape[1]
     projected = project_down_and_up(h, norm, weights)
