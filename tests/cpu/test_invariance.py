@@ -2,33 +2,26 @@
 
 import pytest
 import torch
+from support import mtp, tiny_models
 from support.reference import load, random_prompts
 
 from headrace import SamplingParams
+
+pytestmark = pytest.mark.slow
 
 # Past two segments of keys, so that a decode is split between threads and a prefill is not.
 LENGTH = 1100
 PARAMS = SamplingParams(seed=5, top_p=0.9, max_tokens=6, ignore_eos=True, logprobs=3)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    import transformers
-
-    config = transformers.Qwen3Config(
-        vocab_size=203,
-        hidden_size=72,
-        intermediate_size=300,
-        num_hidden_layers=2,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        head_dim=24,
-        max_position_embeddings=1200,
-        initializer_range=0.2,
-    )
-    folder = tmp_path_factory.mktemp("long")
-    torch.manual_seed(0)
-    transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
+@pytest.fixture(scope="module", params=["qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v3", "deepseek-v3.2"])
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    sizes = {"intermediate_size": 300, "max_position_embeddings": 1200}
+    if request.param == "deepseek-v3.2":
+        sizes["index_topk"] = 600  # Sparse attention then has two segments too.
+    save = mtp.save if request.param.startswith("deepseek-v3") else tiny_models.save
+    save(request.param, folder, **sizes)
     return folder
 
 
@@ -42,13 +35,13 @@ def logprobs_of(output):
     return [{token: entry.logprob for token, entry in step.items()} for step in output.outputs[0].logprobs]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, threads, dtype):
+@pytest.mark.parametrize("dtype, cache", [("bfloat16", "auto"), ("float32", "auto"), ("bfloat16", "fp8")])
+def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, threads, dtype, cache):
     (prompt,) = random_prompts(LENGTH)
     neighbours = random_prompts(3, 70, 600, 1, 9, 130, seed=1)
 
     def run(prompts=(prompt,), **options):
-        with load(folder, dtype=dtype, **options) as llm:
+        with load(folder, dtype=dtype, kv_cache_dtype=cache, **options) as llm:
             first = llm.generate(list(prompts), PARAMS)[-1]
             after_a_hit = llm.generate(prompt, PARAMS)[0]
         assert after_a_hit.num_cached_tokens > 0 and logprobs_of(after_a_hit) == logprobs_of(first)
@@ -60,6 +53,8 @@ def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, thread
     assert run(enforce_eager=True) == alone
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     assert run(speculative_config=drafts) == alone
+    if folder.name.startswith("deepseek-v3"):
+        assert run(speculative_config={"method": "mtp", "num_speculative_tokens": 2}) == alone
     threads(2)
     assert run([*neighbours, prompt], max_num_batched_tokens=500) == alone
 

@@ -18,10 +18,21 @@ def kernels(request):
     return request.param()
 
 
+@pytest.fixture(params=every_backend(triton_dtypes=[None]))
+def kernels_in(request):
+    """For cases that are too slow to interpret twice. Triton takes the dtype given, and a CPU target keeps its own."""
+
+    def choose(dtype):
+        kernels = request.param()
+        return kernels._replace(dtype=kernels.dtype or dtype)
+
+    return choose
+
+
 def pytest_collection_modifyitems(items):
     """The interpreter is slow, and it runs every test here that does not choose a back end."""
     for item in items:
-        if item.path.parent == Path(__file__).parent and "kernels" not in item.fixturenames:
+        if item.path.parent == Path(__file__).parent and not {"kernels", "kernels_in"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from support.steps import DEVICE, DTYPES, Batch, assert_close, randn
+from support.steps import DEVICE, Batch, assert_close, randn
 
 from headrace import ops
-from headrace.backends.triton.backend import KERNELS
 
 HIDDEN, WIDTH, EXPERTS = 72, 20, 12
 
@@ -20,12 +19,12 @@ def gatings():
 
 
 @pytest.mark.parametrize("which", range(4))
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_route(which, dtype):
+def test_route(kernels, which):
+    dtype = kernels.dtype
     batch, gating = Batch([(0, 6)]), gatings()[which]
     x, router = randn(9, HIDDEN, dtype=dtype), randn(EXPERTS, HIDDEN, dtype=dtype, scale=0.2)
     x[4], x[5] = 0, torch.nan  # All scores tie in one row, and are broken in the next.
-    routes = KERNELS["route"](x, None, router, gating, batch.kernel_step(padded=True))
+    routes = kernels.route(x, None, kernels.pack(router), gating, batch.kernel_step(padded=True, kernels=kernels))
     expected = ops.route.reference(x[:5], None, router, gating, batch.step())
     assert torch.equal(routes.experts[:5], expected.experts)
     assert_close(routes.weights[:5], expected.weights)
@@ -33,9 +32,9 @@ def test_route(which, dtype):
     assert (routes.experts[6:] == -1).all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens, crowded", [(1, False), (2, False), (21, False), (70, True), (240, True)])
-def test_run_experts(tokens, crowded, dtype):
+def test_run_experts(kernels, tokens, crowded):
+    dtype = kernels.dtype
     gate_up = randn(EXPERTS, 2 * WIDTH, HIDDEN, dtype=dtype, scale=HIDDEN**-0.5)
     down = randn(EXPERTS, HIDDEN, WIDTH, dtype=dtype, scale=WIDTH**-0.5)
     experts = torch.rand(tokens, EXPERTS, device=DEVICE).topk(3).indices.int()
@@ -46,5 +45,7 @@ def test_run_experts(tokens, crowded, dtype):
     gate_up[unused], down[unused] = torch.nan, torch.nan
     x, norm = randn(tokens, HIDDEN, dtype=dtype), ops.Norm(randn(HIDDEN, dtype=dtype), 1e-6)
     routes = ops.Routes(experts, torch.rand(tokens, 3, device=DEVICE))
-    arguments = x, norm, ops.ExpertWeights(gate_up, down), routes, 0.7, None if tokens == 2 else x
-    assert_close(KERNELS["run_experts"](*arguments), ops.run_experts.reference(*arguments))
+    rest = (routes, 0.7, None if tokens == 2 else x)
+    packed = ops.ExpertWeights(kernels.pack(gate_up, gated=True), kernels.pack(down))
+    expected = ops.run_experts.reference(x, norm, ops.ExpertWeights(gate_up, down), *rest)
+    assert_close(kernels.run_experts(x, norm, packed, *rest), expected)

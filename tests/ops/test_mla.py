@@ -72,15 +72,19 @@ class Layer:
         ([(3, 1), (0, 2)], 3, GLM_5, DTYPES[0]),
     ],
 )
-def test_fused_preprocess_equals_unfused(requests, absorbed, sizes, dtype):
+def test_fused_preprocess_equals_unfused(kernels_in, requests, absorbed, sizes, dtype):
+    kernels = kernels_in(dtype)
+    dtype = kernels.dtype
     layer = Layer(requests, dtype, sizes)
     step, cache = (
-        layer.batch.kernel_step(padded=layer.tokens > 1),
+        layer.batch.kernel_step(padded=layer.tokens > 1, kernels=kernels),
         layer.batch.cache(1, sizes.latent + sizes.rope, dtype),
     )
     h = torch.cat([layer.h, layer.h.new_full((step.shape.tokens - layer.tokens, sizes.hidden), torch.nan)])
-    with ops.using_kernels():
-        q = ops.mla_preprocess(h, layer.norm, layer.weights, cache, step, absorbed)
+    matrices = {name: getattr(layer.weights, name) for name in ("down", "q_up", "key_up", "value_up")}
+    packed = {name: kernels.pack(matrix) for name, matrix in matrices.items() if matrix is not None}
+    with ops.using_kernels(kernels.table):
+        q = ops.mla_preprocess(h, layer.norm, layer.weights._replace(**packed), cache, step, absorbed)
     assert_same_cache(cache, layer.cache)
     assert_close(q.absorbed, layer.q.absorbed[:absorbed])
     for fused, unfused in zip(q[1:], layer.q[1:]):
@@ -96,12 +100,22 @@ def test_fused_preprocess_equals_unfused(requests, absorbed, sizes, dtype):
         ([(9, 1), (9, 1), (2, 2)], 70, PAGE, DTYPES[1]),
     ],
 )
-def test_absorbed_attention(requests, heads, page, dtype):
-    layer = Layer(requests, dtype, Sizes(heads=heads), page)
-    step = layer.batch.kernel_step(padded=True)
-    assert_close(
-        KERNELS["absorbed_attention"](layer.q, layer.cache, SCALE, step, step.shape.requests, None), layer.absorbed()
-    )
+def test_absorbed_attention(kernels_in, requests, heads, page, dtype):
+    kernels = kernels_in(dtype)
+    layer = Layer(requests, kernels.dtype, Sizes(heads=heads), page)
+    step = layer.batch.kernel_step(padded=True, kernels=kernels)
+    actual = kernels.absorbed_attention(layer.q, layer.cache, SCALE, step, step.shape.requests, None)
+    assert_close(actual, layer.absorbed())
+
+
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_head_linear(kernels, tokens):
+    x = randn(tokens, 3, 40, dtype=kernels.dtype)[..., :20]
+    weight = randn(3, 70, 20, dtype=kernels.dtype)
+    actual, expected = x.new_empty(2, tokens, 3, 70)
+    kernels.head_linear(x, kernels.pack(weight), actual)
+    ops.head_linear.reference(x, weight, expected)
+    assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -124,8 +138,9 @@ def test_expanded_in_chunks_equals_absorbed_for_every_request(requests, chunk, d
     "top_k, requests, sizes, dtype",
     [(6, [(4, 1), (5, 1), (6, 1), (0, 9)], Sizes(), torch.float32), (300, [(600, 1)], DEEPSEEK, torch.bfloat16)],
 )
-def test_sparse_attention_reads_only_the_chosen_slots(top_k, requests, sizes, dtype):
-    layer = Layer(requests, dtype, sizes)
+def test_sparse_attention_reads_only_the_chosen_slots(kernels_in, top_k, requests, sizes, dtype):
+    kernels = kernels_in(dtype)
+    layer = Layer(requests, kernels.dtype, sizes)
     chosen = torch.full((layer.tokens, top_k), -1, dtype=torch.int32, device=DEVICE)
     for span, pages in zip(layer.step.spans(), layer.batch.pages):
         for token, position in enumerate(range(span.start, span.end), span.tokens.start):
@@ -136,7 +151,8 @@ def test_sparse_attention_reads_only_the_chosen_slots(top_k, requests, sizes, dt
         0, chosen[chosen >= 0].long(), False
     )
     layer.cache[:, 0][unread.view(-1, PAGE)] = torch.nan
-    out = KERNELS["absorbed_attention"](layer.q, layer.cache, SCALE, layer.batch.kernel_step(), len(requests), chosen)
+    step = layer.batch.kernel_step(kernels=kernels)
+    out = kernels.absorbed_attention(layer.q, layer.cache, SCALE, step, len(requests), chosen)
     assert_close(out, layer.absorbed(chosen))
     assert_close(out[within], dense[within])
 
@@ -144,10 +160,11 @@ def test_sparse_attention_reads_only_the_chosen_slots(top_k, requests, sizes, dt
 @pytest.mark.parametrize(
     "requests, heads", [([(1100, 1), (70, 1)], 16), ([(700, 1), (0, 1)], 128), ([(9, 1), (300, 9)], 16)]
 )
-def test_absorbed_attention_at_deepseeks_widths(requests, heads):
-    layer = Layer(requests, torch.bfloat16, DEEPSEEK._replace(heads=heads), page=64)
-    step = layer.batch.kernel_step(padded=True)
-    actual = KERNELS["absorbed_attention"](layer.q, layer.cache, SCALE, step, step.shape.requests, None)
+def test_absorbed_attention_at_deepseeks_widths(kernels_in, requests, heads):
+    kernels = kernels_in(torch.bfloat16)
+    layer = Layer(requests, kernels.dtype, DEEPSEEK._replace(heads=heads), page=64)
+    step = layer.batch.kernel_step(padded=True, kernels=kernels)
+    actual = kernels.absorbed_attention(layer.q, layer.cache, SCALE, step, step.shape.requests, None)
     assert_close(actual, layer.absorbed())
 
 
@@ -172,12 +189,12 @@ def test_offsets_past_two_to_the_31():
     assert_close(KERNELS["absorbed_attention"](layer.q, cache, SCALE, layer.batch.kernel_step(), 2, None), expected)
 
 
-@pytest.mark.parametrize("merge", [ops.merge_parts.reference, KERNELS["merge_parts"]])
-def test_an_empty_part_drops_out_of_a_merge_whatever_it_holds(merge):
-    outs, lses = randn(3, 2, 5), randn(3, 2)
-    expected = (lses[::2, 0].softmax(0) @ outs[::2, 0], 0 * outs[0, 1])
+def test_an_empty_part_drops_out_of_a_merge_whatever_it_holds(kernels):
+    outs, lses = randn(3, 2, 5, dtype=kernels.dtype), randn(3, 2)
+    expected = (lses[::2, 0].softmax(0) @ outs[::2, 0].float(), 0 * outs[0, 1].float())
     outs[1], lses[1], outs[:, 1], lses[:, 1] = torch.nan, -torch.inf, torch.nan, -torch.inf
-    assert_close(merge(outs, lses), torch.stack(expected))
+    for merge in (ops.merge_parts.reference, kernels.merge_parts):
+        assert_close(merge(outs, lses), torch.stack(expected).to(kernels.dtype))
 
 
 @pytest.mark.parametrize(

@@ -97,15 +97,17 @@ def test_run_experts(kind, tokens):
 
 
 @pytest.mark.parametrize("width, page_size, dtype", [(24, 4, torch.float32), (128, 64, torch.bfloat16)])
-def test_gqa_attention_on_an_fp8_cache(width, page_size, dtype):
+def test_gqa_attention_on_an_fp8_cache(kernels_in, width, page_size, dtype):
+    kernels = kernels_in(dtype)
+    dtype = kernels.dtype
     batch, spec = Batch([(9, 1), (600, 1), (66, 50), (0, 20)], page_size), ops.GqaSpec(4, 0.2, rope_table(700, width))
     wide = batch.cache(2, 2 * width, dtype) * torch.tensor([1] * width + [9] * width, dtype=dtype, device=DEVICE)
     cache = encode_rows(wide, wide.new_empty(0, dtype=torch.uint8), width, width)
-    step, tokens, expected_cache = batch.kernel_step(padded=True), batch.shape.tokens, cache.clone()
+    step, tokens, expected_cache = batch.kernel_step(padded=True, kernels=kernels), batch.shape.tokens, cache.clone()
     qkv = randn(step.shape.tokens, 8 * width, dtype=dtype)
     qkv[tokens:] = torch.nan
     expected = ops.gqa_attention.reference(qkv[:tokens], expected_cache, spec, batch.step())
-    assert_nearly_close(KERNELS["gqa_attention"](qkv, cache, spec, step)[:tokens], expected)
+    assert_nearly_close(kernels.gqa_attention(qkv, cache, spec, step)[:tokens], expected)
     written, expected = (decode_rows(each, dtype, width, width) for each in (cache, expected_cache))
     torch.testing.assert_close(written, expected, rtol=0.13, atol=0.02, equal_nan=True)
 

@@ -60,12 +60,12 @@ def cpu_targets():
     return names + [f"{isa}-bfloat16" for isa in ISAS if isa != own]
 
 
-def every_backend():
+def every_backend(triton_dtypes=DTYPES):
     """Parameters for a fixture: each is a function that gives a `Kernels`."""
     slow = pytest.mark.slow
     params = []
-    for dtype in DTYPES:
-        name = f"triton-{str(dtype).removeprefix('torch.')}"
+    for dtype in triton_dtypes:
+        name = f"triton-{str(dtype).removeprefix('torch.')}" if dtype else "triton"
         params.append(pytest.param(lambda dtype=dtype: triton_kernels(dtype), id=name, marks=slow))
     if DEVICE.type == "cpu":
         for index, name in enumerate(cpu_targets()):
