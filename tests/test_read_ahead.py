@@ -20,7 +20,7 @@ def test_a_read_fetches_this_ranks_rows_of_the_next_layer_and_nothing_else(tmp_p
     monkeypatch.setattr(read_ahead, "fetch", lambda _, span: fetched.append(span))
     monkeypatch.setattr(read_ahead, "_PIECE_BYTES", 32)
 
-    weights = FileWeights({path: None})
+    weights = FileWeights({path: set(tensors)})
     for name in (names[1], names[3], "lm_head.weight"):
         weights.read_into(name, [Shard(4, 8, 12), Shard.all_of(5)], torch.empty(4, 5))
     weights._read_ahead._threads.shutdown()
