@@ -16,8 +16,11 @@ from headrace.ops.mla_preprocess import MlaQueries, MlaWeights, head_linear, mla
 from headrace.ops.norm import Norm, add_rms_norm, rms_norm
 from headrace.ops.projection import linear, take_rows
 from headrace.ops.quantized import (
+    FP4_VALUES,
     FP8,
+    INT4_ZERO,
     NARROWEST_GROUP,
+    WEIGHT_GROUP,
     WHOLE_ROW,
     WIDEST_GROUP,
     Matrix,
@@ -26,6 +29,7 @@ from headrace.ops.quantized import (
     join_rows,
     map_rows,
     quantize,
+    quantize_weights,
 )
 from headrace.ops.request_table import RequestTable
 from headrace.ops.routing import Gating, Routes, route
@@ -34,9 +38,12 @@ from headrace.ops.step import Step, StepShape, build_step
 from headrace.ops.transpose import transpose_kv_cache_by_block
 
 __all__ = [
+    "FP4_VALUES",
     "FP8",
+    "INT4_ZERO",
     "NARROWEST_GROUP",
     "NO_KERNELS",
+    "WEIGHT_GROUP",
     "WHOLE_CONTEXT",
     "WHOLE_ROW",
     "WIDEST_GROUP",
@@ -79,6 +86,7 @@ __all__ = [
     "mla_preprocess",
     "propose_ngrams",
     "quantize",
+    "quantize_weights",
     "rebase_entries",
     "rms_norm",
     "route",

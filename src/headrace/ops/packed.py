@@ -1,9 +1,13 @@
 """The interface of a weight matrix that a back end has laid out for its own kernels."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from headrace.ops.quantized import Quantized
 
 
 class PackedMatrix(ABC):
@@ -19,8 +23,8 @@ class PackedMatrix(ABC):
         """One matrix of a stack, or the leading rows of a matrix, without a copy."""
 
     @abstractmethod
-    def unpack(self) -> Tensor:
-        """The matrix as an ordinary row-major tensor."""
+    def unpack(self) -> "Tensor | Quantized":
+        """The matrix as it was before it was packed."""
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -1,5 +1,6 @@
 """Matrix products with what comes before and after them, and row look-ups."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -39,9 +40,11 @@ def linear(
 
 
 @Op
-def take_rows(table: Tensor | PackedMatrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
-    """`scale * table[indices]`"""
+def take_rows(
+    table: Matrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`scale * table[indices]`. A quantized table needs `dtype`, which its rows are given in."""
     if isinstance(table, PackedMatrix):
         table = table.unpack()
-    rows = scale * table[indices]
+    rows = scale * dequantize(table[indices], dtype or torch.float32)
     return rows if out is None else out.copy_(rows)

@@ -1,7 +1,7 @@
-"""Matrices of 8-bit values with scales: weights, and the activations that meet them on tensor cores."""
+"""Matrices of 8-bit or 4-bit values with scales: weights, and the activations that meet them on tensor cores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,11 @@ WHOLE_ROW = 2**30  # as a group: one scale for the row
 WIDEST_GROUP = 128  # A group is one step of a kernel's loop,
 NARROWEST_GROUP = 32  # and an 8-bit product on tensor cores needs this many columns.
 LEAST_PEAK = 2.0**-64  # keeps the scale of a group of zeros above zero
+INT4_ZERO = 8
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+WEIGHT_GROUP = 32  # of `quantize_weights`
+# For each width, the integers that a group's largest weight is tried at. It gets the negative end, which is the longer.
+PEAK_TARGETS = {4: (-7.0, -7.5, -8.0, -8.5, -9.0), 8: (-127.0,)}
 FP8_MAX = 448
 _INT8_MAX = 127
 FP32_EXPONENT_BITS = 0x7F800000
@@ -23,21 +28,47 @@ FP32_EXPONENT_BITS = 0x7F800000
 
 @dataclass(frozen=True)
 class Quantized:
-    """Every row has scales of its own, so rows can be cut, stacked and reordered freely."""
+    """A weight is `scale * (value - zero)`. Every row has scales of its own, so rows can be cut and stacked freely.
 
-    values: Tensor  # [..., rows, columns] in FP8 or int8
-    scales: Tensor  # [..., rows, groups] in fp32
-    group: int  # columns that share a scale; the last group may be short
+    Values are FP8, int8, or 4-bit codes, two to a uint8 with the earlier column in the lower half. A code is a number
+    from 0 to 15, or with `is_fp4` an index into FP4_VALUES.
+    """
+
+    values: Tensor  # [..., rows, stored columns], or half as many with 4 bits
+    scales: Tensor  # [..., rows, groups] in fp32, bf16 or fp16
+    group: int  # stored columns that share a scale; the last group may be short
+    zeros: Tensor | None = None  # int8 [..., rows, groups]; without them the zero is INT4_ZERO for int4, and else 0
+    is_fp4: bool = False
+    # With activation order, each stored column belongs to the input column that `order` names. There may be more
+    # stored columns than `columns`: the extra ones have weights of 0, and name any column.
+    order: Tensor | None = None  # int32 [..., stored columns]
+    columns: int | None = None  # of the matrix, if that is not the number stored
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.values.dtype is torch.uint8 else 8
+
+    @property
+    def stored_columns(self) -> int:
+        return self.values.shape[-1] * 8 // self.bits
 
     @property
     def shape(self) -> torch.Size:
-        return self.values.shape
+        return torch.Size((*self.values.shape[:-1], self.columns or self.stored_columns))
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, rows: Any) -> "Quantized":
-        return Quantized(self.values[rows], self.scales[rows], self.group)
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Some rows of a matrix, or some matrices of a stack."""
+        part = self.map_rows(lambda rows: rows[index])
+        if self.order is not None and (self.values.dim() > 2 or index is None):
+            return replace(part, order=self.order[index])
+        return part
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        zeros = None if self.zeros is None else change(self.zeros)
+        return replace(self, values=change(self.values), scales=change(self.scales), zeros=zeros)
 
 
 Matrix = Tensor | Quantized | PackedMatrix
@@ -45,12 +76,30 @@ Matrix = Tensor | Quantized | PackedMatrix
 
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """Any kind of matrix as an ordinary tensor. `dtype` applies only to one that is quantized."""
+    if isinstance(matrix, PackedMatrix):
+        matrix = matrix.unpack()
     if isinstance(matrix, Tensor):
         return matrix
-    if isinstance(matrix, PackedMatrix):
-        return matrix.unpack()
-    groups = _grouped(matrix.values.float(), matrix.group).mul_(matrix.scales[..., None])
-    return groups.flatten(-2)[..., : matrix.shape[-1]].to(dtype)
+    groups = _grouped(_numbers(matrix), matrix.group)
+    if matrix.zeros is not None:
+        groups -= matrix.zeros[..., None]
+    elif matrix.bits == 4 and not matrix.is_fp4:
+        groups -= INT4_ZERO
+    weights = groups.mul_(matrix.scales[..., None]).flatten(-2)[..., : matrix.stored_columns]
+    if matrix.order is not None:
+        places = matrix.order.long()[..., None, :].expand_as(weights)
+        weights = weights.new_zeros(matrix.shape).scatter_add_(-1, places, weights)
+    return weights[..., : matrix.shape[-1]].to(dtype)
+
+
+def _numbers(matrix: Quantized) -> Tensor:
+    """The stored values in fp32."""
+    if matrix.bits == 8:
+        return matrix.values.float()
+    codes = torch.stack([matrix.values & 15, matrix.values >> 4], dim=-1).flatten(-2)
+    if matrix.is_fp4:
+        return torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
+    return codes.float()
 
 
 def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
@@ -58,19 +107,27 @@ def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     if isinstance(matrix, Tensor):
         return change(matrix)
     assert isinstance(matrix, Quantized), "a matrix is packed only once its rows are final"
-    return Quantized(change(matrix.values), change(matrix.scales), matrix.group)
+    return matrix.map_rows(change)
 
 
 def join_rows(matrices: list[Matrix], dtype: torch.dtype) -> Matrix:
-    """Stack matrices one above another. Unless all are quantized, the result is in `dtype`."""
+    """Stack matrices one above another. Unless all are quantized alike, the result is in `dtype`."""
     parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-    if len(parts) < len(matrices):
+    if len(parts) < len(matrices) or not all(_has_same_order(part, parts[0]) for part in parts[1:]):
         return torch.cat([dequantize(matrix, dtype) for matrix in matrices])
-    return Quantized(
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return replace(
+        parts[0],
         values=torch.cat([part.values for part in parts]),
         scales=torch.cat([part.scales for part in parts]),
-        group=parts[0].group,
+        zeros=torch.cat(zeros) if zeros else None,
     )
+
+
+def _has_same_order(one: Quantized, other: Quantized) -> bool:
+    if one.order is None or other.order is None:
+        return one.order is other.order
+    return one.order.is_meta or torch.equal(one.order, other.order)
 
 
 @Op
@@ -90,6 +147,39 @@ def quantize(x: Tensor, dtype: torch.dtype, group: int) -> Quantized:
         values = (groups / scales).round_()
     values = values.flatten(-2)[..., : x.shape[-1]]
     return Quantized(values.to(dtype), scales[..., 0], group)
+
+
+@Op
+def quantize_weights(weights: Tensor, bits: int) -> Quantized:
+    """Rounds weights to int8 or int4, with a bf16 scale for each 32. An odd number of columns is padded.
+
+    A few roundings of each group are tried, each with the scale that fits it best, and the closest is kept.
+    """
+    columns = weights.shape[-1]
+    stored = columns + columns % 2 if bits == 4 else columns
+    groups = _grouped(F.pad(weights.float(), (0, stored - columns)), WEIGHT_GROUP)
+    limit = 2 ** (bits - 1)
+
+    def rounded(scales: Tensor) -> Tensor:
+        return (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-limit, limit - 1)
+
+    peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    scales = peaks / PEAK_TARGETS[bits][0]  # It stays as it is for zeros, and for weights that are not finite.
+    best_fits = torch.zeros_like(peaks)
+    for target in PEAK_TARGETS[bits]:
+        values = rounded(peaks / target)
+        products = (values * groups).sum(-1, keepdim=True)
+        fitted = products / values.square().sum(-1, keepdim=True)
+        fits = fitted * products  # The squared error is the weights' sum of squares, less this.
+        scales = torch.where(fits > best_fits, fitted, scales)
+        best_fits = torch.maximum(fits, best_fits)
+    scales = scales.bfloat16()
+
+    values = rounded(scales.float()).flatten(-2)[..., :stored].to(torch.int8)
+    if bits == 4:
+        codes = (values + INT4_ZERO).view(torch.uint8)
+        values = codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return Quantized(values, scales[..., 0], WEIGHT_GROUP, columns=None if stored == columns else columns)
 
 
 def _power_of_two_below(x: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.target import LEFT_STRIDE, MAX_DEPTH
 from headrace.backends.cpu.views import NO_HEADS, NO_NORM, Heads, RmsNorm
 from headrace.backends.cpu.weights import PanelMatrix, Panels
-from headrace.ops.packed import PackedMatrix
 
 MAX_ITEM_TOKENS = 120  # Their inputs are read again for each panel, from the second or third cache.
 STAGED_ROWS = 8  # in one item of staging
@@ -192,11 +191,16 @@ def add_rms_norm(launcher: Launcher, x: Tensor, residual: Tensor, norm: ops.Norm
 
 
 def take_rows(
-    launcher: Launcher, table: Tensor | PackedMatrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None
+    launcher: Launcher,
+    table: ops.Matrix,
+    indices: Tensor,
+    scale: float = 1.0,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     is_packed = isinstance(table, PanelMatrix) and not table.gated
     if not (is_packed or (isinstance(table, Tensor) and launcher.reads(table, out))):
-        return launcher.fall_back(ops.take_rows, table, indices, scale, out)
+        return launcher.fall_back(ops.take_rows, table, indices, scale, out, dtype)
     rows, width = table.shape
     if out is None:
         out = launcher.empty(len(indices), width)
