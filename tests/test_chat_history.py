@@ -41,9 +41,14 @@ def result(call_id, text="ok"):
     return {"role": "tool", "tool_call_id": call_id, "content": text}
 
 
-def tokenizer(template, added=()):
+def tokenizer(template, added=(), tekken_version=None):
     added_tokens = dict(enumerate(map(AddedToken, added)))
-    return SimpleNamespace(chat_template=template, special_tokens_map={"bos_token": BOS}, added_tokens=added_tokens)
+    return SimpleNamespace(
+        chat_template=template,
+        special_tokens_map={"bos_token": BOS},
+        added_tokens=added_tokens,
+        tekken_version=tekken_version,
+    )
 
 
 def render(template, *messages, **options):
@@ -292,3 +297,26 @@ def test_a_template_that_was_only_saved_again_is_replaced_and_a_changed_one_is_k
     assert template_for(tokenizer(without_tools("deepseek_v3") + '{{ "" }}\n\n')).endswith(read_shipped("deepseek_v3"))
     changed = "Be a pirate." + without_tools("deepseek_v3")
     assert template_for(tokenizer(changed)) == changed
+
+
+@pytest.mark.parametrize(
+    "version, family, call, answer",
+    [
+        ("v7", "mistral", '[{"name": "find", "arguments": {"a": 1}, "id": "abcdef123"}]', "abcdef123[TOOL_CONTENT]ok"),
+        ("v11", "mistral_v11", 'find[CALL_ID]abcdef123[ARGS]{"a": 1}', "abcdef123[TOOL_CONTENT]ok"),
+        ("v13", "mistral_v11", 'find[ARGS]{"a": 1}', "ok"),
+    ],
+)
+def test_a_folder_with_only_tekken_gets_the_prompt_of_mistrals_encoder(version, family, call, answer):
+    template = template_for(tokenizer(None, tekken_version=version))
+    shown = render(template, *LOOP[:2], calling('{"a": 1}', ids=["abcdef123"]), result("abcdef123"), tools=TOOLS)
+    assert shown == (
+        f"<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][AVAILABLE_TOOLS]{json.dumps(TOOLS)}[/AVAILABLE_TOOLS][INST]U[/INST]"
+        f"[TOOL_CALLS]{call}</s>[TOOL_RESULTS]{answer}[/TOOL_RESULTS]"
+    )
+    assert choose_tool_format(template).name == family
+
+
+def test_results_follow_the_order_of_their_calls_where_the_template_shows_no_ids():
+    shown = render(read_shipped("deepseek_v32"), user(), calling("{}", "{}"), result("b", "2"), result("a", "1"))
+    assert "<result>1</result>\n<result>2</result>" in shown

@@ -104,6 +104,8 @@ SCHEMAS = [
     ({"type": "string", "format": "date"}, ["2024-02-29"], ["2024-02-30", "soon"]),
     ({"type": "array", "items": {"$ref": "#/$defs/point"}}, [[], [{"x": 1}]], [[{}], [{"x": 1, "y": 2}]]),
     ({"anyOf": [{"$ref": "#/$defs/point"}, {"type": "string"}]}, [{"x": 1}, "here"], [{"y": 1}]),
+    ({"type": "string", "format": "email", "pattern": "^(?!x)"}, ["a@b.org"], ["a"]),
+    ({"type": "string", "format": "path"}, ["/a"], []),
     ({"description": "Anything."}, ["a", [1], 2], []),
 ]
 

@@ -90,6 +90,11 @@ class Tokenizer:
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
+    @property
+    def tekken_version(self) -> str | None:
+        """Such as "v13", if the folder has Mistral's `tekken.json`. It decides how a chat is written."""
+        return _read_json(self._folder / "tekken.json").get("config", {}).get("version")
+
     @cached_property
     def num_leading_tokens(self) -> int:
         """How many special tokens, such as BOS, `encode` puts before a text."""

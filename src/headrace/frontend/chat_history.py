@@ -1,11 +1,12 @@
 """Rearranges a conversation where a template would refuse it, or would leave part of it out."""
 
+import itertools
 import json
 from collections import deque
 from collections.abc import Iterator
 
 from headrace.frontend.template_traits import Message, TemplateTraits
-from headrace.frontend.tool_formats import LLAMA, kimi_id, mistral_id
+from headrace.frontend.tool_formats import LLAMA, MISTRAL_V11, kimi_id, mistral_id
 
 
 def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Message]:
@@ -14,6 +15,8 @@ def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Mes
         messages = _with_one_system_message(messages)
     if not any("tool_calls" in message for message in messages):
         return messages
+    if not traits.shows_id_of_result or traits.tool_format == MISTRAL_V11:  # Mistral's encoder sorts them too.
+        messages = list(_results_in_order_of_calls(messages))
     if traits.tool_format and traits.tool_format.id_style != "openai":
         _rename_calls(messages, traits)
     if traits.takes_one_call_a_turn:
@@ -41,6 +44,18 @@ def _with_system_in_last_user_message(messages: list[Message]) -> list[Message]:
             message["content"] = f"{system['content']}\n\n{message['content']}"
             return others
     return messages
+
+
+def _results_in_order_of_calls(messages: list[Message]) -> Iterator[Message]:
+    """Without ids, only its place tells the model which call a result answers."""
+    places: dict[str, int] = {}
+    for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results:
+            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        else:
+            places = {str(call.get("id")): place for place, call in enumerate(run[-1].get("tool_calls", ()))}
+        yield from run
 
 
 def _rename_calls(messages: list[Message], traits: TemplateTraits) -> None:

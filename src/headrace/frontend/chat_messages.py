@@ -82,14 +82,14 @@ def _join_parts(message: Message) -> None:
             case {"type": str(kind)} if isinstance(part.get(_TEXT_FIELD_OF_PART.get(kind)), str):
                 texts.append(part[_TEXT_FIELD_OF_PART[kind]])
             case _:
-                kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                raise UserError(f"has a {kind!r} part without text; only text is supported")
+                other = part.get("type") if isinstance(part, dict) else type(part).__name__
+                raise UserError(f"has a {other!r} part without text; only text is supported")
     message["content"] = "\n".join(texts)
 
 
 def _standard_calls(calls: Any, as_text: bool) -> list[Message]:
     standard = []
-    for call in calls if isinstance(calls, list | tuple) else [None]:
+    for call in calls if isinstance(calls, list | tuple) else [{}]:
         match call:
             case {"function": {"name": str()} as function}:
                 arguments = _arguments(function.get("arguments"), as_text)

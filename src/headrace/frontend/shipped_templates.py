@@ -1,4 +1,4 @@
-"""Chat templates for DeepSeek's models, whose own are missing or never show tools."""
+"""Chat templates for DeepSeek's and Mistral's models, whose own are missing or never show tools."""
 
 import itertools
 from importlib.resources import files
@@ -7,14 +7,22 @@ from headrace.frontend.template_traits import shows_tools, try_template
 from headrace.frontend.tool_formats import DEEPSEEK_V3, DEEPSEEK_V31, ToolFormat, format_of
 from headrace.tokenizer import ChatTemplates, Tokenizer
 
+Settings = dict[str, str | int]
+
 # The variables of our templates in which DeepSeek's releases differ, with the values that they have.
-_SETTINGS: dict[ToolFormat, dict[str, tuple[str | bool, ...]]] = {
+_SETTINGS: dict[ToolFormat, dict[str, tuple[str | int, ...]]] = {
     DEEPSEEK_V3: {
         "drops_reasoning": (False, True),
         "between_outputs": ("\n", ""),
         "reply_start": ("", "<think>\n"),
     },
     DEEPSEEK_V31: {"no_thinking": ("</think>", "<think></think>")},
+}
+_MISTRAL_SETTINGS: dict[str | None, Settings] = {
+    "v7": {"version": 7},
+    # A template is recognised by its markup, so only those that write this marker may hold it.
+    "v11": {"version": 11, "after_name": "[ARGS]"},
+    "v13": {"version": 13, "after_name": "[ARGS]"},
 }
 _SYSTEM = {"role": "system", "content": "a"}
 _USER = {"role": "user", "content": "b"}
@@ -27,8 +35,7 @@ def template_for(tokenizer: Tokenizer) -> ChatTemplates:
     """The model's own template, unless one of ours writes its plain chats in the same way and shows tools too."""
     own = tokenizer.chat_template
     if not own:
-        tokens = {token.content for token in tokenizer.added_tokens.values()}
-        return read_shipped("deepseek_v32") if {"｜DSML｜", "<｜User｜>"} <= tokens else own
+        return _in_place_of_none(tokenizer)
     if not isinstance(own, str):
         return own
     tool_format = format_of(own)
@@ -40,7 +47,7 @@ def template_for(tokenizer: Tokenizer) -> ChatTemplates:
     for values in itertools.product(*choices.values()):
         settings = dict(zip(choices, values))
         if _plain_prompts(ours, settings) == wanted:
-            return "".join(f"{{%- set {name} = {value!r} -%}}\n" for name, value in settings.items()) + ours
+            return _with_settings(ours, settings)
     return own
 
 
@@ -48,5 +55,17 @@ def read_shipped(name: str) -> str:
     return (files("headrace.frontend") / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def _plain_prompts(template: str, settings: dict[str, str | bool]) -> list[str]:
+def _in_place_of_none(tokenizer: Tokenizer) -> str | None:
+    if {"｜DSML｜", "<｜User｜>"} <= {token.content for token in tokenizer.added_tokens.values()}:
+        return read_shipped("deepseek_v32")
+    if settings := _MISTRAL_SETTINGS.get(tokenizer.tekken_version):
+        return _with_settings(read_shipped("mistral"), settings)
+    return None
+
+
+def _with_settings(template: str, settings: Settings) -> str:
+    return "".join(f"{{%- set {name} = {value!r} -%}}\n" for name, value in settings.items()) + template
+
+
+def _plain_prompts(template: str, settings: Settings) -> list[str]:
     return [try_template(template, chat, thinking=thinks, **settings) for chat in _CHATS for thinks in (False, True)]

@@ -17,6 +17,7 @@ _NAME = "probe_tool"
 _TEXT = "probe text"
 _VALUE = "probe value"
 _ID = "probeid00"
+_OTHER_ID = "probeid01"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Probes.", "parameters": _PARAMETERS}}]
 _SYSTEM = {"role": "system", "content": _TEXT}
@@ -89,6 +90,10 @@ class TemplateTraits:
     @cached_property
     def shows_calls_only_without_content(self) -> bool:
         return self.hides_calls and _NAME in self._run(_USER, self._calling() | {"content": None})
+
+    @cached_property
+    def shows_id_of_result(self) -> bool:
+        return _OTHER_ID in self._run(_USER, self._calling(), _RESULT | {"tool_call_id": _OTHER_ID})
 
     @cached_property
     def takes_one_call_a_turn(self) -> bool:

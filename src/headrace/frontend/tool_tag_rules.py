@@ -1,5 +1,6 @@
 """Grammar rules for arguments that are written in tags, where a string has no quotes and no escapes."""
 
+import copy
 import json
 import re
 from typing import Any
@@ -9,6 +10,7 @@ from llguidance import regex_to_lark
 from headrace.frontend.tool_formats import ToolFormat
 from headrace.frontend.tool_rules import ANY_TEXT, Rules, is_token, without
 from headrace.frontend.tool_schemas import Schema, Types, parameter_types
+from headrace.structured_output.enforceable import ENFORCED_FORMATS, FORMAT_PATTERNS, make_enforceable
 from headrace.structured_output.grammars import json_rule, literal
 from headrace.structured_output.json_schema import resolve_pointer
 
@@ -21,21 +23,16 @@ _CONSTRAINTS = _ON_ANY_VALUE | _ON_STRINGS | _ON_KEYS | _ON_OTHER_VALUES
 
 _KEY = r'[^<>"\s]([^<>"\n]*[^<>"\s])?'
 _INNER_ANCHOR = re.compile(r"(?<![\[\\])\^|(?<!\\)\$")
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _HOST = r"[A-Za-z0-9]+([.-][A-Za-z0-9]+)*"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
+    **{name: pattern.strip("^$") for name, pattern in FORMAT_PATTERNS.items()},
     "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}",
     "hostname": _HOST,
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*",
-    "uuid": "[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}",
 }
-_FORMATS_IN_JSON_ONLY = ("duration", "ipv6")
+_FORMATS_IN_JSON_ONLY = [name for name in ENFORCED_FORMATS if name not in _FORMATS]
 _MAX_DEPTH = 16  # of references and unions at the top of a parameter's schema
 _ROOT = "#/$defs/root"
 
@@ -55,7 +52,9 @@ class TaggedArguments:
 
     def terminals(self, schema: Schema) -> list[str] | None:
         """All the arguments of one tool, in the schema's order, or None if only a JSON object can be held to it."""
-        root = _moved_under_root(schema)
+        root = copy.deepcopy(schema)
+        make_enforceable(root)
+        root = _moved_under_root(root)
         root.pop("$id", None)  # Below the top, it would change what references mean.
         self._root = {"$defs": {"root": root}}
         try:
@@ -217,7 +216,7 @@ def _moved_under_root(value: Any) -> Any:
         return [_moved_under_root(item) for item in value]
     if not isinstance(value, dict):
         return value
-    copy = {key: _moved_under_root(item) for key, item in value.items()}
-    if isinstance(reference := copy.get("$ref"), str) and reference.startswith("#"):
-        copy["$ref"] = _ROOT + reference[1:]
-    return copy
+    moved = {key: _moved_under_root(item) for key, item in value.items()}
+    if isinstance(reference := moved.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = _ROOT + reference[1:]
+    return moved

@@ -19,10 +19,10 @@ _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _NOTHING: Schema = {"enum": []}  # allows no value, as `false` does
 _MAX_REFERENCED_CHARACTERS = 2**22
 
-# llguidance has formats only for values, so keys need patterns.
+# llguidance has formats only for values, so keys need patterns, and so do strings without quotes.
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_KEY_PATTERNS = {
+FORMAT_PATTERNS = {
     "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
     "date": f"^{_DATE}$",
     "time": f"^{_TIME}$",
@@ -196,7 +196,7 @@ def _key_pattern(keys: Schema, limits: set[str]) -> str | None:
     if limits == {"pattern"}:
         return str(keys["pattern"])
     if not limits:
-        return _KEY_PATTERNS.get(keys["format"])
+        return FORMAT_PATTERNS.get(keys["format"])
     if limits <= {"minLength", "maxLength"} and "format" not in keys:
         return rf"^[\s\S]{{{keys.get('minLength', 0)},{keys.get('maxLength', '')}}}$"
     return None
