@@ -96,6 +96,18 @@ def test_fp8_at_load_rounds_the_linear_layers_and_leaves_the_head_alone(tmp_path
     assert_equals_reference(tmp_path / "plain", model, quantization="fp8")
 
 
+@pytest.mark.parametrize("family, bits", [("llama", 8), ("llama3", 4), ("granite-moe", 4), ("deepseek-v3", 4)])
+def test_integers_at_load_round_the_linear_layers_and_give_the_vocabulary_8_bits(tmp_path, family, bits):
+    tiny_models.save(family, tmp_path / "plain")
+    tensors = load_file(tmp_path / "plain/model.safetensors")
+    for key, tensor in tensors.items():
+        is_vocabulary = key in ("model.embed_tokens.weight", "lm_head.weight")
+        if is_vocabulary or (quantized_models.LINEAR.search(key) and "kv_b_proj" not in key):
+            tensors[key] = ops.dequantize(ops.quantize_weights(tensor, 8 if is_vocabulary else bits), tensor.dtype)
+    model = quantized_models.reference_model(tmp_path / "plain", tmp_path / "wide", tensors)
+    assert_equals_reference(tmp_path / "plain", model, quantization=f"int{bits}")
+
+
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v3", "glm-5"])
 def test_an_fp8_cache_is_close_and_survives_chunks_and_preemption(tiny, family):
     folder, model = tiny(family)

@@ -53,7 +53,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
     dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
     quantization: Annotated[
-        Literal["fp8", "compressed-tensors"] | None, _help("fp8 quantizes at load (default: as the checkpoint is)")
+        Literal["fp8", "int8", "int4", "compressed-tensors"] | None,
+        _help("fp8, int8 and int4 quantize at load (default: as the checkpoint is)"),
     ] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _help("type of the cache; auto is dtype")] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], _help("dummy draws random weights")] = "auto"

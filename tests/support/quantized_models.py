@@ -14,14 +14,14 @@ from support.tiny_models import as_trained
 
 FORMATS = ["fp8-block", "fp8-block-ue8m0", "FP8_DYNAMIC", "W8A8"]  # The last two are compressed-tensors' presets.
 # What published checkpoints quantize: every linear layer but the routers, the head and the indexer's head weights.
-_LINEAR = re.compile(r"(?<!weights)(_proj|_proj_with_mqa|_linear|\.wk|\.wq_b)\.weight$")
+LINEAR = re.compile(r"(?<!weights)(_proj|_proj_with_mqa|_linear|\.wk|\.wq_b)\.weight$")
 
 
 def quantize(source, folder, name, block=128, skip="^$"):
     """Writes to `folder`, and returns the dequantized tensors. Those that match `skip` stay as they are."""
     shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors*", "onnx"))
     plain = {key: tensor for file in source.glob("*.safetensors") for key, tensor in load_file(file).items()}
-    chosen = {key: tensor for key, tensor in plain.items() if _LINEAR.search(key) and not re.search(skip, key)}
+    chosen = {key: tensor for key, tensor in plain.items() if LINEAR.search(key) and not re.search(skip, key)}
     write = _write_blocks if name.startswith("fp8-block") else _write_compressed
     stored, restored = write(chosen, folder, name, block)
     save_file(plain | stored, folder / "model.safetensors", {"format": "pt"})
@@ -31,7 +31,9 @@ def quantize(source, folder, name, block=128, skip="^$"):
 def reference_model(source, folder, tensors):
     folder.mkdir()
     shutil.copy(source / "config.json", folder)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
     return as_trained(transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"))
 
 

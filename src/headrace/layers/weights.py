@@ -69,6 +69,9 @@ class Weights:
     def for_tensors(self) -> Self:
         return replace(self, format=self.format.for_tensors())
 
+    def for_vocabulary(self) -> Self:
+        return replace(self, format=self.format.for_vocabulary())
+
     def for_matrices(self, names: Iterable[str]) -> Self:
         return replace(self, format=self.format.for_matrices([self.prefix + name for name in names]))
 

@@ -13,10 +13,19 @@ from headrace import ops
 from headrace.backends import Backend
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
-from headrace.quantization.formats import Prequantized, QuantizeAtLoad, Scheme, Unquantized, WeightFormat, WeightSource
+from headrace.quantization.formats import (
+    IntegersAtLoad,
+    Prequantized,
+    QuantizeAtLoad,
+    Scheme,
+    Unquantized,
+    WeightFormat,
+    WeightSource,
+)
 
 logger = logging.getLogger(__name__)
 
+_BITS_AT_LOAD = {"int8": 8, "int4": 4}
 _Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, multiple_of=ops.NARROWEST_GROUP)]]
 _Unused = Annotated[dict, Meta(max_length=0)] | None
 
@@ -85,8 +94,12 @@ def choose_format(checkpoint: Checkpoint) -> Callable[[WeightSource, Backend], W
     if not declared:
         if asked is None:
             return Unquantized
+        if asked in _BITS_AT_LOAD:
+            return partial(IntegersAtLoad, bits=_BITS_AT_LOAD[asked])
         if asked != "fp8":
-            raise UserError(f"quantization={asked} needs a checkpoint in that format; only fp8 is applied at load")
+            raise UserError(
+                f"quantization={asked} needs a checkpoint in that format; only fp8, int8 and int4 are applied at load"
+            )
         return partial(QuantizeAtLoad, scheme=Scheme(ops.FP8))
     try:
         stored = msgspec.convert(declared, _BlockFp8 | _CompressedTensors)

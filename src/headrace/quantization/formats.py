@@ -14,6 +14,7 @@ from headrace.errors import UserError
 from headrace.parallel import Shard
 
 Unpacked = Tensor | ops.Quantized  # a matrix whose rows can still be cut and filled
+VALUES_AT_ONCE = 2**22  # bounds the memory that converting a matrix takes
 
 
 class WeightSource(Protocol):
@@ -45,6 +46,10 @@ class WeightFormat(ABC):
     def for_tensors(self) -> "WeightFormat":
         """The format for what is never run quantized."""
         return self
+
+    def for_vocabulary(self) -> "WeightFormat":
+        """The format for the embedding and the output head."""
+        return self.for_tensors()
 
     def empty(self, name: str, shards: Sequence[Shard], period: int = 0) -> Unpacked:
         """Room for this part of a matrix. `period` is for matrices whose columns lie that far apart in `name`."""
@@ -101,6 +106,45 @@ class QuantizeAtLoad(_QuantizedFormat):
         quantized = ops.quantize.reference(stored, self.scheme.dtype, out.group)
         out.values.copy_(quantized.values)
         out.scales.copy_(quantized.scales)
+
+
+class IntegersAtLoad(WeightFormat):
+    """The source is unquantized, and its matrices are rounded to int8 or int4 as they are read."""
+
+    is_quantized = True
+
+    def __init__(self, source: WeightSource, backend: Backend, *, bits: int) -> None:
+        super().__init__(source, backend)
+        self._bits = bits
+
+    def for_tensors(self) -> WeightFormat:
+        return Unquantized(self.source, self.backend)
+
+    def for_vocabulary(self) -> WeightFormat:
+        return IntegersAtLoad(self.source, self.backend, bits=8)
+
+    def empty(self, name: str, shards: Sequence[Shard], period: int = 0) -> ops.Quantized:
+        *rows, columns = [shard.size for shard in shards]
+        row_bytes = -(-columns * self._bits // 8)
+        return ops.Quantized(
+            values=self.backend.new_weight([*rows, row_bytes], torch.uint8 if self._bits == 4 else torch.int8),
+            scales=self.backend.new_weight([*rows, -(-columns // ops.WEIGHT_GROUP)], torch.bfloat16),
+            group=ops.WEIGHT_GROUP,
+            columns=columns if columns * self._bits % 8 else None,
+        )
+
+    def read_into(self, name: str, shards: Sequence[Shard], out: ops.Quantized) -> None:
+        stored = self.backend.new_weight(out.shape, self.backend.dtype)
+        self.source.read_into(name, shards, stored)
+        if stored.is_meta:
+            return
+        *_, rows, columns = stored.shape
+        step = max(VALUES_AT_ONCE // columns, 1)
+        for start in range(0, rows, step):
+            part = (..., slice(start, start + step), slice(None))
+            quantized = ops.quantize_weights(stored[part], self._bits)
+            out.values[part] = quantized.values
+            out.scales[part] = quantized.scales
 
 
 class Prequantized(_QuantizedFormat):

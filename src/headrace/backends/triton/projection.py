@@ -17,6 +17,7 @@ from headrace.backends.triton.matmul_parts import (
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
 from headrace.backends.triton.quantized import as_operand, quantize
 from headrace.backends.triton.tiles import matmul as tiles
+from headrace.ops import projection
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import Matrix, Quantized
 
@@ -176,7 +177,11 @@ def _cublas_linear(
     return out
 
 
-def take_rows(table: Tensor, indices: Tensor, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
+def take_rows(
+    table: Matrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    if not isinstance(table, Tensor):
+        return projection.take_rows.reference(table, indices, scale=scale, out=out, dtype=dtype)
     width = table.shape[1]
     if out is None:
         out = table.new_empty(len(indices), width)
