@@ -1,6 +1,6 @@
-"""Compiles a model's kernels without a GPU, and prints each one's resources as JSON.
+"""Compiles a model's kernels without a GPU, and prints each one's resources and hazards as JSON. From `tests/`:
 
-    python tests/support/compile_kernels.py benchmarks/shapes/qwen3-8b [option=JSON ...] [gpu=MI300X]
+    python -m support.compile_kernels ../benchmarks/shapes/qwen3-8b [option=JSON ...] [config=JSON] [gpu=L4]
 
 It runs the engine's own start-up on tensors without data, so these are the very variants that a GPU gets.
 Such tensors also raise if anything in a step reads a device value on the host.
@@ -8,59 +8,54 @@ Such tensors also raise if anything in a step reads a device value on the host.
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 from contextlib import suppress
-from types import SimpleNamespace
 
 import torch.distributed as dist
 import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from triton.backends.compiler import GPUTarget
 
-from headrace.backends.triton.launch import compile_only
-from headrace.checkpoint import Checkpoint
-from headrace.config import EngineConfig
+from headrace.backends.triton.launch import compile_only, hardware
 from headrace.messages import Request
 from headrace.parallel import Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.runner import Runner
 from headrace.scheduler import Scheduler
+from support import hazards
+from support.cards import CARDS, checkpoint_without_data
+from support.sass import Code, cuobjdump
 
-GPUS = {"H200": (GPUTarget("cuda", 90, 32), 132, 232_448), "MI300X": (GPUTarget("hip", "gfx942", 64), 304, 65_536)}
-
-
-def driver_for(target, processors, shared_bytes):
-    properties = {"multiprocessor_count": processors, "max_shared_mem": shared_bytes}
-    return SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: target,
-        utils=SimpleNamespace(get_device_properties=lambda _: properties),
-    )
+NOTABLE_INSTRUCTIONS = ("wgmma", "mma.sync", "cp.async", "prefetch", "e4m3.e4m3", "s8.s8")
 
 
 def resources(kernel):
     if "cubin" not in kernel.asm:
         return {"name": kernel.name, "shared_bytes": kernel.metadata.shared}
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(kernel.asm["cubin"], "-res-usage"))
     names = kernel.src.fn.arg_names
     return {
         "name": kernel.name,
-        "registers": registers,
-        "spilled_bytes": stack,
+        "registers": int(usage[1]),
+        "spilled_bytes": int(usage[2]),
         "shared_bytes": kernel.metadata.shared,
+        "tensor_memory_columns": kernel.metadata.tmem_size or 0,
         "warps": kernel.metadata.num_warps,
-        "waits_for_inputs": "griddepcontrol.wait" in kernel.asm["ptx"],
-        "uses": [word for word in ("wgmma", "mma.sync", "cp.async", "e4m3.e4m3", "s8.s8") if word in kernel.asm["ptx"]],
+        "hazards": hazards_of(kernel),
+        "uses": [word for word in NOTABLE_INSTRUCTIONS if word in kernel.asm["ptx"]],
         "takes": [name for name, kind in kernel.src.signature.items() if kind != "constexpr"],
         "constants": {names[path[0]]: value for path, value in kernel.src.constants.items() if value is not None},
     }
+
+
+def hazards_of(kernel):
+    ptx = kernel.asm["ptx"]
+    found = []
+    if hardware().has_pdl:
+        found += hazards.around_the_wait(ptx)
+    if "wgmma.mma_async" in ptx:
+        code = Code(cuobjdump(kernel.asm["cubin"], "-sass"))
+        found += hazards.of_wgmma(ptx, code, kernel.metadata.num_warps)
+    return found
 
 
 def serve_odd_sizes(runner):
@@ -82,28 +77,23 @@ def parsed(text):
 
 
 def main(shape, *settings):
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 33_792, "device": "meta"}
-    options |= {name: parsed(value) for name, value in (setting.split("=") for setting in settings)}
-    triton.runtime.driver.set_active(driver_for(*GPUS[options.pop("gpu", "H200")]))
+    options = {name: parsed(value) for name, value in (setting.split("=") for setting in settings)}
+    triton.runtime.driver.set_active(CARDS[options.pop("gpu", "H100")].driver())
     kernels = {}
 
     def record(*, fn, key, **_):
         kernels[fn.name, key] = fn.jit_function.device_caches[0][0][key]
 
     triton.knobs.runtime.jit_post_compile_hook = record
-    declared = options.pop("quantization_config", None)
-    checkpoint = Checkpoint(EngineConfig.from_options(model=shape, **options))
+    checkpoint = checkpoint_without_data(shape, **options)
     layout = ParallelConfig.of(checkpoint.options)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
-    # Every kind of layer appears among the first two, and their strides differ only in value.
-    checkpoint.config.num_hidden_layers = 2
-    checkpoint.config.quantization_config = declared
     runner = Runner(checkpoint, Mesh.connect(layout))
     runner.warm_up()
     at_start = set(kernels)
     serve_odd_sizes(runner)
     for key, kernel in kernels.items():
-        print(json.dumps(resources(kernel) | {"at_start": key in at_start}))
+        print(json.dumps(resources(kernel) | {"at_start": key in at_start}, default=str))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from headrace.parallel import ExpertExchange, Group, Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.quantization.formats import QuantizeAtLoad
 from headrace.runner import Runner
-from support.compile_kernels import GPUS, driver_for
+from support.cards import CARDS
 from support.recorded import NoHostAccess, QuickMode, launching_with, storage_of, tensors_in
 
 SHAPE = Path(__file__).parents[2] / "benchmarks/shapes/deepseek-v3.2-slice/config.json"
@@ -142,7 +142,7 @@ def measure(options):
 
 
 def main(*cases):
-    triton.runtime.driver.set_active(driver_for(*GPUS["H200"]))
+    triton.runtime.driver.set_active(CARDS["H100"].driver())
     gc.collect()
     gc.freeze()  # What has been imported holds no tensor, and need not be searched.
     with (
