@@ -46,7 +46,7 @@ def test_linear(kernels, tokens, fused):
     ],
 )
 def test_linear_at_real_and_awkward_sizes(kernels, tokens, outputs, inputs, fused):
-    if kernels.interpreted:
+    if kernels.interpreted and inputs > 500:
         pytest.skip("too large for the interpreter")
     x = randn(tokens, inputs, dtype=kernels.dtype)
     weight, options = linear_options(fused, tokens, outputs, inputs, kernels.dtype)
@@ -87,3 +87,13 @@ def test_take_rows(kernels, packed, width):
     stored = kernels.pack(table) if packed else table
     assert torch.equal(kernels.take_rows(stored, indices), table[indices])
     assert_close(kernels.take_rows(stored, indices, 1.5), ops.take_rows.reference(table, indices, 1.5))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 70])
+@pytest.mark.parametrize("fused", ["residual", "bias residual", "gated residual"])
+def test_the_residual_is_added_in_place(kernels, tokens, fused):
+    x = randn(tokens, 72, dtype=kernels.dtype)
+    weight, options = linear_options(fused, tokens, 40, 72, kernels.dtype)
+    expected = ops.linear.reference(x, weight, **options)
+    kernels.linear(x, kernels.pack(weight, options["gated"]), **options, out=options["residual"])
+    assert_close(options["residual"], expected)

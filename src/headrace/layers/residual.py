@@ -31,7 +31,8 @@ class Residual:
     def add_projection(self, linear: Linear, x: Tensor) -> None:
         """Add a sublayer's last projection, whose inputs the tensor ranks have split."""
         if self._tp.size == 1:
-            self.advance(linear(x, scale=self.scale, residual=self.total))
+            # In place, since cuBLAS would otherwise start with a copy of the residual.
+            self.advance(linear(x, scale=self.scale, residual=self.total, out=self.total))
         else:
             project = partial(linear, scale=self.scale)
             self._add(parallel.matmul_allreduce(project, x, width=self.total.shape[1], group=self._tp))

@@ -24,7 +24,7 @@ def linear(
 ) -> Tensor:
     """`residual + scale * activation(norm(x) @ weight.T + bias)` for x of [tokens, in].
 
-    With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU.
+    With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU. `out` may be `residual`.
     A back end with 8-bit arithmetic may quantize the input of a quantized weight. The reference never does.
     """
     if norm:

@@ -26,6 +26,7 @@ class Gating(NamedTuple):
 class Routes(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k + shared]; -1 is none, as for a graph's padding
     weights: Tensor  # fp32
+    local_share: float = 1.0  # Under expert parallelism, about this share are not -1. It steers only the tiling.
 
 
 @Op

@@ -69,7 +69,8 @@ class ExpertExchange:
             return x
         is_local = addresses // self._stride == self._group.rank
         experts = torch.where(is_local, addresses % self._stride, -1)
-        return ops.run_experts(x, None, weights, ops.Routes(experts, gates), scale, None)
+        routes = ops.Routes(experts, gates, local_share=self.local.size / self.local.whole)
+        return ops.run_experts(x, None, weights, routes, scale, None)
 
     def _exchange_by_counts(self, packed: Tensor, addresses: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         """A token goes once to each rank that has any of its experts."""

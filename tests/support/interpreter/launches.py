@@ -3,12 +3,13 @@
 import itertools
 import random
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from headrace.backends.triton import launch as launch_module
 from support.interpreter.memory import KernelFault, Memory
@@ -73,6 +74,13 @@ class Launcher:
             storage = self._memory.check(kind, addresses, itemsize=itemsize, has_waited=self._has_waited)
             self._log.record(kind, addresses, storage)
 
+    def inline_asm(self, assembly, constraints, operands, *_):
+        """A prefetch is checked as a load of one byte. No other assembly can run here."""
+        assert assembly.startswith("prefetch."), f"the interpreter cannot run {assembly}"
+        addresses = operands[0].data
+        self.access("load", TensorHandle(addresses.view(np.uint64), tl.pointer_type(tl.uint8)))
+        return SimpleNamespace(get_result=lambda _: TensorHandle(np.zeros(addresses.shape, np.int32), tl.int32))
+
     def atomic(self, pointers, mask, semantic, scope):
         self.access("atomic", pointers, mask)
         is_made = mask is None or mask.data.all()
@@ -98,6 +106,7 @@ def _watch_accesses(patch, launcher):
     before("create_atomic_rmw", lambda op, at, values, mask, *order: launcher.atomic(at, mask, *order))
     before("create_atomic_cas", lambda at, old, new, *order: launcher.atomic(at, None, *order))
     before("create_barrier", launcher.barrier)
+    patch.setattr(InterpreterBuilder, "create_inline_asm", launcher.inline_asm)
 
 
 @contextmanager

@@ -69,7 +69,15 @@ def _dot(builder, x, y, total, precision, max_num_imprecise_acc):
     return rounded(product + total.data, total.dtype.scalar)
 
 
+def _mm(x, y, *, out_dtype=None, out=None, mm=torch.mm):
+    """PyTorch has `out_dtype` only on a GPU."""
+    if out_dtype is None:
+        return mm(x, y, out=out)
+    return mm(x.to(out_dtype), y.to(out_dtype), out=out)
+
+
 def install(patch):
+    patch.setattr(torch, "mm", _mm)
     check_reduced = ReduceScanOpInterface.check_tensor
 
     def refuse_to_reduce_bits(reduction, tensors):

@@ -3,8 +3,6 @@
 A route is one (token, expert) pair, numbered token by token.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,8 +11,10 @@ from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_input
 from headrace.backends.triton.matmul_parts import (
     activate,
     load_scales,
+    product_arguments,
     scaled_product,
     stream_weights,
+    to_fp32,
     vector_product,
     weight_rows,
 )
@@ -28,6 +28,7 @@ from headrace.backends.triton.quantized import (
     quantize_rows,
     row_scales,
 )
+from headrace.backends.triton.route_sort import SortedRoutes, sort_routes
 from headrace.backends.triton.tiles import matmul as tiles
 from headrace.ops.experts import ExpertWeights
 from headrace.ops.norm import Norm
@@ -69,10 +70,10 @@ def _one_token_down(
     expert = tl.load(experts + route, route < ROUTES, other=-1).to(tl.int64)
     rows = (expert[:, None] * N + tl.minimum(column, N - 1)[None, :])[:, :, None]
     sums = tl.zeros((ROUTE_BLOCK, ROWS, BLOCK_K), tl.float32)
-    for offset in range(0, K, BLOCK_K):
+    for offset in tl.static_range(0, K, BLOCK_K):
         k = offset + tl.arange(0, BLOCK_K)[None, None, :]
         live = (expert >= 0)[:, None, None] & (k < K)
-        weights = tl.load(down + rows * K + k, live, other=0.0, eviction_policy="evict_first").to(tl.float32)
+        weights = to_fp32(tl.load(down + rows * K + k, live, other=0.0, eviction_policy="evict_first"))
         if scales is not None:  # A route to no expert takes a column past the end, which is not read.
             weights *= load_scales(scales, rows, tl.where(rows < 0, K, offset), K, GROUP)
         sums += weights * tl.load(x + route[:, None, None] * K + k, live, other=0.0).to(tl.float32)
@@ -84,33 +85,13 @@ def _one_token_down(
     tl.store(out + column, y, column < N)
 
 
-@triton.jit(do_not_specialize=["num_routes"])
-def _group_routes(experts, order, counts, num_routes, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    """Sort the routes by expert: a stable counting sort, with a program for each expert."""
-    wait_for_inputs(PDL)
-    expert = tl.program_id(0)
-    lane = tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, num_routes, BLOCK):
-        ids = tl.load(experts + first + lane, first + lane < num_routes, other=-1)
-        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
-    start = tl.sum(earlier)
-    count = 0
-    for first in range(0, num_routes, BLOCK):
-        ids = tl.load(experts + first + lane, first + lane < num_routes, other=-1)
-        is_mine = (ids == expert).to(tl.int32)
-        tl.store(order + start + count + tl.cumsum(is_mine) - 1, first + lane, is_mine != 0)
-        count += tl.sum(is_mine)
-    tl.store(counts + expert, count)
-
-
 @triton.jit
 def _grouped_matmul(
     x, x_scales, weights, scales, order, counts, out, out_scales,
     X_GROUP: tl.constexpr, GROUP: tl.constexpr, STAGES: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
     ROUTES_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Row `route` of the output is row `route // ROUTES_PER_ROW` of x times that route's expert.
 
@@ -119,14 +100,14 @@ def _grouped_matmul(
     HEIGHT: tl.constexpr = 2 * N if GATED else N
     WEIGHT_TILES: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     wait_for_inputs(PDL)
-    # Each expert takes a run of programs, and each program finds the run that it falls in.
+    # Each expert has a run of items, one for each tile. A program takes one item, unless there are more than expected.
     ids = tl.arange(0, EXPERT_BLOCK)
     all_counts = tl.load(counts + ids, ids < EXPERTS, other=0)
-    programs = tl.cdiv(all_counts, TOKENS) * WEIGHT_TILES
-    earlier = tl.cumsum(programs) <= tl.program_id(0)
-    expert = tl.sum(earlier.to(tl.int32))
-    if expert < EXPERTS:
-        index = tl.program_id(0) - tl.sum(tl.where(earlier, programs, 0))
+    items = tl.cdiv(all_counts, TOKENS) * WEIGHT_TILES
+    for item in range(tl.program_id(0), tl.sum(items), tl.num_programs(0)):
+        earlier = tl.cumsum(items) <= item
+        expert = tl.sum(earlier.to(tl.int32))
+        index = item - tl.sum(tl.where(earlier, items, 0))
         count = tl.load(counts + expert)
         # Programs that share a weight tile run together, so it comes from memory once.
         token_tiles = tl.cdiv(count, TOKENS)
@@ -137,8 +118,9 @@ def _grouped_matmul(
         rows = expert.to(tl.int64) * HEIGHT + weight_rows(tile, N, ROWS, GATED)
 
         y = scaled_product(
-            x, x_scales, route // ROUTES_PER_ROW, weights, scales, rows,
-            K=K, X_STRIDE=K, X_GROUP=X_GROUP, GROUP=GROUP, BLOCK_K=BLOCK_K, STAGES=STAGES,
+            x, x_scales, route // ROUTES_PER_ROW, weights, scales, rows, first=0,
+            K=K, DEPTH=K, X_STRIDE=K, X_GROUP=X_GROUP, GROUP=GROUP,
+            BLOCK_K=BLOCK_K, STAGES=STAGES, WEIGHTS_FIRST=WEIGHTS_FIRST,
         )  # fmt: skip
         result, column = activate(y, tile, GATED)
         if out_scales is not None:  # Columns past the end repeat the last, so they leave the peak as it is.
@@ -168,11 +150,6 @@ def _combine(
     if residual is not None:
         y += tl.load(residual + token * N + column, column < N).to(tl.float32)
     tl.store(out + token * N + column, y, column < N)
-
-
-class _SortedRoutes(NamedTuple):
-    order: Tensor  # the routes' numbers, expert by expert
-    counts: Tensor  # each expert's routes
 
 
 def run_experts(
@@ -256,7 +233,7 @@ def _run_grouped(
     num_experts, hidden, width = down.values.shape
     num_tokens, routes_per_token = routes.experts.shape
     num_routes = num_tokens * routes_per_token
-    sorted_routes = _sort_routes(routes.experts, num_experts)
+    sorted_routes = sort_routes(routes, num_experts)
 
     if norm:
         x = rms_norm(x, norm)
@@ -291,26 +268,11 @@ def _run_grouped(
     return out
 
 
-def _sort_routes(experts: Tensor, num_experts: int) -> _SortedRoutes:
-    order = experts.new_empty(experts.numel())
-    counts = experts.new_empty(num_experts)
-    launch(
-        _group_routes,
-        (num_experts,),
-        experts=experts,
-        order=order,
-        counts=counts,
-        num_routes=len(order),
-        BLOCK=1024,
-    )
-    return _SortedRoutes(order, counts)
-
-
-def _multiply(x: Operand, weights: Operand, routes: _SortedRoutes, *, out: Operand, gated: bool) -> None:
+def _multiply(x: Operand, weights: Operand, routes: SortedRoutes, *, out: Operand, gated: bool) -> None:
     """Fill a row of `out` for each route. `x` has a row for each token, or for each route."""
     num_experts, height, k = weights.values.shape
     num_routes, n = out.values.shape
-    routes_per_expert = num_routes / num_experts
+    routes_per_expert = routes.expected / num_experts
     if x.scales is None:
         tile = tiles.experts_tile(
             routes_per_expert,
@@ -322,10 +284,10 @@ def _multiply(x: Operand, weights: Operand, routes: _SortedRoutes, *, out: Opera
         out_group = None if out.scales is None else out.group
         tile = tiles.experts_8_bit_tile(routes_per_expert, k=k, group=x.group, out_group=out_group)
     # Each expert that has a route may end in a tile that is not full.
-    max_token_tiles = num_routes // tile.tokens + min(num_experts, num_routes)
+    token_tiles = routes.expected // tile.tokens + min(num_experts, num_routes)
     launch(
         _grouped_matmul,
-        (max_token_tiles * cdiv(height, tile.rows),),
+        (token_tiles * cdiv(height, tile.rows),),
         x=x.values,
         x_scales=x.scales,
         weights=weights.values,
@@ -342,11 +304,6 @@ def _multiply(x: Operand, weights: Operand, routes: _SortedRoutes, *, out: Opera
         ROUTES_PER_ROW=num_routes // len(x.values),
         EXPERTS=num_experts,
         EXPERT_BLOCK=padded(num_experts),
-        TOKENS=tile.tokens,
-        ROWS=tile.rows,
-        BLOCK_K=tile.block_k,
-        STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        **product_arguments(tile),
         maxnreg=255,  # Shared memory limits occupancy, so ptxas gains nothing by spilling.
     )

@@ -6,6 +6,10 @@ A weight comes with `scales` and a GROUP if it is quantized, and with None if no
 import triton
 import triton.language as tl
 
+from headrace.backends.triton.tiles.matmul import MatmulTile
+
+_CACHE_LINE = tl.constexpr(128)  # bytes
+
 
 @triton.jit
 def weight_rows(tile, N: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
@@ -30,13 +34,36 @@ def activate(y, tile, GATED: tl.constexpr):
 
 
 @triton.jit
-def stream_weights(rows, offset, K: tl.constexpr, BLOCK_K: tl.constexpr):
+def stream_weights(rows, OFFSET: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr):
     """Load a block of each row. A weight is read once a step, so it should not push activations out of the cache."""
-    k = offset + tl.arange(0, BLOCK_K)
+    k = OFFSET + tl.arange(0, BLOCK_K)
     pointers = rows[:, None] + k[None, :]
     if rows.dtype.element_ty.primitive_bitwidth == 8:  # Eight to a thread, as the 16-bit values that they meet are.
         pointers = tl.max_contiguous(pointers, (1, 8))
-    return tl.load(pointers, (k < K)[None, :], other=0.0, eviction_policy="evict_first")
+    if OFFSET + BLOCK_K <= K:
+        weights = tl.load(pointers, eviction_policy="evict_first")
+    else:
+        weights = tl.load(pointers, (k < K)[None, :], other=0.0, eviction_policy="evict_first")
+    return weights
+
+
+@triton.jit
+def prefetch_weights(rows, K: tl.constexpr, BYTES: tl.constexpr):
+    """Start to bring the first BYTES of each row into the L2 cache. It takes no registers, and is NVIDIA's only."""
+    LINE: tl.constexpr = _CACHE_LINE * 8 // rows.dtype.element_ty.primitive_bitwidth
+    k = tl.minimum(tl.arange(0, BYTES // _CACHE_LINE) * LINE, K - 1)
+    addresses = (rows[:, None] + k[None, :]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def to_fp32(weights):
+    if weights.dtype == tl.int8:
+        # Converting an integer is slower than the memory bus. Added to the bits of 1.5 * 2**23, it is a float already.
+        wide = (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23
+    else:
+        wide = weights.to(tl.float32)
+    return wide
 
 
 @triton.jit
@@ -53,14 +80,15 @@ def vector_product(x, norm_weight, eps, weight, scales, rows, first_weights, K: 
     weights = first_weights
     sums = tl.zeros((rows.shape[0], BLOCK_K // RUN), tl.float32)
     squares = tl.zeros((BLOCK_K,), tl.float32)
-    for offset in range(0, K, BLOCK_K):
+    for offset in tl.static_range(0, K, BLOCK_K):  # Unrolled, it keeps several blocks in flight.
         k = offset + tl.arange(0, BLOCK_K)
-        next_weights = stream_weights(weight + rows * K, offset + BLOCK_K, K, BLOCK_K)
+        if offset + BLOCK_K < K:
+            next_weights = stream_weights(weight + rows * K, offset + BLOCK_K, K, BLOCK_K)
         values = tl.load(x + k, k < K, other=0.0).to(tl.float32)
         if norm_weight is not None:
             squares += values * values
             values *= tl.load(norm_weight + k, k < K, other=0.0).to(tl.float32)
-        products = weights.to(tl.float32) * values[None, :]
+        products = to_fp32(weights) * values[None, :]
         if scales is not None:
             products = tl.sum(tl.reshape(products, (rows.shape[0], BLOCK_K // RUN, RUN)), 2)
         if GROUP < K:
@@ -69,7 +97,8 @@ def vector_product(x, norm_weight, eps, weight, scales, rows, first_weights, K: 
             groups *= load_scales(scales, rows[:, None, None], starts, K, GROUP)
             products = tl.reshape(groups, sums.shape)
         sums += products
-        weights = next_weights
+        if offset + BLOCK_K < K:
+            weights = next_weights
     y = tl.sum(sums, 1)
     if scales is not None and GROUP >= K:
         y *= tl.load(scales + rows)
@@ -79,59 +108,103 @@ def vector_product(x, norm_weight, eps, weight, scales, rows, first_weights, K: 
 
 
 @triton.jit
-def _add_product(y, x_rows, rows, offset, K: tl.constexpr, BLOCK_K: tl.constexpr):
+def _add_product(y, a_rows, b_rows, offset, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """If only one side has 8 bits, it is widened to the other's type."""
     k = offset + tl.arange(0, BLOCK_K)
     if K % BLOCK_K == 0:
-        x = tl.load(x_rows[:, None] + k[None, :])
-        weights = tl.load(rows[None, :] + k[:, None])
+        a = tl.load(a_rows[:, None] + k[None, :])
+        b = tl.load(b_rows[None, :] + k[:, None])
     else:
-        x = tl.load(x_rows[:, None] + k[None, :], (k < K)[None, :], other=0.0)
-        weights = tl.load(rows[None, :] + k[:, None], (k < K)[:, None], other=0.0)
-    if weights.dtype != x.dtype:
-        weights = weights.to(tl.float32).to(x.dtype)
-    return tl.dot(x, weights, y, input_precision="ieee", out_dtype=y.dtype)
+        a = tl.load(a_rows[:, None] + k[None, :], (k < K)[None, :], other=0.0)
+        b = tl.load(b_rows[None, :] + k[:, None], (k < K)[:, None], other=0.0)
+    if a.dtype.primitive_bitwidth < b.dtype.primitive_bitwidth:
+        a = a.to(tl.float32).to(b.dtype)
+    elif a.dtype != b.dtype:
+        b = b.to(tl.float32).to(a.dtype)
+    return tl.dot(a, b, y, input_precision="ieee", out_dtype=y.dtype)
 
 
 @triton.jit
-def _zero_accumulator(x_rows, rows):
-    DTYPE: tl.constexpr = tl.int32 if x_rows.dtype.element_ty == tl.int8 else tl.float32
-    return tl.zeros((x_rows.shape[0], rows.shape[0]), DTYPE)
+def _zero_accumulator(a_rows, b_rows):
+    IS_INTEGER: tl.constexpr = a_rows.dtype.element_ty == tl.int8 and b_rows.dtype.element_ty == tl.int8
+    return tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.int32 if IS_INTEGER else tl.float32)
 
 
 @triton.jit
-def tile_product(x_rows, rows, K: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Pointers to the starts of token rows and of weight rows -> their products, in fp32."""
-    y = _zero_accumulator(x_rows, rows)
+def tile_product(a_rows, b_rows, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Pointers to the starts of two sets of rows, such as tokens and a weight's -> their products, in fp32."""
+    y = _zero_accumulator(a_rows, b_rows)
     for offset in range(0, K, BLOCK_K):
-        y = _add_product(y, x_rows, rows, offset, K, BLOCK_K)
+        y = _add_product(y, a_rows, b_rows, offset, K, BLOCK_K)
     return y.to(tl.float32)
 
 
 @triton.jit
-def scaled_product(
-    x, x_scales, tokens, weight, scales, rows,
-    K: tl.constexpr, X_STRIDE: tl.constexpr, X_GROUP: tl.constexpr, GROUP: tl.constexpr,
+def _scaled_tile_product(
+    a_rows, a_scales, a_ids, b_rows, b_scales, b_ids, first,
+    K: tl.constexpr, DEPTH: tl.constexpr, A_GROUP: tl.constexpr, B_GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The products of these tokens and weight rows. Scales that span a row wait for the end of the loop."""
-    x_rows = x + tokens * X_STRIDE
-    weights = weight + rows * K
-    if X_GROUP >= K and GROUP >= K:
-        y = tile_product(x_rows, weights, K, BLOCK_K)
+    """Scales that span a row wait for the end of the loop."""
+    # A widened first operand is in registers, which ptxas reuses too early if its product runs on into the next turn.
+    # Scaling each block's product ends it within its own turn.
+    IS_WIDENED: tl.constexpr = a_rows.dtype.element_ty.primitive_bitwidth < b_rows.dtype.element_ty.primitive_bitwidth
+    SCALES_BLOCKS: tl.constexpr = A_GROUP < K or IS_WIDENED
+    if not SCALES_BLOCKS and B_GROUP >= K:
+        y = tile_product(a_rows, b_rows, DEPTH, BLOCK_K)
     else:
-        tl.static_assert(X_GROUP % BLOCK_K == 0 and GROUP % BLOCK_K == 0)
-        y = tl.zeros((tokens.shape[0], rows.shape[0]), tl.float32)
+        tl.static_assert(A_GROUP % BLOCK_K == 0 and B_GROUP % BLOCK_K == 0)
+        y = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
         # With the stages named on the loop, Triton pipelines the loads of the scales too.
-        for offset in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-            part = _zero_accumulator(x_rows, rows)
-            part = _add_product(part, x_rows, weights, offset, K, BLOCK_K).to(tl.float32)
-            if X_GROUP < K:
-                part *= load_scales(x_scales, tokens, offset, K, X_GROUP)[:, None]
-            if GROUP < K:
-                part *= load_scales(scales, rows, offset, K, GROUP)[None, :]
+        for offset in tl.range(0, DEPTH, BLOCK_K, num_stages=STAGES):
+            part = _zero_accumulator(a_rows, b_rows)
+            part = _add_product(part, a_rows, b_rows, offset, DEPTH, BLOCK_K).to(tl.float32)
+            if SCALES_BLOCKS:
+                part *= load_scales(a_scales, a_ids, first + offset, K, A_GROUP)[:, None]
+            if B_GROUP < K:
+                part *= load_scales(b_scales, b_ids, first + offset, K, B_GROUP)[None, :]
             y += part
-    if x_scales is not None and X_GROUP >= K:
-        y *= tl.load(x_scales + tokens)[:, None]
-    if scales is not None and GROUP >= K:
-        y *= tl.load(scales + rows)[None, :]
+    if a_scales is not None and not SCALES_BLOCKS:
+        y *= tl.load(a_scales + a_ids)[:, None]
+    if b_scales is not None and B_GROUP >= K:
+        y *= tl.load(b_scales + b_ids)[None, :]
     return y
+
+
+@triton.jit
+def scaled_product(
+    x, x_scales, tokens, weight, scales, rows, first,
+    K: tl.constexpr, DEPTH: tl.constexpr, X_STRIDE: tl.constexpr, X_GROUP: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
+):  # fmt: skip
+    """[tokens, weight rows] of products, over DEPTH of the K columns from `first` on.
+
+    The tensor cores share their first operand out among the warps, and each warp takes all of the second.
+    With WEIGHTS_FIRST, a weight is therefore loaded and widened by one warp only.
+    """
+    x_rows = x + tokens * X_STRIDE + first
+    weights = weight + rows * K + first
+    if WEIGHTS_FIRST:
+        y = _scaled_tile_product(
+            weights, scales, rows, x_rows, x_scales, tokens, first,
+            K, DEPTH, GROUP, X_GROUP, BLOCK_K, STAGES,
+        ).trans()  # fmt: skip
+    else:
+        y = _scaled_tile_product(
+            x_rows, x_scales, tokens, weights, scales, rows, first,
+            K, DEPTH, X_GROUP, GROUP, BLOCK_K, STAGES,
+        )  # fmt: skip
+    return y
+
+
+def product_arguments(tile: MatmulTile) -> dict[str, int]:
+    """A tile, as a kernel that calls `scaled_product` takes it."""
+    return {
+        "TOKENS": tile.tokens,
+        "ROWS": tile.rows,
+        "BLOCK_K": tile.block_k,
+        "STAGES": tile.num_stages,
+        "WEIGHTS_FIRST": tile.weights_first,
+        "num_warps": tile.num_warps,
+        "num_stages": tile.num_stages,
+    }

@@ -9,32 +9,60 @@ from torch import Tensor
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import (
     activate,
+    prefetch_weights,
+    product_arguments,
     scaled_product,
     stream_weights,
     vector_product,
     weight_rows,
 )
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
-from headrace.backends.triton.quantized import as_operand, quantize
+from headrace.backends.triton.quantized import Operand, as_operand, quantize
 from headrace.backends.triton.tiles import matmul as tiles
 from headrace.ops import projection
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import Matrix, Quantized
 
 _SWIGLU_BLOCK = 1024
+_SUM_BLOCK = 512
+
+
+@triton.jit
+def _store_outputs(
+    y, tile, token, num_tokens, bias, residual, out, scale,
+    N: tl.constexpr, OUT_STRIDE: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+):  # fmt: skip
+    """All that follows a tile's products: the bias, SwiGLU, scale and residual."""
+    if bias is not None:
+        y += tl.load(bias + weight_rows(tile, N, y.shape[1], GATED)).to(tl.float32)[None, :]
+    result, column = activate(y, tile, GATED)
+    live = (token < num_tokens)[:, None] & (column < N)[None, :]
+    result *= scale
+    if residual is not None:
+        stride: tl.constexpr = OUT_STRIDE if IN_PLACE else N
+        result += tl.load(residual + token[:, None] * stride + column[None, :], live).to(tl.float32)
+    if IN_PLACE:
+        tl.debug_barrier()  # Every thread has read what is overwritten.
+    tl.store(out + token[:, None] * OUT_STRIDE + column[None, :], result, live)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _linear(
-    x, x_scales, weight, scales, bias, norm_weight, residual, out, eps, scale, num_tokens,
-    N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr,
-    X_GROUP: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    PDL: tl.constexpr,
+    x, x_scales, weight, scales, bias, norm_weight, residual, out, partials, eps, scale, num_tokens,
+    N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    X_GROUP: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr, PREFETCH_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes ROWS rows of the weight and TOKENS tokens."""
+    """Each program takes ROWS rows of the weight, TOKENS tokens, and one of the SPLITS of K.
+
+    Several splits leave their products in `partials`, for `_sum_splits`.
+    """
+    HEIGHT: tl.constexpr = 2 * N if GATED else N
+    DEPTH: tl.constexpr = K // SPLITS
     tile = tl.program_id(0)
     token_tile = tl.program_id(1)
+    split = tl.program_id(2) % SPLITS  # a constant, if there is only one
     if x_scales is not None:  # With many tokens, programs that run together should share both their inputs.
         token_tile, tile = tl.swizzle2d(token_tile, tile, tl.num_programs(1), tl.num_programs(0), 16)
     token = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
@@ -45,32 +73,49 @@ def _linear(
         wait_for_inputs(PDL)
         y = vector_product(x, norm_weight, eps, weight, scales, rows, first_weights, K, GROUP)
     else:
+        if PDL and PREFETCH_BYTES > 0:
+            prefetch_weights(weight + rows * K + split * DEPTH, DEPTH, PREFETCH_BYTES)
         wait_for_inputs(PDL)
         real_token = tl.minimum(token, num_tokens - 1)
         y = scaled_product(
-            x, x_scales, real_token, weight, scales, rows,
-            K, X_STRIDE, X_GROUP, GROUP, BLOCK_K, STAGES,
+            x, x_scales, real_token, weight, scales, rows, split * DEPTH,
+            K, DEPTH, X_STRIDE, X_GROUP, GROUP, BLOCK_K, STAGES, WEIGHTS_FIRST,
         )  # fmt: skip
 
-    if bias is not None:
-        y += tl.load(bias + rows).to(tl.float32)[None, :]
-    result, column = activate(y, tile, GATED)
-    at = token[:, None] * N + column[None, :]
-    live = (token < num_tokens)[:, None] & (column < N)[None, :]
-    result *= scale
-    if residual is not None:
-        result += tl.load(residual + at, live).to(tl.float32)
-    tl.store(out + at, result, live)
+    if SPLITS == 1:
+        _store_outputs(y, tile, token, num_tokens, bias, residual, out, scale, N, OUT_STRIDE, GATED, IN_PLACE)
+    else:
+        lane = tile * ROWS + tl.arange(0, ROWS)
+        at = (token[:, None] * SPLITS + split) * HEIGHT + lane[None, :]
+        tl.store(partials + at, y, (token < num_tokens)[:, None] & (lane < HEIGHT)[None, :])
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _sum_splits(
+    partials, bias, residual, out, scale, num_tokens,
+    N: tl.constexpr, OUT_STRIDE: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Each program finishes BLOCK of one token's products."""
+    HEIGHT: tl.constexpr = 2 * N if GATED else N
+    wait_for_inputs(PDL)
+    tile = tl.program_id(0)
+    token = tl.program_id(1).to(tl.int64) + tl.arange(0, 1)
+    lane = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
+    y = tl.zeros((1, BLOCK), tl.float32)
+    for split in tl.static_range(SPLITS):
+        y += tl.load(partials + (token[:, None] * SPLITS + split) * HEIGHT + lane, lane < HEIGHT, other=0.0)
+    _store_outputs(y, tile, token, num_tokens, bias, residual, out, scale, N, OUT_STRIDE, GATED, IN_PLACE)
 
 
 @triton.jit
-def _swiglu(x, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _swiglu(x, out, N: tl.constexpr, OUT_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + token * 2 * N + column, column < N).to(tl.float32)
     up = tl.load(x + token * 2 * N + N + column, column < N).to(tl.float32)
-    tl.store(out + token * N + column, gate * tl.sigmoid(gate) * up, column < N)
+    tl.store(out + token * OUT_STRIDE + column, gate * tl.sigmoid(gate) * up, column < N)
 
 
 @triton.jit
@@ -102,76 +147,91 @@ def linear(
         norm = None
     if out is None:
         out = x.new_empty(num_tokens, n)
-    if isinstance(weight, Tensor) and out.dtype == x.dtype and tiles.prefers_cublas(num_tokens, weight.nbytes):
-        return _cublas_linear(x, weight, bias, gated=gated, scale=scale, residual=residual, out=out)
+    if isinstance(weight, Tensor) and tiles.prefers_cublas(num_tokens, weight.nbytes):
+        if out.dtype == x.dtype:
+            return _cublas_linear(x, weight, bias, gated=gated, scale=scale, residual=residual, out=out)
+        if bias is None and residual is None and not gated and scale == 1:  # A router's logits are in fp32.
+            return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
 
     inputs = as_operand(x)
     weights = as_operand(weight)
     if isinstance(weight, Quantized) and num_tokens > tiles.FEW_TOKENS:
         inputs = as_operand(quantize(x, weight.values.dtype, weight.group))
-        tile = tiles.linear_8_bit_tile(
-            tokens=num_tokens,
-            rows=rows,
-            k=k,
-            group=weight.group,
-            few_registers=residual is not None or weight.values.dtype == torch.int8,
-        )
-    elif num_tokens > 1:
-        tile = tiles.linear_tile(
-            tokens=num_tokens,
-            rows=rows,
-            k=k,
-            group=weights.group,
-            itemsize=x.itemsize,
-            weight_itemsize=weights.values.itemsize,
-        )
-    else:
-        tile = tiles.gemv_tile(rows, k, weights.values.itemsize)
-
+    tile = _choose_tile(inputs, weights, has_residual=residual is not None)
+    partials = None
+    if tile.splits > 1:
+        partials = x.new_empty(num_tokens, tile.splits, rows, dtype=torch.float32)
+    epilogue = {
+        "partials": partials,
+        "bias": bias,
+        "residual": residual,
+        "out": out,
+        "scale": float(scale),
+        "num_tokens": num_tokens,
+        "N": n,
+        "OUT_STRIDE": out.stride(0),
+        "GATED": gated,
+        "IN_PLACE": out is residual,
+        "SPLITS": tile.splits,
+    }
     launch(
         _linear,
-        (cdiv(rows, tile.rows), cdiv(num_tokens, tile.tokens)),
+        (cdiv(rows, tile.rows), cdiv(num_tokens, tile.tokens), tile.splits),
         x=inputs.values,
         x_scales=inputs.scales,
         weight=weights.values,
         scales=weights.scales,
-        bias=bias,
         **fused_norm_arguments(norm),
-        residual=residual,
-        out=out,
-        scale=float(scale),
-        num_tokens=num_tokens,
-        N=n,
+        **epilogue,
         K=k,
         X_STRIDE=inputs.values.stride(0),
         X_GROUP=inputs.group,
         GROUP=weights.group,
-        GATED=gated,
-        TOKENS=tile.tokens,
-        ROWS=tile.rows,
-        BLOCK_K=tile.block_k,
-        STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        PREFETCH_BYTES=tile.prefetch_bytes,
+        **product_arguments(tile),
     )
+    if tile.splits > 1:
+        launch(_sum_splits, (cdiv(rows, _SUM_BLOCK), num_tokens), **epilogue, BLOCK=_SUM_BLOCK)
     return out
+
+
+def _choose_tile(inputs: Operand, weights: Operand, *, has_residual: bool) -> tiles.MatmulTile:
+    num_tokens = len(inputs.values)
+    rows, k = weights.values.shape
+    if inputs.scales is not None:
+        few_registers = has_residual or weights.values.dtype == torch.int8
+        return tiles.linear_8_bit_tile(
+            tokens=num_tokens, rows=rows, k=k, group=weights.group, few_registers=few_registers
+        )
+    if num_tokens == 1:
+        return tiles.gemv_tile(rows, k, weights.values.itemsize)
+    return tiles.linear_tile(
+        tokens=num_tokens,
+        rows=rows,
+        k=k,
+        group=weights.group,
+        itemsize=inputs.values.itemsize,
+        weight_itemsize=weights.values.itemsize,
+    )
 
 
 def _cublas_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool, scale: float, residual: Tensor | None, out: Tensor
 ) -> Tensor:
+    if residual is not None and bias is None and not gated:
+        # cuBLAS adds to its output, so PyTorch first copies the residual there, unless that is `out` already.
+        return torch.addmm(residual, x, weight.T, alpha=scale, out=out)
+    y = torch.empty_like(out) if out is residual else out
     if gated:
         num_tokens, n = out.shape
         grid = (num_tokens, cdiv(n, _SWIGLU_BLOCK))
-        launch(_swiglu, grid, x=F.linear(x, weight, bias), out=out, N=n, BLOCK=_SWIGLU_BLOCK)
+        launch(_swiglu, grid, x=F.linear(x, weight, bias), out=y, N=n, OUT_STRIDE=y.stride(0), BLOCK=_SWIGLU_BLOCK)
     elif bias is not None:
-        torch.addmm(bias, x, weight.T, out=out)
-    elif residual is not None:
-        return torch.addmm(residual, x, weight.T, alpha=scale, out=out)
+        torch.addmm(bias, x, weight.T, out=y)
     else:
-        torch.mm(x, weight.T, out=out)
+        torch.mm(x, weight.T, out=y)
     if residual is not None:
-        torch.add(residual, out, alpha=scale, out=out)
+        torch.add(residual, y, alpha=scale, out=out)
     elif scale != 1:
         out.mul_(scale)
     return out

@@ -19,19 +19,67 @@ class MatmulTile(NamedTuple):
     block_k: int
     num_warps: int = 4
     num_stages: int = 4
+    weights_first: bool = False  # whether they are the tensor cores' first operand
+    splits: int = 1  # of K, among programs
+    prefetch_bytes: int = 0  # of each row, while the kernel before still runs
 
+
+class GemvTile(NamedTuple):
+    """The limits of a program's part of one token's product."""
+
+    block_k: int
+    block_bytes: int  # of weights, over all its rows
+
+
+GEMV = Tunable(
+    "gemv",
+    GemvTile(block_k=1024, block_bytes=8192),
+    candidates=[GemvTile(1024, 4096), GemvTile(1024, 16_384), GemvTile(2048, 16_384)],
+)
 
 # A few tokens wait on the weights, so a tile is only as tall as still gives nearly every SM a program.
-LINEAR_FEW_TOKENS = (
+LINEAR_TALL = Tunable(
+    "linear_tall",
     MatmulTile(tokens=64, rows=64, block_k=128),
+    candidates=[
+        MatmulTile(tokens=64, rows=64, block_k=128, weights_first=True),
+        MatmulTile(tokens=64, rows=64, block_k=128, num_stages=6),
+    ],
+)
+LINEAR_SHORT = (
     MatmulTile(tokens=64, rows=32, block_k=256),
     MatmulTile(tokens=64, rows=16, block_k=256),
 )
+# 8-bit weights that are widened need more stages to keep as many bytes in flight.
+LINEAR_WIDENING = Tunable(
+    "linear_widening",
+    MatmulTile(tokens=64, rows=64, block_k=128, num_stages=6, weights_first=True),
+    candidates=[
+        MatmulTile(tokens=64, rows=64, block_k=256, weights_first=True),
+        MatmulTile(tokens=64, rows=128, block_k=128, num_warps=8, weights_first=True),
+        MatmulTile(tokens=64, rows=64, block_k=128, num_stages=8),
+    ],
+)
+LINEAR_PREFETCH_BYTES = Tunable("linear_prefetch_bytes", 1024, candidates=[0, 2048])
+# Split-K keeps the tile tall, so that fewer programs read each token, but it takes a second launch.
+LINEAR_PREFERS_SPLITS = Tunable("linear_prefers_splits", False, candidates=[True])
+LINEAR_WIDENING_PREFERS_SPLITS = Tunable("linear_widening_prefers_splits", True, candidates=[False])
+MIN_SPLIT_K = 4096  # A shallower product is not worth that launch,
+MIN_SPLIT_DEPTH = 1024  # and a shallower split would hardly fill its pipeline.
 
 # With 8-bit inputs. A sum for each group of scales takes registers, and so do a residual and int32 sums.
-LINEAR_8_BIT = MatmulTile(tokens=128, rows=256, block_k=128, num_warps=8)
-LINEAR_8_BIT_FEW_REGISTERS = MatmulTile(tokens=128, rows=128, block_k=128, num_warps=8)
-LINEAR_8_BIT_GROUPED = MatmulTile(tokens=64, rows=128, block_k=128)
+_SQUARE_8_BIT = MatmulTile(tokens=128, rows=128, block_k=128, num_warps=8)
+LINEAR_8_BIT = Tunable(
+    "linear_8_bit",
+    MatmulTile(tokens=128, rows=256, block_k=128, num_warps=8),
+    families={"ada": _SQUARE_8_BIT},
+)
+LINEAR_8_BIT_FEW_REGISTERS = _SQUARE_8_BIT
+LINEAR_8_BIT_GROUPED = Tunable(
+    "linear_8_bit_grouped",
+    MatmulTile(tokens=64, rows=128, block_k=128),
+    candidates=[_SQUARE_8_BIT],
+)
 LINEAR_8_BIT_SMALL = MatmulTile(tokens=64, rows=64, block_k=128)  # if a larger tile would leave SMs idle
 
 # A tile holds most experts' whole share of the tokens, until the work is bound by arithmetic.
@@ -40,15 +88,39 @@ SOME_ROUTES = 56
 EXPERTS_FEW_ROUTES = Tunable(
     "experts_few_routes",
     MatmulTile(tokens=16, rows=64, block_k=128),
-    candidates=[MatmulTile(tokens=16, rows=128, block_k=128)],
+    candidates=[
+        MatmulTile(tokens=16, rows=128, block_k=128),
+        MatmulTile(tokens=16, rows=64, block_k=128, weights_first=True),
+    ],
 )
-EXPERTS_SOME_ROUTES = MatmulTile(tokens=64, rows=128, block_k=64)
-EXPERTS_MANY_ROUTES = MatmulTile(tokens=128, rows=256, block_k=64, num_warps=8)
+EXPERTS_WIDENING = Tunable(
+    "experts_widening",
+    MatmulTile(tokens=16, rows=64, block_k=128, weights_first=True),
+    candidates=[
+        MatmulTile(tokens=16, rows=128, block_k=128, weights_first=True),
+        MatmulTile(tokens=16, rows=64, block_k=128),
+    ],
+)
+EXPERTS_SOME_ROUTES = Tunable(
+    "experts_some_routes",
+    MatmulTile(tokens=64, rows=128, block_k=64),
+    candidates=[MatmulTile(tokens=64, rows=128, block_k=128, num_stages=3)],
+)
+EXPERTS_MANY_ROUTES = Tunable(
+    "experts_many_routes",
+    MatmulTile(tokens=128, rows=256, block_k=64, num_warps=8),
+    families={"ada": MatmulTile(tokens=128, rows=128, block_k=64, num_warps=8, num_stages=3)},
+)
 EXPERTS_FP32 = MatmulTile(tokens=16, rows=64, block_k=64)
 EXPERTS_8_BIT_FEW_ROUTES = MatmulTile(tokens=16, rows=128, block_k=128)
 EXPERTS_8_BIT_SOME_ROUTES = MatmulTile(tokens=64, rows=128, block_k=128)
-EXPERTS_8_BIT_MANY_ROUTES = MatmulTile(tokens=128, rows=128, block_k=128, num_warps=8)
-EXPERTS_GEMV_DOWN = MatmulTile(tokens=1, rows=2, block_k=256, num_stages=1)  # rows of all the token's experts
+EXPERTS_8_BIT_MANY_ROUTES = _SQUARE_8_BIT
+# Its rows are of all the token's experts.
+EXPERTS_GEMV_DOWN = Tunable(
+    "experts_gemv_down",
+    MatmulTile(tokens=1, rows=2, block_k=256, num_stages=1),
+    candidates=[MatmulTile(tokens=1, rows=4, block_k=256, num_stages=1)],
+)
 EXPERTS_GEMV_DOWN_GROUPED = MatmulTile(tokens=1, rows=4, block_k=256, num_stages=1)
 
 # MLA's matrix for each head. A few tokens wait on the weights, which small tiles spread over every SM.
@@ -64,35 +136,58 @@ def prefers_cublas(tokens: int, weight_bytes: int) -> bool:
 
 def gemv_tile(rows: int, k: int, weight_itemsize: int) -> MatmulTile:
     """For one token: many small programs, so that enough loads are in flight to fill the memory bus."""
-    block_k = min(padded(k), 1024)
-    most_weights = 8192 if weight_itemsize == 1 else 4096
+    limits = GEMV.get()
+    block_k = min(padded(k), limits.block_k)
+    most_rows = limits.block_bytes // min(weight_itemsize, 2) // block_k
     even_share = padded(rows // (8 * hardware().num_sms), least=2)
-    return MatmulTile(tokens=1, rows=min(even_share, most_weights // block_k), block_k=block_k, num_stages=1)
+    return MatmulTile(tokens=1, rows=min(even_share, most_rows), block_k=block_k, num_stages=1)
 
 
 def linear_tile(*, tokens: int, rows: int, k: int, group: int, itemsize: int, weight_itemsize: int) -> MatmulTile:
     """For a few tokens that are not quantized."""
-    filling = (tile for tile in LINEAR_FEW_TOKENS if rows >= 0.95 * tile.rows * hardware().num_sms)
-    tile = next(filling, LINEAR_FEW_TOKENS[-1])
+    if weight_itemsize == 1:
+        tall = LINEAR_WIDENING.get()
+        prefers_splits = LINEAR_WIDENING_PREFERS_SPLITS.get()
+        short = [tile._replace(num_stages=2 * tile.num_stages) for tile in LINEAR_SHORT]
+    else:
+        tall = LINEAR_TALL.get()
+        prefers_splits = LINEAR_PREFERS_SPLITS.get()
+        short = list(LINEAR_SHORT)
     max_block_k = min(padded(k), group)
     if itemsize == 4:
         max_block_k = min(max_block_k, 64)
-    if padded(tokens) >= tile.tokens:
+    if padded(tokens) >= tall.tokens:
         max_block_k = min(max_block_k, 128)
-    else:
-        tile = tile._replace(tokens=padded(tokens))
-    if weight_itemsize == 1:  # 8-bit weights need twice the stages to keep as many bytes in flight.
-        tile = tile._replace(num_stages=2 * tile.num_stages)
-    return _fit(tile, max_block_k, itemsize=itemsize, weight_itemsize=weight_itemsize)
+
+    for tile in tall, *short:
+        tile = tile._replace(tokens=min(tile.tokens, padded(tokens)))
+        tile = _fit(tile, max_block_k, itemsize=itemsize, weight_itemsize=weight_itemsize)
+        row_tiles = cdiv(rows, tile.rows)
+        splits = _splits_to_fill(row_tiles, k=k, block_k=tile.block_k)
+        if _fills_sms(row_tiles * splits) and (splits == 1 or prefers_splits):
+            break
+    return tile._replace(splits=splits, prefetch_bytes=LINEAR_PREFETCH_BYTES.get())
+
+
+def _fills_sms(programs: int) -> bool:
+    return programs >= 0.95 * hardware().num_sms
+
+
+def _splits_to_fill(row_tiles: int, *, k: int, block_k: int) -> int:
+    """The fewest equal splits of K that give nearly every SM a program, or else the most that there can be."""
+    if k < MIN_SPLIT_K:
+        return 1
+    possible = [1] + [splits for splits in range(2, k // MIN_SPLIT_DEPTH + 1) if k % (splits * block_k) == 0]
+    return next((splits for splits in possible if _fills_sms(row_tiles * splits)), possible[-1])
 
 
 def linear_8_bit_tile(*, tokens: int, rows: int, k: int, group: int, few_registers: bool) -> MatmulTile:
     if group < k:
-        tile = LINEAR_8_BIT_GROUPED
+        tile = LINEAR_8_BIT_GROUPED.get()
     elif few_registers:
         tile = LINEAR_8_BIT_FEW_REGISTERS
     else:
-        tile = LINEAR_8_BIT
+        tile = LINEAR_8_BIT.get()
     if cdiv(tokens, tile.tokens) * cdiv(rows, tile.rows) < 0.7 * hardware().num_sms:
         tile = LINEAR_8_BIT_SMALL
     max_block_k = min(padded(k, least=NARROWEST_GROUP), group)
@@ -103,12 +198,14 @@ def experts_tile(routes_per_expert: float, *, group: int, itemsize: int, weight_
     """For tokens that are not quantized. If the weights are, the step has only a few."""
     if itemsize == 4:
         tile = EXPERTS_FP32
-    elif routes_per_expert <= FEW_ROUTES or weight_itemsize == 1:
+    elif weight_itemsize == 1:
+        tile = EXPERTS_WIDENING.get()
+    elif routes_per_expert <= FEW_ROUTES:
         tile = EXPERTS_FEW_ROUTES.get()
     elif routes_per_expert <= SOME_ROUTES:
-        tile = EXPERTS_SOME_ROUTES
+        tile = EXPERTS_SOME_ROUTES.get()
     else:
-        tile = EXPERTS_MANY_ROUTES
+        tile = EXPERTS_MANY_ROUTES.get()
     return _fit(tile, group, itemsize=itemsize, weight_itemsize=weight_itemsize)
 
 
@@ -128,7 +225,7 @@ def experts_8_bit_tile(routes_per_expert: float, *, k: int, group: int, out_grou
 
 
 def experts_gemv_down_tile(k: int, group: int) -> MatmulTile:
-    tile = EXPERTS_GEMV_DOWN_GROUPED if group < k else EXPERTS_GEMV_DOWN
+    tile = EXPERTS_GEMV_DOWN_GROUPED if group < k else EXPERTS_GEMV_DOWN.get()
     return tile._replace(block_k=min(tile.block_k, padded(k), group))
 
 
