@@ -59,11 +59,13 @@ _LACKING = {
     # vLLM's
     "chat_template": _Lacking("start the server with --chat-template"),
     "disable_any_whitespace": _Lacking("a regex or a grammar can fix the whitespace", (False,)),
+    "ec_transfer_params": _Lacking(_TEXT_ONLY, ({},)),
     "enable_response_messages": _Lacking("the output items hold the whole reply", (False,)),
     "logprob_token_ids": _Lacking("ask for the top logprobs, or score a prompt that ends in the token", ([],)),
     "previous_input_messages": _Lacking("send the whole conversation as input", ([],)),
     "prompt_embeds": _Lacking("send text or token ids"),
     "repetition_detection": _Lacking("use repetition_penalty or max_tokens"),
+    "return_assistant_tokens_mask": _Lacking("apply the chat template in transformers", (False,)),
     "return_token_offsets": _Lacking("echo with logprobs gives text_offset in /v1/completions", (False,)),
     "return_weight_versions": _Lacking("the weights never change while the server runs", (False,)),
     "structural_tag": _Lacking("use a grammar, or strict tools"),
