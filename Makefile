@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
+REPORT ?= build/gpu-report.md
 BIN := .venv/bin
 export PROMPT
 VLLM := build/vllm/imports/installed build/vllm/0.26.0/installed build/vllm/0.36.0/installed
 
-.PHONY: chat test test-fast lint test-gpu
+.PHONY: chat test test-fast lint test-gpu gpu-report
 
 chat: .venv/installed
 	$(BIN)/headrace chat $(MODEL) --prompt "$$PROMPT"
@@ -27,12 +28,16 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-logo
 
 # Installs nothing, so that it runs on an offline host with that host's PyTorch and Triton. Most of its time
-# is compiling, hence the workers. The last test takes the whole card, so it runs alone.
+# is compiling, hence the workers. The last tests take the whole card, so they run alone.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	$(PYTHON) -m pytest -q -n 12 tests/gpu tests/ops tests/parallel/test_sharded_kernels.py -k "not default_memory"
 	$(PYTHON) -m pytest -q tests/gpu -k default_memory
+
+# Installs nothing either. PARTS names some of the parts, which docs/gpu.md lists.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py --report "$(REPORT)" $(PARTS)
 
 # PyTorch goes first: its CUDA build brings the Triton that it needs, and a CPU build gets the
 # oldest Triton that Headrace supports.

@@ -1,129 +1,189 @@
-"""Times the attention kernels, the fused MLA preprocess and the block transposition on a GPU, each in a graph.
+"""Times kernels on a GPU, each in a graph: our page layout against a layer-major one, and then the kernel table.
 
-`--shrink N` divides the sizes. Without a GPU it only checks that each case runs, in Triton's interpreter.
+`--shrink N` divides the sizes. With TRITON_INTERPRET=1 and no GPU, it only checks that each case runs.
 """
 
 import argparse
 import sys
+import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from triton.testing import do_bench_cudagraph
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.steps import DEVICE, DTYPES, Batch, randn, rope_table
+from support.steps import DEVICE, Batch, randn, rope_table
 
 from headrace import ops
 
-DTYPE = DTYPES[0]
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+PAGE = 64
+HEADS = 32  # Qwen3-8B's attention
+KV_HEADS = 8
+WIDTH = 128
+LATENT = 512  # DeepSeek's
+ROPE = 64
+Q_LATENT = 1536
 normal = partial(randn, dtype=DTYPE, scale=0.1)
 
 
-def report(name, run, moved=0, flops=0):
-    with ops.using_kernels():
-        run()
-        if DEVICE.type == "cpu":
-            return print(f"{name}: ran")
-        from triton.testing import do_bench_cudagraph
-
-        micros = 1000 * do_bench_cudagraph(run)
-    rate = f", {moved / micros / 1e3:.0f} GB/s" if moved else f", {flops / micros / 1e6:.0f} TFLOP/s" if flops else ""
-    print(f"{name}: {micros:.1f} us{rate}")
+class Case(NamedTuple):
+    run: Callable[[], object]
+    moved: int = 0  # bytes
+    flops: int = 0
 
 
-def paged(requests, heads, width, layers=1):
-    """With several layers, pages lie as far apart as they do in a real cache."""
-    batch = Batch(requests, page_size=64)
-    memory = torch.empty(batch.num_pages, heads, layers, 64, width, dtype=DTYPE, device=DEVICE)
+def paged(requests, *, heads, width, layers):
+    """A step, and one layer's cache. With one layer to a page, the cache is layer-major."""
+    batch = Batch(requests, page_size=PAGE)
+    memory = torch.empty(batch.num_pages, heads, layers, PAGE, width, dtype=DTYPE, device=DEVICE)
     return batch.kernel_step(), memory[:, :, 0].normal_()
 
 
-def gqa(name, requests, layers=1):
-    (step, cache), spec = paged(requests, 8, 256, layers), ops.GqaSpec(32, 0.1, rope_table(sum(requests[0]), 128))
-    keys, new = sum(map(sum, requests)), requests[0][1]
-    rate = {"moved": 2 * 8 * 256 * keys} if new == 1 else {"flops": 4 * 32 * 128 * new * new // 2}
-    report(name, partial(ops.gqa_attention, normal(step.shape.tokens, 48 * 128), cache, spec, step), **rate)
+def gqa(*, batch, cached, new, layers=1):
+    step, cache = paged([(cached, new)] * batch, heads=KV_HEADS, width=2 * WIDTH, layers=layers)
+    spec = ops.GqaSpec(heads=HEADS, scale=0.1, rope=rope_table(cached + new, WIDTH))
+    qkv = normal(batch * new, (HEADS + 2 * KV_HEADS) * WIDTH)
+    run = partial(ops.gqa_attention, qkv, cache, spec, step)
+    if new == 1:
+        return Case(run, moved=batch * (cached + 1) * cache[0, :, 0].nbytes)
+    return Case(run, flops=2 * HEADS * WIDTH * new * new)
 
 
-def mla_weights(heads, hidden=7168):
-    def norm(width):
-        return ops.Norm(normal(width), 1e-6)
-
-    projections = normal(1536 + 576, hidden), None, norm(1536), normal(heads * 192, 1536), norm(512)
-    return ops.MlaWeights(*projections, normal(heads, 512, 128), normal(heads, 128, 512), rope_table(8192, 64)), norm(
-        hidden
+def mla_weights(*, heads, hidden):
+    return ops.MlaWeights(
+        down=normal(Q_LATENT + LATENT + ROPE, hidden),
+        down_bias=None,
+        q_norm=ops.Norm(normal(Q_LATENT), 1e-6),
+        q_up=normal(heads * (WIDTH + ROPE), Q_LATENT),
+        kv_norm=ops.Norm(normal(LATENT), 1e-6),
+        key_up=normal(heads, LATENT, WIDTH),
+        value_up=normal(heads, WIDTH, LATENT),
+        rope=rope_table(8192, ROPE),
     )
 
 
-def queries(tokens, heads):
+def mla_queries(*, tokens, heads):
     return ops.MlaQueries(
-        normal(tokens, heads, 512), normal(tokens, heads, 192)[..., :128], normal(tokens, heads, 64), None, None
+        absorbed=normal(tokens, heads, LATENT),
+        nope=normal(tokens, heads, WIDTH + ROPE)[..., :WIDTH],
+        rope=normal(tokens, heads, ROPE),
+        index_queries=None,
+        index_inputs=None,
     )
 
 
-def absorbed(name, requests, heads, top_k=None):
-    step, cache = paged(requests, 1, 576)
-    tokens, keys = step.shape.tokens, top_k or sum(requests[0])
-    chosen = top_k and torch.randint(len(cache) * 64, (tokens, top_k), dtype=torch.int32, device=DEVICE)
-    rate = {"moved": 2 * 576 * keys * tokens} if heads <= 16 else {"flops": 2176 * heads * keys * tokens}
-    report(
-        name, partial(ops.absorbed_attention, queries(tokens, heads), cache, 0.1, step, len(requests), chosen), **rate
-    )
+def absorbed(*, batch, cached, new, heads, top_k=None, layers=1):
+    step, cache = paged([(cached, new)] * batch, heads=1, width=LATENT + ROPE, layers=layers)
+    tokens = batch * new
+    chosen = None
+    if top_k:
+        chosen = torch.randint(len(cache) * PAGE, (tokens, top_k), dtype=torch.int32, device=DEVICE)
+    run = partial(ops.absorbed_attention, mla_queries(tokens=tokens, heads=heads), cache, 0.1, step, batch, chosen)
+    pairs = tokens * (top_k or cached + new)
+    if heads <= 16:
+        return Case(run, moved=pairs * cache[0, 0, 0].nbytes)
+    return Case(run, flops=2 * pairs * heads * (2 * LATENT + ROPE))
 
 
-def expanded(tokens):
-    (step, cache), (weights, _) = paged([(0, tokens)], 1, 576), mla_weights(16, 16)
+def expanded(*, tokens, heads):
+    step, cache = paged([(0, tokens)], heads=1, width=LATENT + ROPE, layers=1)
     run = partial(
-        ops.expanded_attention, queries(tokens, 16), cache, weights, 0.1, step, 0, 16_384, normal(tokens, 16, 128)
+        ops.expanded_attention,
+        q=mla_queries(tokens=tokens, heads=heads),
+        cache=cache,
+        weights=mla_weights(heads=heads, hidden=16),
+        scale=0.1,
+        step=step,
+        first=0,
+        chunk=16_384,
+        out=normal(tokens, heads, WIDTH),
     )
-    report(f"expanded MLA with its expansion, {tokens} tokens, 16 heads", run, flops=640 * 16 * tokens * tokens // 2)
+    return Case(run, flops=heads * (2 * WIDTH + ROPE) * tokens * tokens)
 
 
-def preprocess(tokens, heads, hidden):
-    (step, cache), (weights, norm), h = (
-        paged([(9, 1)] * tokens, 1, 576),
-        mla_weights(heads, hidden),
-        normal(tokens, hidden),
-    )
-
-    def unfused():
-        with ops.using_kernels(ops.NO_KERNELS):
-            ops.mla_preprocess(h, norm, weights, cache, step, tokens)
-
-    report(
-        f"MLA preprocess, {tokens} tokens, fused", partial(ops.mla_preprocess, h, norm, weights, cache, step, tokens)
-    )
-    report(f"MLA preprocess, {tokens} tokens, as PyTorch ops", unfused)
+def preprocess(*, tokens, heads, hidden):
+    step, cache = paged([(9, 1)] * tokens, heads=1, width=LATENT + ROPE, layers=1)
+    weights = mla_weights(heads=heads, hidden=hidden)
+    norm = ops.Norm(normal(hidden), 1e-6)
+    run = partial(ops.mla_preprocess, normal(tokens, hidden), norm, weights, cache, step, tokens)
+    return Case(run, moved=weights.down.nbytes + weights.q_up.nbytes + weights.key_up.nbytes)
 
 
-def transposition(layers, blocks):
-    caches = [normal(blocks, 128, 4, 128) for _ in range(2 * layers)]
-    arguments, moved = (
-        (caches[:layers], caches[layers:], torch.arange(blocks, device=DEVICE), 4),
-        2 * len(caches) * caches[0].nbytes,
-    )
-    whole = torch.stack(caches)
-    report("a plain copy", partial(torch.empty_like(whole).copy_, whole), moved)
-    report("transposition, one launch", partial(ops.transpose_kv_cache_by_block, *arguments), moved)
-    report("transposition, layer by layer", partial(ops.transpose_kv_cache_by_block.reference, *arguments), moved)
+def transposition(*, layers, blocks, op):
+    caches = [normal(blocks, 128, 4, WIDTH) for _ in range(2 * layers)]
+    run = partial(op, caches[:layers], caches[layers:], torch.arange(blocks, device=DEVICE), 4)
+    return Case(run, moved=2 * len(caches) * caches[0].nbytes)
+
+
+def plain_copy(*, values):
+    source = normal(values)
+    return Case(partial(torch.empty_like(source).copy_, source), moved=2 * source.nbytes)
+
+
+def every_case(shrink):
+    """Functions that make each case, by name."""
+
+    def size(value):
+        return max(value // shrink, 2)
+
+    gqa_wide = partial(gqa, batch=size(64), cached=size(4096) - 1, new=1)
+    gqa_long = partial(gqa, batch=1, cached=size(32_768) - 1, new=1)
+    gqa_prefill = partial(gqa, batch=1, cached=0, new=size(8192))
+    mla_decode = partial(absorbed, batch=size(128), cached=size(4096) - 1, new=1)
+    layouts = {
+        "GQA decode, 64 x 4,096": (gqa_wide, 36),
+        "GQA decode, 1 x 32,768": (gqa_long, 36),
+        "GQA prefill, 8,192": (gqa_prefill, 36),
+        "MLA decode, 128 x 4,096, 16 heads": (partial(mla_decode, heads=16), 27),
+    }
+    cases = {}
+    for name, (make, layers) in layouts.items():
+        cases[f"{name}, layer-major"] = make
+        cases[f"{name}, {layers} layers to a page"] = partial(make, layers=size(layers))
+
+    v3_heads = max(size(128), 32)
+    sparse = partial(absorbed, batch=1, cached=size(4096), new=size(4096), top_k=size(2048))
+    v3_preprocess = partial(preprocess, heads=size(128), hidden=16 * size(448))
+    transpose = partial(transposition, layers=size(94), blocks=size(32))
+    return cases | {
+        "MLA decode, 128 x 4,096, 128 heads": partial(mla_decode, heads=v3_heads),
+        "Sparse prefill, 4,096 queries, top 2,048, 128 heads": partial(sparse, heads=v3_heads),
+        "Expanded MLA with its expansion, 8,192, 16 heads": partial(expanded, tokens=size(8192), heads=size(16)),
+        "MLA preprocess, 1 token": partial(v3_preprocess, tokens=1),
+        "MLA preprocess, 64 tokens": partial(v3_preprocess, tokens=size(64)),
+        "Transposition in one launch": partial(transpose, op=ops.transpose_kv_cache_by_block),
+        "Transposition layer by layer": partial(transpose, op=ops.transpose_kv_cache_by_block.reference),
+        "A plain copy of 1 GiB": partial(plain_copy, values=size(2**29)),
+    }
+
+
+def measure(case):
+    case.run()
+    if DEVICE.type == "cpu":
+        return "ran"
+    micros = 1000 * do_bench_cudagraph(case.run)
+    if case.moved:
+        return f"{micros:.1f} us, {case.moved / micros / 1e3:.0f} GB/s"
+    return f"{micros:.1f} us, {case.flops / micros / 1e6:.0f} TFLOP/s"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shrink", type=int, default=1)
+    has_failed = False
+    for name, make in every_case(parser.parse_args().shrink).items():
+        try:
+            with ops.using_kernels():
+                print(f"{name}: {measure(make())}")
+        except Exception:  # A small card has no room for some cases, and the rest still say something.
+            print(f"{name}: failed\n{traceback.format_exc()}")
+            has_failed = True
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shrink", type=int, default=1)
-    shrink = parser.parse_args().shrink
-
-    def size(value):
-        return max(value // shrink, 1)
-
-    for layers in (1, size(36)):
-        gqa(f"GQA decode, 64 x 4,096, {layers} layers a page", [(size(4096) - 1, 1)] * size(64), layers)
-    gqa("GQA decode, 1 x 32,768", [(size(32_768) - 1, 1)])
-    gqa("GQA prefill, 8,192", [(0, size(8192))])
-    for heads in (16, 128):
-        absorbed(f"MLA decode, 128 x 4,096, {heads} heads", [(size(4096) - 1, 1)] * size(128), heads)
-    absorbed("sparse prefill, 4,096 queries, top 2,048", [(size(4096), size(4096))], 128, size(2048))
-    expanded(size(8192))
-    for tokens in (1, size(64)):
-        preprocess(tokens, size(128), size(7168))
-    transposition(size(94), size(32))
+    main()
