@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 510
+WHOLE_CARD = "default_memory"  # in the names of the tests that must run alone
 
 # This file imports only the standard library, so that a missing package is a finding and not a crash.
 DESCRIBE_HOST = """
@@ -47,20 +48,20 @@ class Commands:
         self._scratch = scratch
         self._toy = toy
         if toy:
-            config = json.loads((self._shape("qwen3-0.6b") / "config.json").read_text())
+            config = json.loads((ROOT / "benchmarks/shapes/qwen3-0.6b/config.json").read_text())
             (scratch / "config.json").write_text(json.dumps(config | TOY_MODEL))
 
     def parts(self) -> dict[str, list[Command]]:
-        engine_tests = ["tests/gpu", "tests/parallel/test_sharded_kernels.py", "-k", "not default_memory"]
+        engine_tests = [_existing("tests/gpu"), _existing("tests/parallel/test_sharded_kernels.py")]
         return {
             "first-start": [*self._timing("qwen3-0.6b"), *self._timing("deepseek-v3.2-slice")],
             "engine-tests": [
-                self._pytest("The engine's tests", engine_tests, workers=8),
-                self._pytest("The tests that take the whole card", ["tests/gpu", "-k", "default_memory"], workers=0),
+                self._pytest("The engine's tests", [*engine_tests, "-k", f"not {WHOLE_CARD}"], workers=8),
+                self._pytest("The tests that take the whole card", ["tests/gpu", "-k", WHOLE_CARD], workers=0),
             ],
             "kernels": [self._kernels()],
             "shapes": [*self._timing("qwen3-8b"), *self._timing("deepseek-v2-lite"), *self._timing("qwen3-30b-a3b")],
-            "op-tests": [self._pytest("Each kernel against its reference", ["tests/ops"], workers=12)],
+            "op-tests": [self._pytest("Each kernel against its reference", [_existing("tests/ops")], workers=12)],
             "tune-dense": [*self._tuning("qwen3-0.6b"), *self._tuning("qwen3-8b")],
             "tune-experts": [*self._tuning("deepseek-v2-lite"), *self._tuning("qwen3-30b-a3b")],
             "tune-sparse": self._tuning("deepseek-v3.2-slice"),
@@ -78,7 +79,7 @@ class Commands:
     def _tuning(self, shape: str) -> list[Command]:
         tune = self._headrace(f"{shape}: tuning", "tune", shape)
         if self._toy:
-            tune.words.extend(["--max-model-len=4", "--max-num-seqs=1", "--block-size=4"])
+            tune.words.extend(["--max-model-len=4", "--max-num-batched-tokens=1", "--block-size=4"])
             tune.environment.update(INTERPRETED)
         tables = Path(tune.environment["XDG_CACHE_HOME"], "headrace", "tiles")
         show = ["find", str(tables), "-name", "*.json", "-print", "-exec", "cat", "{}", ";"]
@@ -98,20 +99,21 @@ class Commands:
         return command
 
     def _headrace(self, title: str, name: str, shape: str) -> Command:
-        model = self._shape(shape)
+        model = _existing(f"benchmarks/shapes/{shape}")
         caches = self._scratch / shape
         flags = ["--load-format=dummy", "--max-model-len=33792"]
         if self._toy:
-            model = caches = self._scratch
+            model = str(self._scratch)
+            caches = self._scratch
             flags.append("--device=cpu")
         environment = {"XDG_CACHE_HOME": str(caches), "TRITON_CACHE_DIR": str(caches / "triton")}
-        return Command(title, [sys.executable, "-m", "headrace", name, str(model), *flags], environment)
+        return Command(title, [sys.executable, "-m", "headrace", name, model, *flags], environment)
 
     def _pytest(self, title: str, selection: list[str], *, workers: int) -> Command:
-        words = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", str(workers), *selection]
-        if self._toy:
-            words += ["--collect-only", "-q"]
-        return Command(title, words, {})
+        if self._toy:  # Collecting takes seconds, so one selection stands for all.
+            selection = ["tests/gpu", "-k", WHOLE_CARD, "--collect-only"]
+            workers = 0
+        return Command(title, [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", str(workers), *selection], {})
 
     def _kernels(self) -> Command:
         title = "Our pages against layer-major ones, and the kernel table"
@@ -120,8 +122,10 @@ class Commands:
             return Command(title, [*words, "--shrink=8192"], INTERPRETED)
         return Command(title, words, {})
 
-    def _shape(self, name: str) -> Path:
-        return (ROOT / "benchmarks" / "shapes" / name).resolve(strict=True)
+
+def _existing(path: str) -> str:
+    """A path in the repository. A wrong one fails the toy run too, though that may not use it."""
+    return str((ROOT / path).resolve(strict=True))
 
 
 class Report:
