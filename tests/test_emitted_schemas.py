@@ -125,6 +125,7 @@ def test_other_generators_keywords_are_enforced_or_ignored(schema, valid, invali
         (record({"pattern": "^a", "maxLength": 3}), "propertyNames"),
         (one_of(tagged("a"), tagged("a", size=NUMBER)), "oneOf"),
         (one_of(NUMBER, {"type": "integer"}), "oneOf"),
+        (STRING | {"format": "uri", "pattern": "^(?!http:)"}, "look-around"),
         ({"not": STRING}, '"not"'),
         (STRING | {"pattern": "^(?=.*[0-9]).+$"}, "look-around"),
     ],

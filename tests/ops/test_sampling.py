@@ -47,6 +47,17 @@ def test_every_option_gives_the_references_token(kernels, vocab, seed):
     assert run(kernels.sample, logits, samplings) == run(ops.sample.reference, logits, samplings)
 
 
+def test_only_allowed_tokens_are_drawn_even_if_top_k_is_larger(kernels):
+    vocab = 4500
+    allowed = (1 << 7 | 1 << 33 | 1 << 4499).to_bytes(-(-vocab // 8), "little")
+    samplings = [Sampling(seed=seed, allowed_tokens=allowed, **each) for seed, each in enumerate(SETTINGS)]
+    logits = randn(len(samplings), vocab, dtype=kernels.dtype)
+    logits[:, 4499] = 20  # A bias then picks 7, and a mask 33.
+    tokens, seen = run(kernels.sample, logits, samplings)
+    assert set(tokens) == {7, 33, 4499}
+    assert (tokens, seen) == run(ops.sample.reference, logits, samplings)
+
+
 @pytest.mark.parametrize("all_argmax", [False, True])
 def test_ties_go_to_the_lowest_token_and_broken_rows_fail_alone(kernels, all_argmax):
     logits = randn(5, 5000, dtype=kernels.dtype)

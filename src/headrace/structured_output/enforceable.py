@@ -16,6 +16,8 @@ ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname"
 # llguidance refuses these, or takes them for limits where they stand beside a recursive reference.
 _ANNOTATIONS = ("contentSchema", "deprecated", "discriminator", "nullable")
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
+# How the patterns begin with which zod restates the formats email, duration and hostname. They look ahead.
+_RESTATED_FORMATS = (r"^(?!\.)(?!.*\.\.)", r"^P(?:(\d+W)|(?!.*W)", r"^(?=.{1,253}\.?$)")
 _NOTHING: Schema = {"enum": []}  # allows no value, as `false` does
 _MAX_REFERENCED_CHARACTERS = 2**22
 
@@ -89,7 +91,7 @@ def _drop_annotations(schema: Schema) -> None:
             del schema[key]
     if schema.get("format") not in ENFORCED_FORMATS:
         schema.pop("format", None)
-    elif _has_lookaround(schema):  # zod restates a format as a pattern.
+    elif str(schema.get("pattern")).startswith(_RESTATED_FORMATS):
         del schema["pattern"]
     # No grammar can forbid repeats. A set drops them as it is read, which matters only if it must have several items.
     min_items = schema.get("minItems", 0)
