@@ -70,7 +70,7 @@ def _one_token_down(
     expert = tl.load(experts + route, route < ROUTES, other=-1).to(tl.int64)
     rows = (expert[:, None] * N + tl.minimum(column, N - 1)[None, :])[:, :, None]
     sums = tl.zeros((ROUTE_BLOCK, ROWS, BLOCK_K), tl.float32)
-    for offset in tl.static_range(0, K, BLOCK_K):
+    for offset in range(0, K, BLOCK_K):
         k = offset + tl.arange(0, BLOCK_K)[None, None, :]
         live = (expert >= 0)[:, None, None] & (k < K)
         weights = to_fp32(tl.load(down + rows * K + k, live, other=0.0, eviction_policy="evict_first"))
@@ -305,5 +305,4 @@ def _multiply(x: Operand, weights: Operand, routes: SortedRoutes, *, out: Operan
         EXPERTS=num_experts,
         EXPERT_BLOCK=padded(num_experts),
         **product_arguments(tile),
-        maxnreg=255,  # Shared memory limits occupancy, so ptxas gains nothing by spilling.
     )

@@ -199,7 +199,7 @@ def scaled_product(
 
 def product_arguments(tile: MatmulTile) -> dict[str, int]:
     """A tile, as a kernel that calls `scaled_product` takes it."""
-    return {
+    arguments = {
         "TOKENS": tile.tokens,
         "ROWS": tile.rows,
         "BLOCK_K": tile.block_k,
@@ -208,3 +208,6 @@ def product_arguments(tile: MatmulTile) -> dict[str, int]:
         "num_warps": tile.num_warps,
         "num_stages": tile.num_stages,
     }
+    if tile.tokens > 1:  # Shared memory limits occupancy, so ptxas gains nothing by spilling.
+        arguments["maxnreg"] = 255
+    return arguments
