@@ -221,6 +221,14 @@ def test_the_cpus_kernels_and_recorded_steps_pass_in_bf16_with_drafts(tmp_path, 
     assert '"graphs_checked":true' in verdict.read_text() and not caplog.records
 
 
+def test_weights_that_overflow_are_no_fault_of_the_kernels(tmp_path, caplog):
+    model = tiny_models.save("deepseek-v3.2", tmp_path)
+    model.model.layers[0].mlp.down_proj.weight.data[0] = torch.inf
+    model.save_pretrained(tmp_path)
+    with load(tmp_path, **SMALL):
+        assert not caplog.records
+
+
 def judged(op, arguments, **kernels_arguments):
     """The fault of a kernel that is the reference on slightly other arguments, and the two runs."""
     before = Call.bind(op, (), arguments)

@@ -81,7 +81,6 @@ class TritonBackend(Backend):
         if self.device.type == "cuda":
             found["card"] = torch.cuda.get_device_name(self.device)
             found["cuda"] = str(torch.version.cuda or torch.version.hip)
-            found["cudnn"] = str(torch.backends.cudnn.version())
         return found
 
     def capture(self, work: Mapping[Hashable, Work]) -> Graphs:

@@ -48,6 +48,11 @@ class Call:
             call.result = self.op(**call.arguments)
         return call
 
+    def has_finite_inputs(self) -> bool:
+        """`outs` is left out, since a part without keys may hold anything."""
+        inputs = tuple(self.arguments.get(name) for name in ACTIVATIONS if name != "outs")
+        return all(tensor.isfinite().all() for _, tensor in _named_tensors("inputs", inputs))
+
     def written(self) -> dict[str, Tensor]:
         """The tensors that the op may have written in place."""
         tensors: dict[str, Tensor] = {}

@@ -38,8 +38,6 @@ _SAMPLED_BATCHES = (
     [Entry(cached=17 * index + 1, new=1) for index in range(64)],
     [Entry(cached=700, new=1), Entry(cached=0, new=3), Entry(cached=130, new=9), Entry(cached=200, new=290)],
 )
-# These references read nothing on the host, so a graph can hold them.
-_CAPTURABLE = {op.name for op in (ops.linear, ops.take_rows, ops.rms_norm, ops.add_rms_norm, ops.merge_parts)}
 
 
 class SelfCheck:
@@ -120,8 +118,17 @@ class SelfCheck:
         backend.kernels = {**backend.kernels, **references}
         for op, fault in faults.items():
             self._warn("The kernel of %s %s. Its slower PyTorch reference runs instead.", op, fault)
-        if uncapturable := sorted(faults.keys() - _CAPTURABLE):
+        if uncapturable := sorted(faults.keys() - self._capturable_references()):
             self._run_eagerly(f"A graph cannot hold the reference of {' or '.join(uncapturable)}")
+
+    def _capturable_references(self) -> set[str]:
+        """The ops whose references never wait for the device, so that a graph can hold them."""
+        runner = self._runner
+        names = {ops.rms_norm.name, ops.add_rms_norm.name, ops.merge_parts.name}
+        is_quantized = runner.options.quantization or runner.checkpoint.config.quantization_config
+        if not is_quantized:  # Dequantizing may upload a table of values.
+            names |= {ops.linear.name, ops.take_rows.name}
+        return names
 
     def _drop_faulty_graphs(self) -> None:
         if self._verdict.graph_fault:

@@ -53,6 +53,8 @@ class KernelCheck:
             return kernel(*args, **kwargs)
 
         actual = Call.bind(op, args, kwargs)
+        if not actual.has_finite_inputs():  # The weights are to blame, and no choice among NaNs is the right one.
+            return kernel(*args, **kwargs)
         before = actual.snapshot()
         expected = before.run_reference()
         self._runner.synchronize()  # An error on the device after this is the kernel's own.
