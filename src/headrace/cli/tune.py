@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = given_options(args, EngineConfig) | {"tune": True, "skip_tokenizer_init": True}
+    options = given_options(args, EngineConfig)
+    options.update(tune=True, skip_tokenizer_init=True)
     with headrace.LLM(**options):
         pass  # The ranks tune as they start.

@@ -103,7 +103,7 @@ def outline(value: Any) -> Hashable:
         return tuple(map(outline, value))
     if isinstance(value, int | float | None):
         return value
-    return type(value), getattr(value, "shape", None)
+    return type(value).__name__, getattr(value, "shape", None)
 
 
 def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
