@@ -30,6 +30,17 @@ class HttpConfig(msgspec.Struct, frozen=True, kw_only=True):
     send_timeout: Annotated[
         float, Meta(gt=0, description="seconds after which a client that has stopped reading is cut off")
     ] = 60.0
+    public_metrics: Annotated[bool, Meta(description="serve /metrics without the API key")] = False
+    enable_log_requests: Annotated[bool, Meta(description="log a line for each request, without its text")] = True
+    disable_uvicorn_access_log: Annotated[bool, Meta(description="the same as --no-enable-log-requests")] = False
+    disable_access_log_for_endpoints: Annotated[
+        str, Meta(description="comma-separated paths whose requests are logged only if they fail")
+    ] = "/health,/metrics"
+    uvicorn_log_level: Annotated[
+        Literal["critical", "error", "warning", "info", "debug", "trace"],
+        Meta(description="the lowest level of a request's line: a 4xx is a warning, and a 5xx an error"),
+    ] = "info"
+    disable_log_stats: Annotated[bool, Meta(description="log no periodic line of load")] = False
 
     def __post_init__(self) -> None:
         for origin in self.origins:
