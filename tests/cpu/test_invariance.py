@@ -35,13 +35,21 @@ def logprobs_of(output):
     return [{token: entry.logprob for token, entry in step.items()} for step in output.outputs[0].logprobs]
 
 
-@pytest.mark.parametrize("dtype, cache", [("bfloat16", "auto"), ("float32", "auto"), ("bfloat16", "fp8")])
-def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, threads, dtype, cache):
+@pytest.mark.parametrize(
+    "formats",
+    [
+        {"dtype": "bfloat16"},
+        {"dtype": "float32"},
+        {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "quantization": "int4"},
+    ],
+    ids=["bf16", "fp32", "quantized"],
+)
+def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, threads, formats):
     (prompt,) = random_prompts(LENGTH)
     neighbours = random_prompts(3, 70, 600, 1, 9, 130, seed=1)
 
     def run(prompts=(prompt,), **options):
-        with load(folder, dtype=dtype, kv_cache_dtype=cache, **options) as llm:
+        with load(folder, **formats, **options) as llm:
             first = llm.generate(list(prompts), PARAMS)[-1]
             after_a_hit = llm.generate(prompt, PARAMS)[0]
         assert after_a_hit.num_cached_tokens > 0 and logprobs_of(after_a_hit) == logprobs_of(first)

@@ -24,6 +24,12 @@ def test_the_bf16_products_keep_their_sums_in_registers():
 
 
 @pytest.mark.slow
+def test_the_integer_products_use_vnni_where_there_is_some():
+    assembly = (foreign_build("avx512_bf16-bfloat16") / "quantized.s").read_text()
+    assert "vpdpbusd" in assembly and "vpmaddubsw" not in assembly
+
+
+@pytest.mark.slow
 def test_the_kernels_compile_for_arm_with_vector_instructions():
     folder = foreign_build("plain-bfloat16")
     for unit in ("projection", "attention", "sampling"):
@@ -47,17 +53,15 @@ def test_kernels_compile_with_no_writable_cache_and_no_c_compiler(tmp_path, monk
     (tmp_path / "file").touch()
     monkeypatch.setenv(library.CACHE_VARIABLE, str(tmp_path / "file" / "kernels"))
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(library, "UNITS", ("team",))
-    assert library.PendingLibrary(Target(pick_isa(), torch.float32), processors=1).wait().address("Lead")
+    assert library.PendingLibrary(Target(pick_isa(), torch.float32), 1, ["team"]).wait().address("Lead")
     assert os.listdir(tmp_path) == ["file"]
 
 
 @pytest.mark.slow
 def test_a_failed_compilation_says_why_and_leaves_no_object_file(tmp_path, monkeypatch):
     monkeypatch.setenv(library.CACHE_VARIABLE, str(tmp_path))
-    monkeypatch.setattr(library, "UNITS", ("absent",))
     with pytest.raises(RuntimeError, match=r"(?s)compiling the CPU kernels .* No module named .*absent"):
-        library.PendingLibrary(Target(pick_isa(), torch.float32), processors=1).wait()
+        library.PendingLibrary(Target(pick_isa(), torch.float32), 1, ["absent"]).wait()
     assert not list(tmp_path.rglob("*.o"))
 
 

@@ -46,8 +46,6 @@ WEIGHTS = {
     "infinite": lambda: sprinkled(normal(192, 520), [torch.inf, -torch.inf, 3e38, -3e38, torch.nan]),
     "heavy tails": lambda: (torch.distributions.StudentT(2).sample((192, 520)) * 0.02).bfloat16(),
     "small rows": lambda: normal(192, 520) * torch.where(torch.arange(192) % 64 == 9, 2.0**-4, 1).bfloat16()[:, None],
-        0, torch.tensor([70]), normal(1, 520) * 1e-20 * (normal(520) > 0.02)
-    ),
     "an awkward shape": lambda: sprinkled(normal(130, 301), [50.0, 1e-12, -7e4]),
 }
 

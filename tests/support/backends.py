@@ -38,17 +38,15 @@ def triton_kernels(dtype):
 
 
 def cpu_kernels(name, threads=2):
-    from headrace.backends.cpu.backend import kernel_table
+    from headrace.backends.cpu.backend import kernel_table, pack
     from headrace.backends.cpu.memory import Arena
-    from headrace.backends.cpu.weights import PanelMatrix
 
     launcher = guarded_launcher(name, threads)
 
-    def pack(weight, gated=False):
-        encoder = launcher if launcher.target.reads_twelve_bits else None
-        return PanelMatrix.pack(weight, Arena(), gated=gated, encoder=encoder)
+    def pack_weight(weight, gated=False):
+        return pack(launcher, weight, Arena(), gated=gated)
 
-    return Kernels(kernel_table(launcher), launcher.target.dtype, pack, interpreted=False)
+    return Kernels(kernel_table(launcher), launcher.target.dtype, pack_weight, interpreted=False)
 
 
 def cpu_targets():
@@ -93,7 +91,7 @@ def foreign_build(name):
 @cache
 def guarded_launcher(name, threads):
     from headrace.backends.cpu.launcher import Launcher
-    from headrace.backends.cpu.library import UNITS, Library, PendingLibrary
+    from headrace.backends.cpu.library import Library, PendingLibrary
     from headrace.backends.cpu.target import Target, pick_isa
 
     class GuardedLauncher(Launcher):
@@ -113,9 +111,11 @@ def guarded_launcher(name, threads):
     target = Target.parse(name)
     if target.isa is pick_isa():
         return GuardedLauncher(target, PendingLibrary(target, processors=2), threads)
-    object_files = [(foreign_build(name) / f"{unit}.o").read_bytes() for unit in UNITS]
+    object_files = [path.read_bytes() for path in foreign_build(name).glob("*.o")]
     library = Library(Target(pick_isa(), target.dtype), object_files)
-    return GuardedLauncher(target, SimpleNamespace(wait=lambda: library), threads)
+    launcher = GuardedLauncher(target, SimpleNamespace(wait=lambda **_: library), threads)
+    launcher.quantized_library = library
+    return launcher
 
 
 def guard(argument, copies):

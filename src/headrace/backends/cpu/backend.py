@@ -8,11 +8,23 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.backends.base import Backend, GraphSizes
-from headrace.backends.cpu import attention, experts, gqa, indexer, mla, projection, sampling, step, twelve_bits
+from headrace.backends.cpu import (
+    attention,
+    experts,
+    gqa,
+    indexer,
+    mla,
+    projection,
+    quantized,
+    sampling,
+    step,
+    twelve_bits,
+)
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.library import PendingLibrary
 from headrace.backends.cpu.memory import Arena
 from headrace.backends.cpu.processors import usable_processors
+from headrace.backends.cpu.quantized_weights import QuantizedPanels, has_kernel
 from headrace.backends.cpu.recording import RecordedSteps
 from headrace.backends.cpu.target import Target
 from headrace.backends.cpu.weights import PanelMatrix
@@ -35,6 +47,7 @@ _LAUNCHERS: list[Callable] = [
     projection.linear,
     projection.rms_norm,
     projection.take_rows,
+    quantized.quantize_weights,
     sampling.sample,
     sampling.token_logprobs,
     step.accept_drafts,
@@ -51,6 +64,23 @@ def kernel_table(launcher: Launcher) -> ops.KernelTable:
     return {function.__name__: partial(function, launcher) for function in _LAUNCHERS}
 
 
+def pack(launcher: Launcher, weight: ops.Matrix, arena: Arena, *, gated: bool) -> ops.Matrix:
+    """The weight in the layout of the kernels, or as it is if none would take it."""
+    target = launcher.target
+    if not weight.shape.numel():
+        return weight
+    if isinstance(weight, Tensor) and weight.dtype is target.dtype:
+        encoder = launcher if twelve_bits.is_wanted(target) else None
+        return PanelMatrix.pack(weight, arena, gated=gated, encoder=encoder)
+    if isinstance(weight, ops.Quantized) and target.multiplies_integers:
+        launcher.quantized_library  # noqa: B018  # It compiles now, and not in the first request.
+        if weight.values.dtype is ops.FP8:
+            weight = quantized.fp8_to_int8(launcher, weight)
+        if has_kernel(weight):
+            return QuantizedPanels.pack(weight, arena, gated=gated)
+    return weight
+
+
 class CpuBackend(Backend):
     graph_sizes = GraphSizes(requests=_RECORDED_SIZES, tokens=_RECORDED_SIZES[1:], max_prefills=16)
     expands_latents = False  # `mla.py` says why.
@@ -65,14 +95,9 @@ class CpuBackend(Backend):
         self.kernels = kernel_table(self.launcher)
         self.name = f"{target.isa.name} kernels on {threads} {'thread' if threads == 1 else 'threads'}"
         self._weights = Arena()
-        self._encoder = self.launcher if twelve_bits.is_wanted(target) else None
 
     def pack_weight(self, weight: ops.Matrix, *, gated: bool = False) -> ops.Matrix:
-        if not (isinstance(weight, Tensor) and weight.dtype is self.dtype and weight.numel()):
-            return weight
-        if self._encoder:
-            self.launcher.library.wait(show_progress=True)
-        return PanelMatrix.pack(weight, self._weights, gated=gated, encoder=self._encoder)
+        return pack(self.launcher, weight, self._weights, gated=gated)
 
     def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return Arena().empty(*shape, dtype=dtype)

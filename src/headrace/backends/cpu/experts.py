@@ -8,10 +8,11 @@ from torch import Tensor
 from headrace import ops
 from headrace.backends.cpu.arguments import Elements, Floats, Ints
 from headrace.backends.cpu.launcher import Launcher
-from headrace.backends.cpu.projection import GROUP_WORDS, MAX_ITEM_TOKENS, Groups, project, rms_norm, stage
+from headrace.backends.cpu.products import GROUP_WORDS, MAX_ITEM_TOKENS, Groups, Inputs, Outputs
+from headrace.backends.cpu.projection import project, rms_norm
 from headrace.backends.cpu.target import LANES, round_up
 from headrace.backends.cpu.views import NO_HEADS, Heads
-from headrace.backends.cpu.weights import PanelMatrix
+from headrace.backends.cpu.weights import Paneled
 
 # A thread's scratch for routing has these rows, each as long as the experts.
 SCORES, BIASED, GROUP_SCORES, BEST_GROUPS, SCRATCH_ROWS = range(5)
@@ -46,11 +47,9 @@ class ChooseRoutes(NamedTuple):
 class GroupRoutes(NamedTuple):
     """Gives each route a row, in order of expert, and lists the rows of each expert that has any."""
 
-    groups: Ints
-    num_groups: Ints
+    groups: Groups
     sources: Ints  # the token in each row, or -1
     route_rows: Ints  # the row of each route, or -1
-    next_rows: Ints  # scratch, for each expert
     experts: Ints
     num_experts: int
     routes: int
@@ -72,11 +71,11 @@ class CombineExperts(NamedTuple):
 def route(
     launcher: Launcher, x: Tensor, norm: ops.Norm | None, router: ops.Matrix, gating: ops.Gating, step: ops.Step
 ) -> ops.Routes:
-    if not (isinstance(router, PanelMatrix) and launcher.reads(x)):
+    if not (isinstance(router, Paneled) and launcher.reads(x)):
         return launcher.fall_back(ops.route, x, norm, router, gating, step)
     assert len(x) == len(step.slots)
     logits = launcher.empty(len(x), len(router), dtype=torch.float32)
-    project(launcher, stage(launcher, _normed(launcher, x, norm), router), router, logits)
+    project(launcher, Inputs.of(_normed(launcher, x, norm)), router, Outputs.of(logits))
 
     shape = (len(x), gating.top_k + gating.shared)
     routes = ops.Routes(launcher.empty(*shape, dtype=torch.int32), launcher.empty(*shape, dtype=torch.float32))
@@ -105,7 +104,7 @@ def run_experts(
     residual: Tensor | None,
 ) -> Tensor:
     gate_up, down = weights
-    if not (isinstance(gate_up, PanelMatrix) and isinstance(down, PanelMatrix) and launcher.reads(x, residual)):
+    if not (isinstance(gate_up, Paneled) and isinstance(down, Paneled) and launcher.reads(x, residual)):
         return launcher.fall_back(ops.run_experts, x, norm, weights, routes, scale, residual)
     tokens, routes_per_token = routes.experts.shape
     num_routes = tokens * routes_per_token
@@ -113,13 +112,15 @@ def run_experts(
     assert x.shape == (tokens, hidden)
 
     most_groups = min(num_routes, num_experts) + num_routes // MAX_ITEM_TOKENS
-    groups = Groups(launcher.empty(most_groups, GROUP_WORDS, dtype=torch.int32), launcher.empty(1, dtype=torch.int32))
+    groups = Groups(
+        entries=launcher.empty(most_groups, GROUP_WORDS, dtype=torch.int32),
+        total=launcher.empty(1, dtype=torch.int32),
+        ends=launcher.empty(num_experts, dtype=torch.int32),
+    )
     grouping = GroupRoutes(
-        groups=groups.entries,
-        num_groups=groups.total,
+        groups,
         sources=launcher.empty(num_routes, dtype=torch.int32),
         route_rows=launcher.empty(num_routes, dtype=torch.int32),
-        next_rows=launcher.empty(num_experts, dtype=torch.int32),
         experts=routes.experts.contiguous(),
         num_experts=num_experts,
         routes=num_routes,
@@ -128,10 +129,10 @@ def run_experts(
     launcher.launch(grouping)
 
     inner = launcher.empty(num_routes, width)
-    staged = stage(launcher, _normed(launcher, x, norm), gate_up, sources=grouping.sources)
-    project(launcher, staged, gate_up, inner, groups=groups)
+    inputs = Inputs.of(_normed(launcher, x, norm), sources=grouping.sources)
+    project(launcher, inputs, gate_up, Outputs.of(inner), groups)
     outputs = launcher.empty(num_routes, hidden)
-    project(launcher, stage(launcher, inner, down), down, outputs, groups=groups)
+    project(launcher, Inputs.of(inner), down, Outputs.of(outputs), groups)
 
     out = launcher.empty(tokens, hidden)
     combine = CombineExperts(

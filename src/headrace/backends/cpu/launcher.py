@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.backends.cpu.arguments import Packer
-from headrace.backends.cpu.library import PendingLibrary
+from headrace.backends.cpu.library import QUANTIZED_UNITS, Library, PendingLibrary
 from headrace.backends.cpu.memory import BufferPool
 from headrace.backends.cpu.target import Target
 from headrace.backends.cpu.team import HEADER_WORDS, LAUNCH_HEADER, Team
@@ -38,6 +38,10 @@ class Launcher:
     @cached_property
     def team(self) -> Team:
         return Team(self.library.wait(), self.target, self.threads)
+
+    @cached_property
+    def quantized_library(self) -> Library:
+        return PendingLibrary(self.target, self.threads, QUANTIZED_UNITS).wait(show_progress=True)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """An unwritten buffer, of the model's dtype unless another is given."""
@@ -88,6 +92,8 @@ class Launcher:
             team.close()
 
     def _look_up(self, arguments: type) -> tuple[int, Packer]:
-        address = self.library.wait().address(arguments.__name__)
+        name = arguments.__name__
+        address = self.library.wait(show_progress=True).address(name) or self.quantized_library.address(name)
+        assert address, f"no kernel takes {name}"
         self._kernels[arguments] = (address, Packer(arguments, self.target))
         return self._kernels[arguments]

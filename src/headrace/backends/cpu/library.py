@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import cache
 from hashlib import sha256
@@ -22,6 +23,7 @@ from headrace.user_cache import user_cache
 CACHE_VARIABLE = "HEADRACE_KERNEL_CACHE"
 # The modules of `kernels/` that hold kernels, slowest first.
 UNITS = ("attention", "projection", "sampling", "indexer", "cache_writes", "experts", "twelve_bits", "step", "team")
+QUANTIZED_UNITS = ("quantized", "rounding")  # compiled only for a model that needs them
 _MAX_COMPILERS = 4
 _PROGRESS_SECONDS = 0.2
 
@@ -36,15 +38,15 @@ class Library:
         self._engine.finalize_object()
 
     def address(self, kernel: str) -> int:
-        address = self._engine.get_function_address(kernel)
-        assert address, f"no kernel takes {kernel}"
-        return address
+        """0 if this library lacks the kernel."""
+        return self._engine.get_function_address(kernel)
 
 
 class PendingLibrary:
     """A library that is found or compiled in the background, while the weights load."""
 
-    def __init__(self, target: Target, processors: int) -> None:
+    def __init__(self, target: Target, processors: int, units: Sequence[str] = UNITS) -> None:
+        self._units = units
         self._target = target
         self._compilers = min(processors, _MAX_COMPILERS)
         self._folder = _cache_folder() / f"{target.name}-{source_digest()}"
@@ -64,9 +66,9 @@ class PendingLibrary:
 
     def _show_progress(self) -> None:
         shown = 0
-        with progress_bar("Compiling CPU kernels, once", len(UNITS)) as advance:
+        with progress_bar("Compiling CPU kernels, once", len(self._units)) as advance:
             while wait([self._object_files], _PROGRESS_SECONDS).not_done:
-                while shown < len(UNITS) - len(self._missing()):
+                while shown < len(self._units) - len(self._missing()):
                     advance()
                     shown += 1
 
@@ -105,7 +107,7 @@ class PendingLibrary:
         )
 
     def _paths(self) -> list[Path]:
-        return [self._folder / f"{unit}.o" for unit in UNITS]
+        return [self._folder / f"{unit}.o" for unit in self._units]
 
     def _missing(self) -> list[Path]:
         return [path for path in self._paths() if not os.path.exists(path)]

@@ -6,52 +6,28 @@ import torch
 from torch import Tensor
 
 from headrace import ops
-from headrace.backends.cpu.arguments import Elements, Floats, Ints, Operands
+from headrace.backends.cpu import quantized
+from headrace.backends.cpu.arguments import Elements, Operands
 from headrace.backends.cpu.launcher import Launcher
+from headrace.backends.cpu.products import MAX_ITEM_TOKENS, NO_GROUPS, Groups, Inputs, Items, Outputs, RowLookup
+from headrace.backends.cpu.quantized_weights import QuantizedPanels
 from headrace.backends.cpu.target import LEFT_STRIDE, MAX_DEPTH
-from headrace.backends.cpu.views import NO_HEADS, NO_NORM, Heads, RmsNorm
-from headrace.backends.cpu.weights import PanelMatrix, Panels
-
-MAX_ITEM_TOKENS = 120  # Their inputs are read again for each panel, from the second or third cache.
-STAGED_ROWS = 8  # in one item of staging
-
-# An entry of a list of groups: some consecutive rows, and the matrix of a stack that they are multiplied by.
-MATRIX, FIRST_ROW, ROWS, GROUP_WORDS = range(4)
-
-
-class Staged(NamedTuple):
-    """A projection's inputs, as [depth block, head, token, column]."""
-
-    first: Operands
-    heads: int
-    tokens: int
+from headrace.backends.cpu.views import NO_HEADS, Heads, RmsNorm
+from headrace.backends.cpu.weights import Paneled, PanelMatrix, Panels
 
 
 class StageInputs(NamedTuple):
-    """Norms a projection's input, and lays it out. `sources` gives the token of `x` for each, or -1 for none."""
+    """Norms a product's inputs, and lays them out as [depth block, row, column]."""
 
-    staged: Staged
-    x: Heads
-    sources: Ints
-    norm: RmsNorm
+    staged: Operands
+    inputs: Inputs
 
 
 class Project(NamedTuple):
-    """An item multiplies some tokens by one panel, and applies the bias, activation, scale and residual.
-
-    Each head has a matrix of its own, unless `groups` assigns them.
-    """
-
-    out: Heads
-    float_out: Floats  # takes the place of `out.first`
-    staged: Staged
-    chunks: int  # that each head's tokens are cut into
-    groups: Ints
+    items: Items
+    outputs: Outputs
+    staged: Operands
     weights: Panels
-    bias: Elements
-    gated: bool
-    scale: float
-    residual: Heads
 
 
 class AddRmsNorm(NamedTuple):
@@ -65,30 +41,13 @@ class AddRmsNorm(NamedTuple):
 
 
 class TakeRows(NamedTuple):
-    """An item is an index."""
-
-    out: Heads
+    lookup: RowLookup
     table: Heads
-    rows: int
-    indices: Ints
-    scale: float
 
 
 class TakePackedRows(NamedTuple):
-    """An item is an index."""
-
-    out: Heads
+    lookup: RowLookup
     table: Panels
-    rows: int
-    indices: Ints
-    scale: float
-
-
-class Groups(NamedTuple):
-    """Which rows each matrix of a stack takes. A kernel fills both tensors."""
-
-    entries: Tensor
-    total: Tensor
 
 
 def linear(
@@ -105,70 +64,43 @@ def linear(
 ) -> Tensor:
     rms_norm = RmsNorm.of(norm)
     readable = launcher.reads(x, bias, rms_norm.weight, rms_norm.bias, residual, out)
-    if not (isinstance(weight, PanelMatrix) and weight.gated == gated and readable):
-        options = {"norm": norm, "gated": gated, "scale": scale, "residual": residual, "out": out}
-        return launcher.fall_back(ops.linear, x, weight, bias, **options)
+    if not (isinstance(weight, Paneled) and weight.gated == gated and readable):
+        return launcher.fall_back(
+            ops.linear, x, weight, bias, norm=norm, gated=gated, scale=scale, residual=residual, out=out
+        )
     if out is None:
         out = launcher.empty(len(x), len(weight) // 2 if gated else len(weight))
     assert len(out) == len(x) and (residual is None or residual.shape == out.shape)
-    project(launcher, stage(launcher, x, weight, norm=rms_norm), weight, out, bias=bias, scale=scale, residual=residual)
+    project(launcher, Inputs.of(x, norm=rms_norm), weight, Outputs.of(out, bias=bias, scale=scale, residual=residual))
     return out
 
 
 def head_linear(launcher: Launcher, x: Tensor, weight: ops.Matrix, out: Tensor) -> None:
-    if not (isinstance(weight, PanelMatrix) and launcher.reads(x, out)):
+    if not (isinstance(weight, Paneled) and launcher.reads(x, out)):
         return launcher.fall_back(ops.head_linear, x, weight, out)
     assert out.shape[:2] == x.shape[:2] and len(weight) == x.shape[1]
-    project(launcher, stage(launcher, x, weight), weight, out)
+    project(launcher, Inputs.of(x), weight, Outputs.of(out))
 
 
-def stage(
-    launcher: Launcher, x: Tensor, weight: PanelMatrix, *, norm: RmsNorm = NO_NORM, sources: Tensor | None = None
-) -> Staged:
-    """The first half of a projection."""
-    inputs = Heads.of(x)
-    assert inputs.width == weight.shape[-1]
-    tokens = len(x if sources is None else sources)
-    rows = inputs.heads * tokens
-    blocks = -(-weight.panels.depth // MAX_DEPTH)
-    buffer = launcher.empty(blocks, rows, LEFT_STRIDE, dtype=launcher.target.operand_dtype)
-    staged = Staged(buffer, heads=inputs.heads, tokens=tokens)
-    launcher.launch(StageInputs(staged, x=inputs, sources=sources, norm=norm), -(-rows // STAGED_ROWS))
-    return staged
-
-
-def project(
-    launcher: Launcher,
-    staged: Staged,
-    weight: PanelMatrix,
-    out: Tensor,
-    *,
-    groups: Groups | None = None,
-    bias: Tensor | None = None,
-    scale: float = 1.0,
-    residual: Tensor | None = None,
-) -> None:
-    """The second half of a projection. `out` may be fp32, whatever the model's dtype."""
-    outputs = Heads.of(out)
-    assert outputs.width * (2 if weight.gated else 1) == weight.shape[-2]
-    in_floats = out.dtype is torch.float32
-    chunks = -(-staged.tokens // MAX_ITEM_TOKENS)
-    arguments = Project(
-        out=outputs._replace(first=None) if in_floats else outputs,
-        float_out=out if in_floats else None,
-        staged=staged,
-        chunks=chunks,
-        groups=groups and groups.entries,
-        weights=weight.panels,
-        bias=bias,
+def project(launcher: Launcher, inputs: Inputs, weight: Paneled, outputs: Outputs, groups: Groups = NO_GROUPS) -> None:
+    """A product with weights in any of the back end's layouts."""
+    assert (outputs.out.width * (2 if weight.gated else 1), inputs.x.width) == weight.shape[-2:]
+    items = Items(
+        heads=inputs.x.heads,
+        tokens=inputs.tokens,
+        chunks=-(-inputs.tokens // MAX_ITEM_TOKENS),
+        groups=groups,
+        panels_per_matrix=weight.panels_per_matrix,
         gated=weight.gated,
-        scale=scale,
-        residual=NO_HEADS if residual is None else Heads.of(residual),
     )
-    if groups:
-        launcher.launch(arguments, weight.panels.per_matrix, times=groups.total)
-    else:
-        launcher.launch(arguments, staged.heads * chunks * weight.panels.per_matrix)
+    if isinstance(weight, QuantizedPanels):
+        quantized.project(launcher, inputs, weight, items, outputs)
+        return
+    assert isinstance(weight, PanelMatrix)
+    blocks = -(-weight.panels.depth // MAX_DEPTH)
+    staged = launcher.empty(blocks, inputs.rows, LEFT_STRIDE, dtype=launcher.target.operand_dtype)
+    launcher.launch(StageInputs(staged, inputs), inputs.staging_items)
+    items.launch(launcher, Project(items, outputs, staged=staged, weights=weight.panels))
 
 
 def rms_norm(launcher: Launcher, x: Tensor, norm: ops.Norm) -> Tensor:
@@ -198,16 +130,26 @@ def take_rows(
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    is_packed = isinstance(table, PanelMatrix) and not table.gated
-    if not (is_packed or (isinstance(table, Tensor) and launcher.reads(table, out))):
+    if not (_has_rows(launcher, table) and launcher.reads(out)):
         return launcher.fall_back(ops.take_rows, table, indices, scale, out, dtype)
     rows, width = table.shape
     if out is None:
         out = launcher.empty(len(indices), width)
     assert out.shape == (len(indices), width)
-    wanted = {"rows": rows, "indices": indices.int().contiguous(), "scale": scale}
-    if isinstance(table, PanelMatrix):
-        launcher.launch(TakePackedRows(Heads.of(out), table.panels, **wanted), len(indices))
-    else:
-        launcher.launch(TakeRows(Heads.of(out), Heads.of(table), **wanted), len(indices))
+    lookup = RowLookup(Heads.of(out), indices=indices.int().contiguous(), rows=rows, scale=scale)
+    if isinstance(table, QuantizedPanels):
+        launcher.launch(quantized.TakeQuantizedRows(lookup, table.panels), len(indices))
+    elif isinstance(table, PanelMatrix):
+        launcher.launch(TakePackedRows(lookup, table.panels), len(indices))
+    elif isinstance(table, Tensor):
+        launcher.launch(TakeRows(lookup, Heads.of(table)), len(indices))
     return out
+
+
+def _has_rows(launcher: Launcher, table: ops.Matrix) -> bool:
+    """Whether a kernel can read single rows of this."""
+    if isinstance(table, QuantizedPanels) and table.stored.order is not None:
+        return False
+    if isinstance(table, Paneled):
+        return not table.gated
+    return isinstance(table, Tensor) and launcher.reads(table)

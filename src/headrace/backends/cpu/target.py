@@ -37,7 +37,7 @@ class Isa(NamedTuple):
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-AVX512_BF16 = Isa("avx512_bf16", "x86-64-v4", (*_V4, "avx512bf16"), register_lanes=16, registers=32)
+AVX512_BF16 = Isa("avx512_bf16", "x86-64-v4", (*_V4, "avx512bf16", "avx512vnni"), register_lanes=16, registers=32)
 AVX512 = Isa("avx512", "x86-64-v4", _V4, register_lanes=16, registers=32)
 AVX2 = Isa("avx2", "x86-64-v3", _V3, register_lanes=8, registers=16)
 PLAIN = Isa("plain", "", (), register_lanes=4, registers=16)  # Arm, and older x86
@@ -66,6 +66,11 @@ class Target(NamedTuple):
     def reads_twelve_bits(self) -> bool:
         """Whether weights are bf16, and one instruction looks up 32 of their codes."""
         return self.dtype is torch.bfloat16 and "avx2" in self.isa.features
+
+    @property
+    def multiplies_integers(self) -> bool:
+        """Whether quantized weights have kernels. Those round their inputs, which an fp32 model does not want."""
+        return self.dtype is not torch.float32 and "avx2" in self.isa.features
 
     @property
     def operand_dtype(self) -> torch.dtype:

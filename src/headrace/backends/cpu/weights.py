@@ -6,6 +6,8 @@ first, then the second ones, and so on. A product so reads four long streams, wh
 """
 
 import math
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,27 +30,50 @@ class Panels(NamedTuple):
 
     strips: Bytes
     strip_stride: int  # in bytes
-    per_matrix: int
     depth: int  # columns, with their padding
     coding: Coding
 
 
-class PanelMatrix(PackedMatrix):
-    """A matrix, or a stack of them whose panels follow one another.
+class Paneled(PackedMatrix):
+    """A matrix in panels, or a stack of them whose panels follow one another.
 
-    `strips` is [4, panels, padded columns, 16], apart from the interleaving. With a `coding` it is their 12-bit form.
     A gated matrix is gate rows and then up rows. Each of its panels holds 32 gate rows and their 32 up rows.
     """
 
-    def __init__(self, strips: Tensor, shape: torch.Size, *, gated: bool, coding: Coding | None = None) -> None:
-        self.strips = strips
-        self.gated = gated
-        self.coding = coding
+    def __init__(self, shape: torch.Size, *, gated: bool, panels: int) -> None:
         self._shape = shape
+        self.gated = gated
+        self.matrices = math.prod(shape[:-2])
+        self.panels_per_matrix = panels // self.matrices
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    def __getitem__(self, index: int | slice) -> "Paneled":
+        if isinstance(index, int):
+            assert len(self.shape) == 3 and 0 <= index < len(self)
+            first = index * self.panels_per_matrix
+            return self._part(first, first + self.panels_per_matrix, self.shape[1:])
+        start, stop, step = index.indices(len(self))
+        assert start == 0 and step == 1 and len(self.shape) == 2 and not self.gated
+        return self._part(0, -(-stop // PANEL), torch.Size((stop, self.shape[1])))
+
+    @abstractmethod
+    def _part(self, first: int, stop: int, shape: torch.Size) -> "Paneled":
+        """These panels, as a matrix of that shape."""
+
+
+class PanelMatrix(Paneled):
+    """`strips` is [4, panels, padded columns, 16], apart from the interleaving, or with a `coding` their 12 bits."""
+
+    def __init__(self, strips: Tensor, shape: torch.Size, *, gated: bool, coding: Coding | None = None) -> None:
+        super().__init__(shape, gated=gated, panels=strips.shape[1])
+        self.strips = strips
+        self.coding = coding
         self.panels = Panels(
             strips=strips,
             strip_stride=strips.stride(0) * strips.itemsize,
-            per_matrix=strips.shape[1] // math.prod(shape[:-2]),
             depth=round_up(shape[-1], DEPTH_MULTIPLE),
             coding=coding or _NOT_CODED,
         )
@@ -56,61 +81,51 @@ class PanelMatrix(PackedMatrix):
     @classmethod
     def pack(cls, matrix: Tensor, arena: Arena, *, gated: bool, encoder: Launcher | None = None) -> "PanelMatrix":
         """With an `encoder`, which must be for bf16, weights take 12 bits if that gains."""
-        halves = _in_whole_panels(matrix, gated)
+        halves = in_whole_panels(matrix, gated=gated, column_multiple=DEPTH_MULTIPLE)
         if encoder and (encoded := twelve_bits.encode(encoder, halves, arena)):
             strips, coding = encoded
             return cls(strips, matrix.shape, gated=gated, coding=coding)
         depth = halves.shape[3]
         strips = arena.empty(STRIPS, halves.numel() // (PANEL * depth), depth, LANES, dtype=matrix.dtype)
-        in_row_order = _in_row_order(strips, matrices=len(halves), gated=gated)
-        in_row_order.copy_(_as_units(halves).view(in_row_order.shape))
+        rows = in_row_order(strips, matrices=len(halves), gated=gated)
+        rows.copy_(_as_units(halves).view(rows.shape))
         return cls(strips, matrix.shape, gated=gated)
 
-    @property
-    def shape(self) -> torch.Size:
-        return self._shape
-
-    def __getitem__(self, index: int | slice) -> "PanelMatrix":
-        if isinstance(index, int):
-            assert len(self.shape) == 3 and 0 <= index < len(self)
-            first = index * self.panels.per_matrix
-            return self._part(first, first + self.panels.per_matrix, self.shape[1:])
-        start, stop, step = index.indices(len(self))
-        assert start == 0 and step == 1 and len(self.shape) == 2 and not self.gated
-        return self._part(0, -(-stop // PANEL), torch.Size((stop, self.shape[1])))
-
     def unpack(self) -> Tensor:
-        *stack, rows, columns = self.shape
         strips = self.strips
         if self.coding:
             strips = twelve_bits.decode(strips, self.coding)
-        units = _in_row_order(strips, matrices=math.prod(stack), gated=self.gated)
-        matrices, num_halves = units.shape[:2]
-        halves = units.contiguous().flatten().view(strips.dtype).view(matrices, num_halves, -1, self.panels.depth)
-        return halves[:, :, : rows // num_halves, :columns].reshape(self.shape)
+        units = in_row_order(strips, matrices=self.matrices, gated=self.gated)
+        return from_whole_panels(units.contiguous().view(strips.dtype), self.shape)
 
     def _part(self, first: int, stop: int, shape: torch.Size) -> "PanelMatrix":
         coding = self.coding and self.coding.of_panels(first, stop)
         return PanelMatrix(self.strips[:, first:stop], shape, gated=self.gated, coding=coding)
 
 
-def _in_whole_panels(matrix: Tensor, gated: bool) -> Tensor:
+def in_whole_panels(matrix: Tensor, *, gated: bool, column_multiple: int) -> Tensor:
     """[matrices, halves, rows, columns], contiguous and padded with zeros. Only a gated matrix has two halves."""
     *_, rows, columns = matrix.shape
     num_halves = 2 if gated else 1
     halves = matrix.reshape(-1, num_halves, rows // num_halves, columns)
-    padding = (0, -columns % DEPTH_MULTIPLE, 0, -rows % PANEL // num_halves)
+    padding = (0, -columns % column_multiple, 0, -rows % PANEL // num_halves)
     if any(padding):
         halves = F.pad(halves, padding)
     return halves.contiguous()
 
 
-def _as_units(tensor: Tensor) -> Tensor:
-    """A bf16 pair moves as one word."""
-    return tensor.view(torch.int32) if tensor.dtype is torch.bfloat16 else tensor
+def from_whole_panels(halves: Tensor, shape: Sequence[int]) -> Tensor:
+    """The inverse of `in_whole_panels`. The rows may come as several dimensions."""
+    *_, rows, columns = shape
+    return halves.flatten(2, -2)[:, :, : rows // halves.shape[1], :columns].reshape(*shape)
 
 
-def _in_row_order(strips: Tensor, *, matrices: int, gated: bool) -> Tensor:
+def in_row_order(strips: Tensor, *, matrices: int, gated: bool) -> Tensor:
     """A view as [matrix, half, panel, strip, row, column]."""
     units = _as_units(strips.flatten(2)).unflatten(2, (-1, LANES)).unflatten(1, (matrices, -1))
     return units.unflatten(0, (2 if gated else 1, -1)).permute(2, 0, 3, 1, 5, 4)
+
+
+def _as_units(tensor: Tensor) -> Tensor:
+    """A bf16 pair moves as one word."""
+    return tensor.view(torch.int32) if tensor.dtype is torch.bfloat16 else tensor

@@ -5,6 +5,7 @@ import math
 from headrace.backends.cpu.kernels.language import ELEMENT, called, inlined
 from headrace.backends.cpu.kernels.pointers import as_elements, as_floats, copy, stack_buffer
 from headrace.backends.cpu.kernels.vectors import (
+    absolute,
     any_of,
     bits_of,
     fma,
@@ -75,7 +76,7 @@ def _quantize(out, values, width):
     """Returns the scale, which is infinite if a value is not finite."""
     peaks = full(LEAST_PEAK)
     for column in range(0, width, LANES):
-        sizes = _absolute(load(values + column, width - column))
+        sizes = absolute(load(values + column, width - column))
         peaks = maximum(sizes, peaks)
         if any_of(sizes != sizes):
             peaks = full(math.inf)
@@ -86,14 +87,9 @@ def _quantize(out, values, width):
 
 
 @inlined
-def _absolute(floats):
-    return from_bits(bits_of(floats) & ~_SIGN)
-
-
-@inlined
 def _to_fp8(floats):
     """Rounds to the nearest, and to even on a tie."""
-    sizes = _absolute(floats)
+    sizes = absolute(floats)
     bits = bits_of(sizes) - _REBIAS
     is_odd = (bits >> _DROPPED_BITS) & 1
     normal = (bits + is_odd + _UNDER_HALF) >> _DROPPED_BITS

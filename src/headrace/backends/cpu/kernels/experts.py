@@ -17,7 +17,7 @@ from headrace.backends.cpu.kernels.maths import LOG2_E, exp2, sigmoid
 from headrace.backends.cpu.kernels.pointers import as_ints, head_of, present
 from headrace.backends.cpu.kernels.scores import keep_top, peak_of, sort_best_first, widen_logits
 from headrace.backends.cpu.kernels.vectors import fma, full, load, store, sum_of
-from headrace.backends.cpu.projection import FIRST_ROW, GROUP_WORDS, MATRIX, MAX_ITEM_TOKENS, ROWS
+from headrace.backends.cpu.products import FIRST_ROW, GROUP_WORDS, MATRIX, MAX_ITEM_TOKENS, ROWS
 from headrace.backends.cpu.target import LANES
 
 
@@ -100,25 +100,26 @@ def _drop_groups(biased, count, gating, group_scores, ranking):
 
 @Kernel
 def group_routes(args: GroupRoutes, item, thread):
+    next_rows = args.groups.ends  # First it counts each expert's rows, and then it moves through them.
     for expert in range(args.num_experts):
-        args.next_rows[expert] = 0
+        next_rows[expert] = 0
     for route in range(args.routes):
         if args.experts[route] >= 0:
-            args.next_rows[args.experts[route]] += 1
+            next_rows[args.experts[route]] += 1
 
     row = 0
     groups = 0
     for expert in range(args.num_experts):
-        end = row + args.next_rows[expert]
-        args.next_rows[expert] = row
+        end = row + next_rows[expert]
+        next_rows[expert] = row
         for remaining in range((end - row + MAX_ITEM_TOKENS - 1) // MAX_ITEM_TOKENS, 0, -1):
-            group = args.groups + groups * GROUP_WORDS
+            group = args.groups.entries + groups * GROUP_WORDS
             group[MATRIX] = expert
             group[FIRST_ROW] = row
             group[ROWS] = (end - row) // remaining
             row += group[ROWS]
             groups += 1
-    args.num_groups[0] = groups
+    args.groups.total[0] = groups
     for unused in range(row, args.routes):
         args.sources[unused] = -1
 
@@ -126,9 +127,9 @@ def group_routes(args: GroupRoutes, item, thread):
         expert = args.experts[route]
         args.route_rows[route] = -1
         if expert >= 0:
-            args.route_rows[route] = args.next_rows[expert]
-            args.sources[args.next_rows[expert]] = route // args.routes_per_token
-            args.next_rows[expert] += 1
+            args.route_rows[route] = next_rows[expert]
+            args.sources[next_rows[expert]] = route // args.routes_per_token
+            next_rows[expert] += 1
 
 
 @Kernel

@@ -134,6 +134,11 @@ def _emit_maximum(emit, left, right):
     return emit.select(emit.fcmp_ordered(">", left, right), left, right)
 
 
+@primitive(FLOATS)
+def absolute(emit, floats):
+    return emit.call_named(f"llvm.fabs.v{LANES}f32", _FLOATS_IR, floats.ir)
+
+
 @primitive(INTS)
 def bits_of(emit, floats):
     return emit.bitcast(floats.ir, _INTS_IR)
