@@ -146,18 +146,30 @@ def _step_adder(kind: Kind, rows: int) -> Callable:
     return add_step
 
 
+def _step_bytes(kind: Kind) -> int:
+    """Of one strip."""
+    return kind.step * LANES * kind.bits // 8
+
+
+def _fetches(kind: Kind) -> int:
+    """How often every strip is fetched ahead, while one strip takes a step. Memory is fastest when they take turns."""
+    return max(_step_bytes(kind) // (STRIPS * LINE_BYTES), 1)
+
+
 def _tile_product(kind: Kind, rows: int) -> Callable:
     add_step = _step_adder(kind, rows)
-    step_bytes = kind.step * LANES * kind.bits // 8
-    lines = step_bytes // LINE_BYTES
+    step_bytes = _step_bytes(kind)
+    fetches = _fetches(kind)
     input_bytes = kind.step * (2 if has_wide_inputs(kind) else 1)
 
     @inlined
     def product(sums, rounded, block, fetched, pace):
         for step in range(block.steps):
             for strip in range(STRIPS):
-                for line in range(lines):
-                    prefetch(fetched + strip * block.strip_stride + line * pace)
+                for _ in range(fetches):
+                    for stream in range(STRIPS):
+                        prefetch(fetched + stream * block.strip_stride)
+                    fetched += pace
                 add_step(
                     sums + strip * LANES,
                     rounded + step * input_bytes,
@@ -166,20 +178,20 @@ def _tile_product(kind: Kind, rows: int) -> Callable:
                     block.scales + step * PANEL + strip * LANES,
                     block.zeros + step * block.zeros_stride + strip * LANES,
                 )
-            fetched += lines * pace
 
     return product
 
 
 def integer_multiplier(kind: Kind) -> Callable:
     product_1, product_2, product_3, product_4 = (_tile_product(kind, rows) for rows in range(1, TILE_ROWS + 1))
-    lines = kind.step * LANES * kind.bits // 8 // LINE_BYTES
+    fetches = STRIPS * _fetches(kind)  # in a step
+    fastest_pace = _step_bytes(kind) // fetches
 
     @called
     def multiply(sums, rounded, rows, block, ahead):
         """sums[rows, 64] += rounded[rows] @ block. Meanwhile it fetches as much again from the address `ahead`."""
         never_inline()
-        pace = divide_up(LINE_BYTES, divide_up(rows, TILE_ROWS))
+        pace = divide_up(fastest_pace, divide_up(rows, TILE_ROWS))
         for row in range(0, rows, TILE_ROWS):
             arguments = (sums + row * PANEL, rounded + row * ROUNDED_BYTES, block, ahead, pace)
             if rows - row >= 4:
@@ -190,6 +202,6 @@ def integer_multiplier(kind: Kind) -> Callable:
                 product_2(*arguments)
             else:
                 product_1(*arguments)
-            ahead += block.steps * lines * pace
+            ahead += block.steps * fetches * pace
 
     return multiply
