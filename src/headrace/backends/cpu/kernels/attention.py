@@ -32,13 +32,14 @@ from headrace.backends.cpu.attention import (
 from headrace.backends.cpu.kernels.cache_rows import row_buffer
 from headrace.backends.cpu.kernels.key_blocks import (
     as_strips,
+    block_streams,
     find_rows,
     key_offset,
     lay_out_keys,
     lay_out_values,
     offsets_buffer,
-    one_run,
     open_rows,
+    part_of,
 )
 from headrace.backends.cpu.kernels.language import ELEMENT_BYTES, OPERAND, Kernel, called, inlined
 from headrace.backends.cpu.kernels.maths import LOG2_E, exp2
@@ -181,16 +182,13 @@ def _attend_block(args, item, first_key, queries, states, scratch):
     spare = scratch + KEY_BLOCK * (padded_depth + state_floats - VALUES)
 
     # Each of the four passes below fetches a quarter of the next block.
-    ahead = _next_block(args, item, first_key)
-    quarter = KEY_BLOCK * cache.row_stride // 4
+    ahead = block_streams(_next_block(args, item, first_key), cache)
     offsets = offsets_buffer()
     find_rows(offsets, cache, args.keys.table, work[REQUEST], item % cache.heads, first_key, keys)
     rows_start = open_rows(offsets, cache, keys, key_depth, spare)
-    lay_out_keys(key_panel, rows_start, offsets, keys, ahead, quarter)
+    lay_out_keys(key_panel, rows_start, offsets, keys, part_of(ahead, 0, 4))
     values_start = rows_start + args.keys.value_start * ELEMENT_BYTES
-    lay_out_values(value_strips, values_start, offsets, keys, value_width, ahead + quarter, quarter)
-    key_share = divide_up(quarter, divide_up(key_depth, MAX_DEPTH))
-    value_share = divide_up(quarter, divide_up(value_width, PANEL))
+    lay_out_values(value_strips, values_start, offsets, keys, value_width, part_of(ahead, 1, 4))
 
     scores = Rows(_scores(), KEY_BLOCK)
     weights = _weights()
@@ -202,7 +200,7 @@ def _attend_block(args, item, first_key, queries, states, scratch):
         for depth in range(0, key_depth, MAX_DEPTH):
             left = queries + left_offset(end_row, first_row, depth)
             panel = Panel(key_panel.first + depth * LANES, key_panel.strip_stride, min(MAX_DEPTH, key_depth - depth))
-            third_quarter = one_run(ahead + 2 * quarter + depth // MAX_DEPTH * key_share, key_share)
+            third_quarter = part_of(part_of(ahead, 2, 4), depth // MAX_DEPTH, divide_up(key_depth, MAX_DEPTH))
             multiply(scores, depth > 0, left, rows, panel, third_quarter)
         for row in range(rows):
             seen = KEY_BLOCK if visible >= KEY_BLOCK else visible + (first_row + row) // group
@@ -212,7 +210,7 @@ def _attend_block(args, item, first_key, queries, states, scratch):
         for column in range(0, value_width, PANEL):
             sums = Rows(batch_states + VALUES + column, state_floats)
             panel = Panel(value_strips + column * KEY_BLOCK, KEY_BLOCK * LANES, keys + keys % 2)
-            last_quarter = one_run(ahead + 3 * quarter + column // PANEL * value_share, value_share)
+            last_quarter = part_of(part_of(ahead, 3, 4), column // PANEL, divide_up(value_width, PANEL))
             # The flag is cast, since Numba would compile `multiply` again for a literal.
             multiply(sums, boolean(True), weights, rows, panel, last_quarter)
 

@@ -8,12 +8,13 @@ from headrace.backends.cpu.attention import KEY_BLOCK
 from headrace.backends.cpu.indexer import ChooseKeys, ScoreKeys
 from headrace.backends.cpu.kernels.key_blocks import (
     as_strips,
+    block_streams,
     find_rows,
     key_offset,
     lay_out_keys,
     offsets_buffer,
-    one_run,
     open_rows,
+    part_of,
 )
 from headrace.backends.cpu.kernels.language import Kernel, called, inlined
 from headrace.backends.cpu.kernels.pointers import address_of, as_ints, as_operands, head_of, present, stack_buffer
@@ -85,12 +86,12 @@ def score_keys(args: ScoreKeys, item, thread):
         keys = min(KEY_BLOCK, end - first_key)
         find_rows(offsets, cache, slab.table, request, int64(0), first_key, keys)
         rows = open_rows(offsets, cache, keys, panel.depth, strips + KEY_BLOCK * LEFT_STRIDE)
-        lay_out_keys(panel, rows, offsets, keys, address_of(rows), int64(0))
         next_key = min(first_key + KEY_BLOCK, end - 1)
         next_block = address_of(cache.memory + key_offset(cache, slab.table, request, int64(0), next_key))
-        ahead = one_run(next_block, KEY_BLOCK * cache.row_stride)
+        ahead = block_streams(next_block, cache)
+        lay_out_keys(panel, rows, offsets, keys, part_of(ahead, 0, 2))
         scores = slab.scores + row * slab.scores_stride + first_key
-        _score_block(scores, as_operands(queries), head_weights, heads, panel, keys, ahead)
+        _score_block(scores, as_operands(queries), head_weights, heads, panel, keys, part_of(ahead, 1, 2))
 
 
 @inlined

@@ -6,7 +6,6 @@ from headrace.backends.cpu.attention import KEY_BLOCK
 from headrace.backends.cpu.kernels.cache_rows import read_row, row_offset
 from headrace.backends.cpu.kernels.language import BFLOAT16, ELEMENT, ELEMENT_BYTES, inlined
 from headrace.backends.cpu.kernels.pointers import (
-    LINE_BYTES,
     as_bytes,
     as_elements,
     pointer_cast,
@@ -19,7 +18,6 @@ from headrace.backends.cpu.target import LANES, STRIPS
 
 as_strips = pointer_cast(BFLOAT16 if ELEMENT is BFLOAT16 else types.float32)
 offsets_buffer = stack_buffer(types.int64, KEY_BLOCK)
-_LINES_PER_TRANSPOSITION = LANES * TRANSPOSED_DEPTHS * ELEMENT_BYTES // 2 // LINE_BYTES
 
 
 @inlined
@@ -64,34 +62,46 @@ def open_rows(offsets, cache, keys, key_width, spare):
 
 
 @inlined
-def lay_out_keys(panel, rows, offsets, keys, ahead, ahead_bytes):
-    """A key is a column of the panel. Meanwhile it fetches so many bytes from the address `ahead`."""
-    pace = divide_up(ahead_bytes, STRIPS * divide_up(panel.depth, TRANSPOSED_DEPTHS) * _LINES_PER_TRANSPOSITION)
+def lay_out_keys(panel, rows, offsets, keys, ahead):
+    """A key is a column of the panel. Meanwhile it fetches `ahead`."""
+    pace = divide_up(ahead.length, KEY_BLOCK // LANES * divide_up(panel.depth, TRANSPOSED_DEPTHS))
+    fetched = ahead.address
     for key in range(0, keys, LANES):
         strip = panel.first + key // LANES * panel.strip_stride
         for depth in range(0, panel.depth, TRANSPOSED_DEPTHS):
-            for _ in range(_LINES_PER_TRANSPOSITION):
-                prefetch(ahead)
-                ahead += pace
+            for stream in range(STRIPS):
+                prefetch(fetched + stream * ahead.stride)
+            fetched += pace
             transpose_into_strip(strip + depth * LANES, as_elements(rows) + depth, offsets + key)
 
 
 @inlined
-def lay_out_values(strips, rows, offsets, keys, width, ahead, ahead_bytes):
+def lay_out_values(strips, rows, offsets, keys, width, ahead):
     """A key is a depth of the strips, of which there is one for each 16 columns of a value."""
-    pace = divide_up(ahead_bytes, divide_up(width, LANES) * KEY_BLOCK // 2)
-    for column in range(0, width, LANES):
-        strip = strips + column * KEY_BLOCK
-        columns = rows + column * ELEMENT_BYTES
-        for key in range(0, keys, 2):
-            prefetch(ahead)
-            ahead += pace
-            first = as_elements(columns + offsets[key])
-            second = as_elements(columns + offsets[key + 1])
-            copy_into_strip(strip + key * LANES, first, second, width - column)
+    pace = divide_up(ahead.length, KEY_BLOCK // 2)
+    fetched = ahead.address
+    whole = width - width % LANES
+    for key in range(0, keys, 2):
+        for stream in range(STRIPS):
+            prefetch(fetched + stream * ahead.stride)
+        fetched += pace
+        first = as_elements(rows + offsets[key])
+        second = as_elements(rows + offsets[key + 1])
+        depths = strips + key * LANES
+        for column in range(0, whole, LANES):
+            copy_into_strip(depths + column * KEY_BLOCK, first + column, second + column)
+        if whole < width:
+            copy_into_strip(depths + whole * KEY_BLOCK, first + whole, second + whole, width - whole)
 
 
 @inlined
-def one_run(address, length):
-    """Consecutive bytes, for `multiply` to fetch."""
-    return Streams(address, length // STRIPS, length // STRIPS)
+def block_streams(address, cache):
+    """A block of rows as four streams, which a core fetches faster than one."""
+    quarter = KEY_BLOCK * cache.row_stride // STRIPS
+    return Streams(address, quarter, quarter)
+
+
+@inlined
+def part_of(streams, index, parts):
+    length = divide_up(streams.length, parts)
+    return Streams(streams.address + index * length, streams.stride, length)

@@ -19,7 +19,7 @@ def strip_offset(depth, column):
 
 
 @primitive(types.void)
-def copy_into_strip(emit, strip, first, second, count):
+def copy_into_strip(emit, strip, first, second, count=None):
     """Fills two depths of a strip from 16 elements of two rows, or from `count` and then zeros.
 
     The strip is bf16 if the rows are, and otherwise fp32.
