@@ -3,7 +3,8 @@
     python benchmarks/cpu_table.py MODEL [--llama-cpp llama-batched-bench MODEL.gguf] [--vllm PYTHON] [option=value ...]
 
 Engines take turns, each in a process of its own, and each cell is an engine's best round. Prompts are random tokens.
-llama.cpp gets the better of `-fa on` and `-fa off`. `PYTHON` is an interpreter that has vLLM's CPU build.
+llama.cpp gets the better of `-fa on` and `-fa off`, and at batch 16 the one that decoded faster at batch 1.
+`PYTHON` is an interpreter that has vLLM's CPU build.
 """
 
 import argparse
@@ -63,9 +64,9 @@ def time_in_process(python, engine, model, settings):
     return json.loads(next(line for line in output.splitlines() if line.startswith('{"prefill')))
 
 
-def time_llama_cpp(program, gguf, flash_attention):
+def time_llama_cpp(program, gguf, flash_attention, runs):
     rates = {}
-    for run in RUNS:
+    for run in runs:
         flags = {
             "-m": gguf,
             "-fa": flash_attention,
@@ -81,16 +82,23 @@ def time_llama_cpp(program, gguf, flash_attention):
         row = json.loads(next(line for line in output.splitlines() if b'"speed_pp"' in line))
         rates[run.prefill_name] = row["speed_pp"]
         rates[run.decode_name] = row["speed_tg"]
-    return {name: rates[name] for name in WORKLOADS}
+    return {name: rate for name, rate in rates.items() if name}
 
 
 def turns(args):
     """Each engine's name and rates, for one round. Headrace runs between the peer's two settings."""
+    single = [run for run in RUNS if run.sequences == 1]
+    batched = [run for run in RUNS if run.sequences > 1]
+    peer = {}
     if args.llama_cpp:
-        yield "llama.cpp", time_llama_cpp(*args.llama_cpp, "on")
+        peer["on"] = time_llama_cpp(*args.llama_cpp, "on", single)
     yield "Headrace", time_in_process(sys.executable, "headrace", args.model, args.settings)
     if args.llama_cpp:
-        yield "llama.cpp", time_llama_cpp(*args.llama_cpp, "off")
+        peer["off"] = time_llama_cpp(*args.llama_cpp, "off", single)
+        print("llama.cpp by -fa", peer, file=sys.stderr)
+        better = max(peer, key=lambda setting: peer[setting]["decode_b1"] * peer[setting]["decode_b1_4k"])
+        rates = {name: max(each[name] for each in peer.values()) for name in peer[better]}
+        yield "llama.cpp", rates | time_llama_cpp(*args.llama_cpp, better, batched)
     if args.vllm:
         yield "vLLM", time_in_process(args.vllm, "vllm", args.model, [])
 
