@@ -10,13 +10,17 @@ from support import quantized_models, tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, random_prompts, reference_logprobs
 
 from headrace import ops
-from headrace.quantization import formats
+from headrace.quantization import eight_bit
 
 pytestmark = pytest.mark.slow
 
 # Two ranks hold 192 columns each of o_proj, the MLP and every expert, and the latent's projection has 576 rows.
 OFF_BLOCK = {"intermediate_size": 384, "moe_intermediate_size": 384, "v_head_dim": 64, "n_shared_experts": 2}
 OFF_BLOCK |= {"hidden_size": 144, "kv_lora_rank": 564}
+# Every matrix has whole groups of 64 columns.
+IN_GROUPS = {"hidden_size": 192, "intermediate_size": 192, "moe_intermediate_size": 128}
+IN_GROUPS |= {"q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 32}
+ALL_BUT_ROUTED_EXPERTS = r"^(?!.*\.experts\.)"
 
 
 @pytest.fixture
@@ -56,8 +60,8 @@ def test_a_checkpoint_equals_its_dequantized_reference(quantized, family, name):
 @pytest.mark.parametrize("name, is_widened", [("fp8-block", True), ("W8A8", False)])
 def test_a_device_without_fp8_runs_an_fp8_checkpoint_dequantized(quantized, monkeypatch, caplog, name, is_widened):
     monkeypatch.setattr("headrace.backends.platform.Platform.has_fp8", False)
-    quantized_matrices = Mock(wraps=formats.Prequantized.for_matrices)
-    monkeypatch.setattr(formats.Prequantized, "for_matrices", lambda *arguments: quantized_matrices(*arguments))
+    quantized_matrices = Mock(wraps=eight_bit.Prequantized.for_matrices)
+    monkeypatch.setattr(eight_bit.Prequantized, "for_matrices", lambda *arguments: quantized_matrices(*arguments))
     assert_equals_reference(*quantized("deepseek-v3", name))
     assert ("dequantized as they load" in caplog.text) == is_widened != quantized_matrices.called
 
@@ -71,6 +75,36 @@ def test_layers_that_a_checkpoint_leaves_unquantized(quantized, skip):
 def test_ranks_that_cut_through_blocks(quantized, name, layout):
     folder, model = quantized("deepseek-v3.2", name, block=128, **OFF_BLOCK)
     assert_equals_reference(folder, model, tensor_parallel_size=2, **layout)
+
+
+@pytest.mark.parametrize(
+    "family, name",
+    [
+        ("llama3", "awq"),
+        ("qwen3-moe", "W4A16_ASYM"),
+        ("granite-moe", "MXFP4A16"),
+        ("granite-moe", "FP8"),
+        ("deepseek-v2-lite", "NVFP4"),
+        ("deepseek-v3.2", "gptq-ordered"),
+    ],
+)
+def test_a_packed_checkpoint_equals_its_dequantized_reference(quantized, family, name):
+    assert_equals_reference(*quantized(family, name, **IN_GROUPS))
+
+
+@pytest.mark.parametrize("family, name", [("deepseek-v3", "W4A16"), ("glm-5", "modelopt-nvfp4")])
+def test_routed_experts_stay_packed_beside_unquantized_shared_ones(quantized, family, name):
+    folder, model = quantized(family, name, skip=ALL_BUT_ROUTED_EXPERTS, **IN_GROUPS)
+    with load(folder, **CRAMPED) as llm:
+        assert_matches(model, llm.generate(random_prompts(40, 3), greedy(4, logprobs=3)))
+        gate_up = llm.engine.ranks.runner.model.sublayers[-1].weights.gate_up
+        assert (gate_up if isinstance(gate_up, ops.Quantized) else gate_up.unpack()).bits == 4
+
+
+@pytest.mark.parametrize("skip, expert_parallel", [("^$", False), ("shared_experts", True)])
+def test_ranks_that_cut_through_an_activation_order(quantized, skip, expert_parallel):
+    folder, model = quantized("deepseek-v2-lite", "gptq-ordered", skip=skip, **IN_GROUPS | {"q_lora_rank": None})
+    assert_equals_reference(folder, model, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
 
 
 def test_a_cut_that_no_group_can_follow_is_refused(quantized):
@@ -154,15 +188,11 @@ def groups(config):
 @pytest.mark.parametrize(
     "name, change, cause",
     [
-        ("fp8-block", lambda config: config.update(quant_method="gptq"), "gptq"),
-        ("fp8-block", lambda config: config.update(activation_scheme="static"), "static"),
-        ("fp8-block", lambda config: config.pop("weight_block_size"), "weight_block_size"),
+        ("fp8-block", lambda config: config.update(quant_method="bitsandbytes"), "bitsandbytes"),
+        ("fp8-block", lambda config: config.pop("weight_block_size"), "implies one scale for a matrix"),
         ("fp8-block", lambda config: config.update(weight_block_size=[64, 64]), r"_scale_inv has shape \[3, 3\]"),
-        ("W8A8", lambda config: config.update(format="pack-quantized"), "pack-quantized"),
-        ("W8A8", lambda config: config.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
+        ("W8A8", lambda config: config.update(format="marlin-24"), "marlin-24"),
         ("W8A8", lambda config: config.update(transform_config={"config_groups": {}}), "transform_config"),
-        ("W8A8", lambda config: groups(config).update(input_activations=None), "input_activations"),
-        ("W8A8", lambda config: groups(config)["input_activations"].update(dynamic=False), "static"),
         ("W8A8", lambda config: groups(config)["weights"].update(num_bits=4), "num_bits"),
         ("W8A8", lambda config: groups(config)["weights"].update(strategy="group"), "'group'"),
         ("W8A8", lambda config: groups(config)["weights"].update(symmetric=False), "asymmetric"),

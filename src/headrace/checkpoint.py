@@ -16,6 +16,7 @@ from headrace.tokenizer import VOCABULARY_FILES, Tokenizer
 logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _SINGLE_FILE = "model.safetensors"
 _SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 # An adapter, Mistral's copy of the weights under other names, and a trainer's state.
@@ -33,6 +34,8 @@ class Checkpoint:
         if not (self.folder / "config.json").exists():
             self._explain_missing_config()
         self.architecture, self.config = read_model_config(self._read_json("config.json"), options.model)
+        if not self.config.quantization_config and (self.folder / _MODELOPT_CONFIG).exists():
+            self.config.quantization_config = self._read_modelopt_config()
         self.generation: dict[str, Any] = {}
         if (self.folder / "generation_config.json").exists():
             self.generation = self._read_json("generation_config.json")
@@ -81,6 +84,13 @@ class Checkpoint:
     @property
     def context_length(self) -> int:
         return self.config.context_length
+
+    def _read_modelopt_config(self) -> dict[str, Any]:
+        """Older versions of NVIDIA's ModelOpt write their quantization_config to a file of its own."""
+        settings = self._read_json(_MODELOPT_CONFIG).get("quantization")
+        if not isinstance(settings, dict):
+            raise UserError(f"{_MODELOPT_CONFIG} of {self.options.model} lacks the object quantization")
+        return settings | {"quant_method": "modelopt"}
 
     def _read_index(self) -> dict[str, set[str]]:
         """The tensors of each file that the index names, if there is an index."""

@@ -29,6 +29,11 @@ Count = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=3600)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+# The first three are applied at load. The rest are vLLM's names for what a checkpoint may be.
+Quantization = Literal[
+    "fp8", "int8", "int4", "compressed-tensors", "modelopt", "modelopt_fp4",
+    "awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin",
+]  # fmt: skip
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 
 
@@ -53,7 +58,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
     dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
     quantization: Annotated[
-        Literal["fp8", "int8", "int4", "compressed-tensors"] | None,
+        Quantization | None,
         _help("fp8, int8 and int4 quantize at load (default: as the checkpoint is)"),
     ] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _help("type of the cache; auto is dtype")] = "auto"

@@ -27,7 +27,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.parallel import ExpertExchange, Group, Mesh
 from headrace.parallel_config import ParallelConfig
-from headrace.quantization.formats import QuantizeAtLoad
+from headrace.quantization.eight_bit import QuantizeAtLoad
 from headrace.runner import Runner
 from support.cards import CARDS
 from support.recorded import NoHostAccess, QuickMode, launching_with, storage_of, tensors_in

@@ -7,6 +7,8 @@ from headrace.layers.weights import Weights
 from headrace.parallel import Shard
 from headrace.quantization import Unpacked
 
+SHARED_TENSOR = "shared_experts.down_proj.weight"  # shows whether the shared experts are quantized
+
 
 class ExpertSlot(NamedTuple):
     """Room for one expert's matrices."""

@@ -1,11 +1,15 @@
-"""A mixture of experts. Shared experts are stored and run as experts that every token chooses."""
+"""A mixture of experts. Shared experts are stored and run as experts that every token chooses.
+
+Where a checkpoint quantizes only one of the two kinds, the shared experts run as an MLP of their own.
+"""
 
 import torch
 from torch import Tensor
 
 from headrace import ops
 from headrace.errors import UserError
-from headrace.layers.expert_layouts import SEPARATE, ExpertLayout, ExpertSlot, read_shared_expert
+from headrace.layers.expert_layouts import SEPARATE, SHARED_TENSOR, ExpertLayout, ExpertSlot, read_shared_expert
+from headrace.layers.linear import Linear
 from headrace.layers.residual import Residual
 from headrace.layers.weights import Weights
 from headrace.parallel import ExpertExchange, Shard
@@ -22,6 +26,10 @@ class Experts:
         mesh = weights.mesh
         self.router = weights.backend.pack_weight(router)
         self._no_tokens = router.new_empty(0, router.shape[1])
+        self._shared_mlp = None
+        if gating.shared and _is_quantized(weights, layout.first_tensor) != _is_quantized(weights, SHARED_TENSOR):
+            self._shared_mlp = _load_shared_mlp(weights, width=gating.shared * width, hidden=router.shape[1])
+            gating = gating._replace(shared=0)
         self.gating = gating
         self._is_split = mesh.tp.size > 1
         self.exchange = None
@@ -42,15 +50,21 @@ class Experts:
             x = ops.rms_norm(x, norm)
             norm = None
         routes = ops.route(x, norm, self.router, self.gating, step)
+        is_partial = self._is_split or self.exchange is not None
         if self.exchange:
             output = self.exchange.dispatch_ffn_combine(
                 x, routes, self.weights, scale=scale, peer_tokens=step.peer_tokens
             )
-            residual.add_partial(output)
-        elif self._is_split:
-            residual.add_partial(ops.run_experts(x, norm, self.weights, routes, scale=scale, residual=None))
         else:
-            residual.advance(ops.run_experts(x, norm, self.weights, routes, scale=scale, residual=residual.total))
+            total = None if is_partial else residual.total
+            output = ops.run_experts(x, norm, self.weights, routes, scale=scale, residual=total)
+        if self._shared_mlp:
+            gate_up, down = self._shared_mlp
+            output = down(gate_up(x, norm=norm), scale=scale, residual=output)
+        if is_partial:
+            residual.add_partial(output)
+        else:
+            residual.advance(output)
 
     def serve_peers(self, scale: float, peer_tokens: int) -> None:
         """Run this rank's experts for the other replicas, in a step in which its own has no tokens."""
@@ -71,8 +85,10 @@ class Experts:
         count = local.size + shared
         weights = weights.for_matrices([layout.first_tensor])
         gate_up = weights.empty_matrix(layout.first_tensor, count, 2 * width.size, hidden)
+        # Several shared experts are cut from one matrix, so room is made as for the first of them.
         period = width.whole if shared > 1 else 0
-        down = weights.empty_matrix(layout.first_tensor, count, hidden, width, period=period)
+        inputs = width._replace(whole=max(shared, 1) * width.whole)
+        down = weights.empty_matrix(layout.first_tensor, count, hidden, inputs, period=period)
 
         def slot(index: int) -> ExpertSlot:
             both = gate_up[index]
@@ -86,6 +102,17 @@ class Experts:
             gate_up=weights.backend.pack_weight(gate_up, gated=True),
             down=weights.backend.pack_weight(down),
         )
+
+
+def _is_quantized(weights: Weights, name: str) -> bool:
+    return weights.for_matrices([name]).format.is_quantized
+
+
+def _load_shared_mlp(weights: Weights, *, width: int, hidden: int) -> tuple[Linear, Linear]:
+    weights = weights / "shared_experts"
+    inner = weights.mesh.tp.shard(width)
+    gate_up = Linear.load(weights, {"gate_proj": inner, "up_proj": inner}, hidden, gated=True)
+    return gate_up, Linear.load(weights, {"down_proj": hidden}, inner)
 
 
 def _check_gating(gating: ops.Gating, experts: int) -> None:

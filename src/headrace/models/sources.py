@@ -42,8 +42,6 @@ class FileWeights:
         return name in self._paths
 
     def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
-        if name not in self._paths:
-            raise UserError(f"the checkpoint lacks the tensor {name}")
         shape = [shard.whole for shard in shards]
         stored_shape = self._stored(name).get_shape()
         if stored_shape != shape:
@@ -62,13 +60,24 @@ class FileWeights:
             first += len(part)
             self._values_read += len(part) * row_values
 
+    def read_whole(self, name: str) -> Tensor:
+        return self._file_of(name).get_tensor(name)
+
+    def type_name(self, name: str) -> str:
+        return self._stored(name).get_dtype()
+
     def _stored(self, name: str) -> Any:
+        return self._file_of(name).get_slice(name)
+
+    def _file_of(self, name: str) -> Any:
+        if name not in self._paths:
+            raise UserError(f"the checkpoint lacks the tensor {name}")
         path = self._paths[name]
         if path != self._file_path or self._values_read >= MAPPED_VALUES:
             self._file = _open(path)
             self._file_path = path
             self._values_read = 0
-        return self._file.get_slice(name)
+        return self._file
 
 
 def _locate_tensors(files: dict[Path, set[str]]) -> dict[str, Path]:
@@ -119,6 +128,12 @@ class DummyWeights:
             out.fill_(0 if name.endswith("bias") else 1)
         elif not out.is_meta:
             out.normal_(0, 0.02, generator=self._generator(name, shards))
+
+    def read_whole(self, name: str) -> Tensor:
+        raise UserError(f"dummy weights lack the tensor {name}")
+
+    def type_name(self, name: str) -> str:
+        raise UserError(f"dummy weights lack the tensor {name}")
 
     def _generator(self, name: str, shards: Sequence[Shard]) -> torch.Generator:
         """Ranks that hold the same part of a tensor draw the same values."""

@@ -28,8 +28,10 @@ from headrace.ops.quantized import (
     dequantize,
     join_rows,
     map_rows,
+    pack_codes,
     quantize,
     quantize_weights,
+    unpack_codes,
 )
 from headrace.ops.request_table import RequestTable
 from headrace.ops.routing import Gating, Routes, route
@@ -84,6 +86,7 @@ __all__ = [
     "map_rows",
     "merge_parts",
     "mla_preprocess",
+    "pack_codes",
     "propose_ngrams",
     "quantize",
     "quantize_weights",
@@ -95,5 +98,6 @@ __all__ = [
     "take_rows",
     "token_logprobs",
     "transpose_kv_cache_by_block",
+    "unpack_codes",
     "using_kernels",
 ]

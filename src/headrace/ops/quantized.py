@@ -96,10 +96,21 @@ def _numbers(matrix: Quantized) -> Tensor:
     """The stored values in fp32."""
     if matrix.bits == 8:
         return matrix.values.float()
-    codes = torch.stack([matrix.values & 15, matrix.values >> 4], dim=-1).flatten(-2)
+    codes = unpack_codes(matrix.values)
     if matrix.is_fp4:
         return torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
     return codes.float()
+
+
+def pack_codes(codes: Tensor) -> Tensor:
+    """Put 4-bit codes two to a uint8."""
+    if codes.shape[-1] % 2:
+        codes = F.pad(codes, (0, 1))
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def unpack_codes(values: Tensor) -> Tensor:
+    return torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
 
 
 def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
@@ -177,8 +188,7 @@ def quantize_weights(weights: Tensor, bits: int) -> Quantized:
 
     values = rounded(scales.float()).flatten(-2)[..., :stored].to(torch.int8)
     if bits == 4:
-        codes = (values + INT4_ZERO).view(torch.uint8)
-        values = codes[..., 0::2] | (codes[..., 1::2] << 4)
+        values = pack_codes((values + INT4_ZERO).view(torch.uint8))
     return Quantized(values, scales[..., 0], WEIGHT_GROUP, columns=None if stored == columns else columns)
 
 
