@@ -1,4 +1,4 @@
-"""The bytes of the weights and of a cached token in FP8, against bf16. Tensors have no data, so it needs no memory."""
+"""The bytes of the weights and of a cached token under each scheme, against bf16. It needs no memory for them."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from headrace.parallel import Mesh
 
 META = Backend(Place(torch.device("meta")), torch.bfloat16)
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 
 
 def tensors(value):
@@ -32,9 +33,12 @@ def sizes(shape, declared=None, **options):
 
 
 if __name__ == "__main__":
-    print("shape | bf16 weights | quantization=fp8 | block-scaled checkpoint | tokens in an FP8 cache")
+    print("shape | bf16 weights | int8 | int4 | fp8 | block-scaled FP8 | AWQ | tokens in an FP8 cache")
     for name in "qwen3-8b", "deepseek-v3.2-slice":
         shape = Path(__file__).parent / "shapes" / name
-        (weights, token), (at_load, fp8_token) = sizes(shape), sizes(shape, quantization="fp8", kv_cache_dtype="fp8")
-        shares = f"{at_load / weights:.1%} | {sizes(shape, BLOCKS)[0] / weights:.1%}"
-        print(f"{name} | {weights / 1e9:.1f} GB | {shares} | {token / fp8_token:.2f}x")
+        weights, token = sizes(shape)
+        at_load = [sizes(shape, quantization=scheme)[0] for scheme in ("int8", "int4", "fp8")]
+        stored = [sizes(shape, declared)[0] for declared in (BLOCKS, AWQ)]
+        shares = [f"{size / weights:.1%}" for size in at_load + stored]
+        fp8_token = sizes(shape, kv_cache_dtype="fp8")[1]
+        print(name, f"{weights / 1e9:.1f} GB", *shares, f"{token / fp8_token:.2f}x", sep=" | ")
