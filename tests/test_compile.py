@@ -71,12 +71,27 @@ def test_fp8_kernels_fit_the_other_cards_that_have_fp8(gpu):
     compile_to_fit("qwen3-30b-a3b", gpu, quantization="fp8", kv_cache_dtype="fp8")
 
 
-def compile_to_fit(shape, gpu, **options):
+@pytest.mark.parametrize(
+    "shape, options", [("qwen3-30b-a3b", {}), ("deepseek-v3.2-slice", {"config": {"quantization_config": BLOCK_FP8}})]
+)
+def test_no_candidate_for_tuning_has_a_hazard(shape, options):
+    """Tuning compares its winners with the references, but a hazard may spoil only one run in many."""
+    candidates = [kernel for kernel in compiled(shape, "H100", candidates=True, **options) if not kernel["at_start"]]
+    assert len(candidates) > 10
+    assert not [kernel for kernel in candidates if kernel["hazards"]]
+
+
+def compiled(shape, gpu, **options):
     settings = [f"{name}={json.dumps(value)}" for name, value in options.items()]
     command = [sys.executable, "-m", "support.compile_kernels", ROOT / "benchmarks/shapes" / shape, f"gpu={gpu}"]
     printed = subprocess.check_output([*command, *settings], text=True, cwd=ROOT / "tests")
     kernels = [json.loads(line) for line in printed.splitlines()]
     assert len(kernels) > 20
+    return kernels
+
+
+def compile_to_fit(shape, gpu, **options):
+    kernels = compiled(shape, gpu, **options)
     assert {"_build_step", "_linear", "_plan_work", "_choose"} <= {kernel["name"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["shared_bytes"] <= CARDS[gpu].shared_bytes, kernel

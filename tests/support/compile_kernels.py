@@ -2,6 +2,7 @@
 
     python -m support.compile_kernels ../benchmarks/shapes/qwen3-8b [option=JSON ...] [config=JSON] [gpu=L4]
 
+With `candidates=true`, it also compiles the other options in the tile tables.
 It runs the engine's own start-up on tensors without data, so these are the very variants that a GPU gets.
 Such tensors also raise if anything in a step reads a device value on the host.
 """
@@ -10,12 +11,14 @@ import json
 import re
 import sys
 from contextlib import suppress
+from itertools import zip_longest
 
 import torch.distributed as dist
 import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from headrace.backends.triton.launch import compile_only, hardware
+from headrace.backends.triton.tiles.tunable import watching_entries
 from headrace.messages import Request
 from headrace.parallel import Mesh
 from headrace.parallel_config import ParallelConfig
@@ -70,6 +73,14 @@ def serve_odd_sizes(runner):
                 runner.execute(plan).sample()
 
 
+def compile_candidates(runner, entries):
+    """What `headrace tune` may choose. Entries are independent, so each round takes the next option of them all."""
+    others = {entry.name: [key for key in entry.options if key != repr(entry.default)] for entry in entries}
+    for keys in zip_longest(*others.values(), fillvalue=""):
+        runner.backend.tile_choices = dict(zip(others, keys))
+        runner.warm_up()
+
+
 def parsed(text):
     with suppress(ValueError):
         return json.loads(text)
@@ -79,6 +90,7 @@ def parsed(text):
 def main(shape, *settings):
     options = {name: parsed(value) for name, value in (setting.split("=") for setting in settings)}
     triton.runtime.driver.set_active(CARDS[options.pop("gpu", "H100")].driver())
+    with_candidates = options.pop("candidates", False)
     kernels = {}
 
     def record(*, fn, key, **_):
@@ -89,9 +101,13 @@ def main(shape, *settings):
     layout = ParallelConfig.of(checkpoint.options)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
     runner = Runner(checkpoint, Mesh.connect(layout))
-    runner.warm_up()
+    with watching_entries() as entries:
+        runner.warm_up()
     at_start = set(kernels)
-    serve_odd_sizes(runner)
+    if with_candidates:
+        compile_candidates(runner, entries)
+    else:
+        serve_odd_sizes(runner)
     for key, kernel in kernels.items():
         print(json.dumps(resources(kernel) | {"at_start": key in at_start}, default=str))
 
