@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -12,10 +13,12 @@ from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.frontend.chat import render_chat
 from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.reply import Event, ReplyParser
 from headrace.frontend.shipped_templates import read_shipped, template_for
 from headrace.frontend.stop_strings import AnswerStopChecker
 from headrace.frontend.template_traits import choose_tool_format
-from headrace.messages import Reasoning
+from headrace.messages import Reasoning, Update
+from headrace.sampling_params import SamplingParams
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 FUNCTION = {"name": "find", "description": "Finds.", "parameters": {"type": "object"}}
@@ -315,6 +318,39 @@ def test_a_folder_with_only_tekken_gets_the_prompt_of_mistrals_encoder(version, 
         f"[TOOL_CALLS]{call}</s>[TOOL_RESULTS]{answer}[/TOOL_RESULTS]"
     )
     assert choose_tool_format(template).name == family
+
+
+@pytest.mark.parametrize("content, shown", [('a "b"', r'"a \"b\""'), ('{"a": 1}', '{"a": 1}'), ("-1.5", "-1.5")])
+def test_tekken_version_3_puts_the_system_message_in_the_last_user_turn(content, shown):
+    template = template_for(tokenizer(None, tekken_version="v3"))
+    earlier = [*LOOP[:2], {"role": "assistant", "content": "A"}, user("V")]
+    turn = [calling('{"a": 1}', ids=["abcdef123"]), result("abcdef123", content)]
+    assert render(template, *earlier, *turn, tools=TOOLS) == (
+        f"<s>[INST]U[/INST]A</s>[AVAILABLE_TOOLS]{json.dumps(TOOLS)}[/AVAILABLE_TOOLS][INST]S\n\nV[/INST]"
+        '[TOOL_CALLS][{"name": "find", "arguments": {"a": 1}, "id": "abcdef123"}]</s>'
+        f'[TOOL_RESULTS]{{"content": {shown}, "call_id": "abcdef123"}}[/TOOL_RESULTS]'
+    )
+    assert choose_tool_format(template).name == "mistral"
+
+
+def test_mistrals_reasoning_is_shown_again_only_to_a_model_that_has_the_tags():
+    chat = [user(), {"role": "assistant", "content": "A", "reasoning": "R"}]
+    for added, shown in [(["[THINK]", "[/THINK]"], "[THINK]R[/THINK]A"), ([], "A")]:
+        template = template_for(tokenizer(None, added, tekken_version="v13"))
+        assert render(template, *chat) == f"<s>[INST]Hi[/INST]{shown}</s>"
+
+
+def test_mistrals_reasoning_is_split_off_and_spared_by_stop_strings(chat_model, tmp_path):
+    folder = shutil.copytree(chat_model[0], tmp_path / "model")
+    for file in folder.glob("*.json*"):
+        file.write_text(file.read_text().replace("<think>", "[THINK]").replace("</think>", "[/THINK]"))
+    processor = InputProcessor(Checkpoint(EngineConfig(model=str(folder))), max_model_len=4096)
+    prompt = processor.chat_prompt([user()], chat_template=ANY_ROLE)
+    (choice,) = processor.open(prompt, processor.check_params(SamplingParams(stop=["b"])))
+    tokens = processor.encode("[THINK]ab[/THINK]cb", add_special_tokens=False)
+    assert prompt.reasoning.opener == tokens[0]
+    text = choice.process_update(Update(choice.request.id, tokens=tokens, num_cached_tokens=0))
+    assert ReplyParser(prompt.reasoning, None).push(text, "stop") == [Event("reasoning", "ab"), Event("content", "c")]
 
 
 def test_results_follow_the_order_of_their_calls_where_the_template_shows_no_ids():

@@ -14,7 +14,7 @@ from support.tool_calls import events_of, join, write
 from headrace.frontend.tool_formats import FORMATS
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import Reasoning
+from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Reasoning
 from headrace.structured_output.matcher import SequenceMatcher
 
 TAGGED = [name for name, each in FORMATS.items() if each.tags]
@@ -173,8 +173,14 @@ def test_a_strict_tool_cannot_be_called_from_free_text(model, family, text):
     assert not model.allows(model.grammar(family, [PING], required=False), text)
 
 
-@pytest.mark.parametrize("family", [name for name, each in FORMATS.items() if each.opener])
-def test_the_grammar_binds_at_a_call_in_unclosed_reasoning(family):
+@pytest.mark.parametrize(
+    "family, tags, reasoning",
+    [
+        *((name, THINK_TAGS, "Hm. ") for name, each in FORMATS.items() if each.opener),
+        ("llama3_json", MISTRAL_THINK_TAGS, "Hm, </think>. [/THINK]"),
+    ],
+)
+def test_the_grammar_binds_after_the_reasoning_or_at_a_call_in_it(family, tags, reasoning):
     model = model_with(markers_are_tokens=True)
     grammar = model.grammar(family, [PING])
     vocabulary = SimpleNamespace(
@@ -186,10 +192,10 @@ def test_the_grammar_binds_at_a_call_in_unclosed_reasoning(family):
     matcher = SequenceMatcher(
         LLMatcher(model.vocabulary, grammar.definition),
         vocabulary,
-        reasoning=Reasoning(opener=None, is_open=True),
+        reasoning=Reasoning(opener=None, is_open=True, tags=tags),
         is_json=True,
         call_openers=grammar.call_openers,
     )
-    for token in model.encode("Hm. " + write(family, [("ping", {})]).partition("ing")[0]):
+    for token in model.encode(reasoning + write(family, [("ping", {})]).partition("ing")[0]):
         matcher.advance(token)
     assert int.from_bytes(matcher.next_mask(), "little") == 1 << model.encode("i")[0]

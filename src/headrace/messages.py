@@ -5,8 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
-THINK = "<think>"
-END_THINK = "</think>"
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
 DROPPED = -2  # Sampled for an entry that follows a wrong draft.
 NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
@@ -41,12 +39,24 @@ class Sampling(Struct, frozen=True):
         return self.temperature == 0 and not self.adjusts_logits and not self.masked
 
 
-class Reasoning(Struct, frozen=True):
-    """How a reply's reasoning begins. It ends at the text `END_THINK`."""
+class ReasoningTags(Struct, frozen=True):
+    """The text that a model writes before and after its reasoning."""
 
-    opener: int | None  # None if `THINK` is not one token
+    start: str
+    end: str
+
+
+THINK_TAGS = ReasoningTags("<think>", "</think>")
+MISTRAL_THINK_TAGS = ReasoningTags("[THINK]", "[/THINK]")
+
+
+class Reasoning(Struct, frozen=True):
+    """How a reply's reasoning begins and ends."""
+
+    opener: int | None  # None if the start tag is not one token
     is_open: bool  # The prompt has opened it already.
     is_continued: bool = False  # The prompt holds some of it, so whitespace that follows is part of it.
+    tags: ReasoningTags = THINK_TAGS
 
 
 class Grammar(Struct, frozen=True):

@@ -12,7 +12,7 @@ from headrace.frontend.chat_messages import plain_data, standard_message
 from headrace.frontend.chat_template import HELPERS, render_template, select_template
 from headrace.frontend.template_traits import Message, TemplateTraits, traits_of
 from headrace.frontend.tool_formats import KIMI
-from headrace.messages import END_THINK, THINK, Reasoning
+from headrace.messages import THINK_TAGS, Reasoning, ReasoningTags
 from headrace.tokenizer import Tokenizer
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
@@ -38,6 +38,7 @@ def render_chat(
     reasoning_effort: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     escape: Callable[[str], str] | None = None,
+    tags: ReasoningTags = THINK_TAGS,
 ) -> str:
     """The prompt's text. `escape` is applied to documents, and to all that users and tools have written."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -60,25 +61,28 @@ def render_chat(
         "add_generation_prompt": add_generation_prompt,
     }
     if continue_final_message:
-        return _render_continued(conversation, traits, variables)
+        return _render_continued(conversation, variables, traits=traits, tags=tags)
     text = render_template(template, variables | {"messages": fit_to_template(conversation, traits)})
     is_switched_off = reasoning_effort == "none" and extra.keys().isdisjoint(_THINKING_SWITCHES)
-    if is_switched_off and add_generation_prompt and _ends_with_opener(text):  # The template has no switch.
-        return f"{text}\n{END_THINK}\n\n"
+    if is_switched_off and add_generation_prompt and _ends_with(text, tags.start):  # The template has no switch.
+        return f"{text}\n{tags.end}\n\n"
     return text
 
 
-def reasoning_after(prompt: str, continued: Message | None, opener: int | None) -> Reasoning | None:
+def reasoning_after(
+    prompt: str, *, continued: Message | None, tags: ReasoningTags, opener: int | None
+) -> Reasoning | None:
     """How the reply may reason, or None if it cannot. `continued` is the message that the reply continues."""
+    has_just_opened = _ends_with(prompt, tags.start)
     if continued is not None:
         continued = standard_message(continued, traits_of(""))
-        if _unclosed_reasoning(continued) is not None:
-            return Reasoning(opener, is_open=True, is_continued=not _ends_with_opener(prompt))
+        if _unclosed_reasoning(continued, tags) is not None:
+            return Reasoning(opener, is_open=True, is_continued=not has_just_opened, tags=tags)
         if continued["content"]:
             return None
-    if prompt.rstrip().endswith(END_THINK):
+    if _ends_with(prompt, tags.end):
         return None
-    return Reasoning(opener, is_open=_ends_with_opener(prompt))
+    return Reasoning(opener, is_open=has_just_opened, tags=tags)
 
 
 def count_calls(messages: list[Message]) -> int:
@@ -122,17 +126,20 @@ def _documents(documents: Any, template: str, escape: Callable[[str], str] | Non
     return _map_strings(documents, escape) if escape else documents
 
 
-def _render_continued(conversation: list[Message], traits: TemplateTraits, variables: dict[str, Any]) -> str:
+def _render_continued(
+    conversation: list[Message], variables: dict[str, Any], *, traits: TemplateTraits, tags: ReasoningTags
+) -> str:
     final = conversation[-1]
-    reasoning = _unclosed_reasoning(final)
+    reasoning = _unclosed_reasoning(final, tags)
     if reasoning is not None and len(conversation) > 1:
         # A template would close this reasoning, or drop it. So it opens a new turn, and the reasoning follows.
         opening = dict.fromkeys((*_THINKING_SWITCHES, "add_generation_prompt"), True)
         earlier = fit_to_template(conversation[:-1], traits)
         text = render_template(traits.template, variables | opening | {"messages": earlier})
-        if not _ends_with_opener(text):
-            return text + THINK + reasoning
-        return text + reasoning.removeprefix(text[len(text.rstrip()) :])
+        if not _ends_with(text, tags.start):
+            return text + tags.start + reasoning
+        space_after_tag = text[len(text.rstrip()) :]
+        return text + reasoning.removeprefix(space_after_tag)
 
     final["content"] += _END_OF_MESSAGE + " "
     text = render_template(traits.template, variables | {"messages": fit_to_template(conversation, traits)})
@@ -143,20 +150,20 @@ def _render_continued(conversation: list[Message], traits: TemplateTraits, varia
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _unclosed_reasoning(message: Message) -> str | None:
+def _unclosed_reasoning(message: Message, tags: ReasoningTags) -> str | None:
     """The reasoning so far, if the message is the model's and has got no further."""
     if message["role"] != "assistant" or "tool_calls" in message:
         return None
     content: str = message["content"].lstrip()
     if not content:
         return message.get("reasoning_content") or None
-    if content.startswith(THINK) and END_THINK not in content:
-        return content.removeprefix(THINK)
+    if content.startswith(tags.start) and tags.end not in content:
+        return content.removeprefix(tags.start)
     return None
 
 
-def _ends_with_opener(text: str) -> bool:
-    return text.rstrip().endswith(THINK)
+def _ends_with(text: str, tag: str) -> bool:
+    return text.rstrip().endswith(tag)
 
 
 def _tool_schemas(tools: list[Any] | None, traits: TemplateTraits) -> list[Any] | None:

@@ -21,7 +21,7 @@ from headrace.frontend.output_processor import Choice
 from headrace.frontend.shipped_templates import template_for
 from headrace.frontend.template_traits import Message, shows_tools
 from headrace.frontend.token_limits import TokenLimits, token_limits
-from headrace.messages import END_THINK, THINK, Grammar, Reasoning, Request, Sampling
+from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Grammar, Reasoning, ReasoningTags, Request, Sampling
 from headrace.sampling_params import NEUTRAL, SamplingParams, Side, checked_priority
 from headrace.structured_output.grammars import grammar_of
 from headrace.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ class InputProcessor:
         added = checkpoint.tokenizer.added_tokens if checkpoint.tokenizer else {}
         vocab_size = checkpoint.config.vocab_size  # A fine-tune may have added tokens that the model lacks.
         self.added_tokens = {entry.content: token for token, entry in added.items() if token < vocab_size}
-        self.can_reason = {THINK, END_THINK} <= self.added_tokens.keys()
+        self.can_reason = False  # True for a model that writes <think> although its files do not show it
         if tokenizer := checkpoint.tokenizer:
             tokenizer.chat_template = template_for(tokenizer)
         self._skipped_ids = cache(self._special_ids_outside)
@@ -83,6 +83,13 @@ class InputProcessor:
         if self._checkpoint.tokenizer is None:
             raise UserError("text needs a tokenizer, and skip_tokenizer_init is set")
         return self._checkpoint.tokenizer
+
+    def reasoning_tags(self, template: str) -> ReasoningTags | None:
+        """The tags in which the model reasons under this chat template, or None if it does not."""
+        for tags in (THINK_TAGS, MISTRAL_THINK_TAGS):
+            if {tags.start, tags.end} <= self.added_tokens.keys() or tags.end in template:
+                return tags
+        return THINK_TAGS if self.can_reason else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.tokenizer.encode(self._checked_text(text), add_special_tokens)
@@ -158,6 +165,8 @@ class InputProcessor:
         """
         has_tools = options.get("tools") is not None
         template = select_template(self.tokenizer.chat_template, options.get("chat_template"), has_tools)
+        tags = self.reasoning_tags(template)
+        options["tags"] = tags or THINK_TAGS
         if literal_markers is False:
             pieces = [render_chat(self.tokenizer, messages, **options)]
         else:
@@ -172,17 +181,17 @@ class InputProcessor:
         pieces = self._shortened(pieces, truncates)
         text = self._checked_text("".join(pieces))
         # The template writes BOS itself where the model wants one.
-        token_ids = self.tokenizer.encode_pieces(pieces)
-        if add_special_tokens:
-            token_ids = self._with_special_tokens(token_ids)
-        prompt = Prompt(token_ids, text, num_calls=count_calls(messages))
+        prompt = Prompt(self.tokenizer.encode_pieces(pieces), text, num_calls=count_calls(messages))
         prompt.begins_reply = not options.get("continue_final_message")
         if add_special_tokens:
+            prompt.token_ids = self._with_special_tokens(prompt.token_ids)
             prompt.num_leading_tokens = self.tokenizer.num_leading_tokens
         prompt.shows_tools = has_tools and shows_tools(template)
-        if self.can_reason or END_THINK in template:
-            continued = messages[-1] if options.get("continue_final_message") else None
-            prompt.reasoning = reasoning_after(text, continued, opener=self.added_tokens.get(THINK))
+        if tags:
+            continued = None if prompt.begins_reply else messages[-1]
+            opener = self.added_tokens.get(tags.start)
+            prompt.reasoning = reasoning_after(text, continued=continued, tags=tags, opener=opener)
+            prompt.markup = tags.start + tags.end
         return prompt
 
     def check_params(self, params: SamplingParams, grammar: Grammar | None = None) -> CheckedParams:

@@ -14,7 +14,7 @@ from tokenizers import AddedToken, models
 
 from headrace.errors import PromptTooLongError
 from headrace.frontend.tool_formats import FORMATS
-from headrace.messages import END_THINK, THINK
+from headrace.messages import THINK_TAGS
 from headrace.tokenizer import Tokenizer
 
 # Nobody can guess these, and they never leave. Digits survive a template's `tojson` and `upper`.
@@ -23,7 +23,7 @@ _FIELD_END = str(uuid.uuid4().int)  # becomes a cut if what follows the field co
 
 _NAMES_A_ROLE = re.compile(r"system|developer|user|assistant|observation", re.IGNORECASE)
 _LOOKS_LIKE_MARKUP = re.compile(r"\W.*\w.*\W")
-_WITHIN_A_REPLY = " ".join([THINK, END_THINK, *(each.markup for each in FORMATS.values())])
+_WITHIN_A_REPLY = " ".join([THINK_TAGS.start, THINK_TAGS.end, *(each.markup for each in FORMATS.values())])
 
 
 def turn_markers(tokenizer: Tokenizer, template: str) -> list[AddedToken]:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink
 from headrace.frontend.tool_reader import CallReader
 from headrace.frontend.tools import Tools
-from headrace.messages import END_THINK, THINK, Reasoning
+from headrace.messages import Reasoning
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -39,6 +39,7 @@ class ReplyParser:
         num_earlier_calls: int = 0,
     ) -> None:
         self.num_calls = 0
+        self.end_tag = reasoning.tags.end if reasoning else ""  # of the reasoning
         self._num_earlier_calls = num_earlier_calls
         self._tools = tools
         self._scanner = Scanner()
@@ -65,14 +66,14 @@ class ReplyParser:
             yield from self._read_reasoning()
             if not verbatim:
                 yield from scanner.run()
-                dropped = (END_THINK,)  # Some models close twice, or after a call.
+                dropped = (self.end_tag,)  # Some models close twice, or after a call.
         tools = self._tools
         if tools and tools.format.may_be_bare:
             yield from self._read_bare_calls(tools)
         if tools and tools.format.opener:
             yield from self._read_marked_calls(tools, dropped)
         if not self._after_call:
-            self._add("content", "".join(self._space))
+            self._say_at_once("".join(self._space))
         while (yield from scanner.until(dropped, self._say_at_once)):
             pass
 
@@ -81,7 +82,8 @@ class ReplyParser:
             return True
         scanner = self._scanner
         space = yield from scanner.run()
-        if (yield from scanner.take(THINK)) or reasoning.is_open or (yield from scanner.sees(END_THINK)):
+        has_start_tag = yield from scanner.take(reasoning.tags.start)
+        if has_start_tag or reasoning.is_open or (yield from scanner.sees(self.end_tag)):
             yield from scanner.run()
             return True
         self._space.append(space)
@@ -90,14 +92,18 @@ class ReplyParser:
     def _read_reasoning(self) -> Parsing[None]:
         """Read up to the closing tag, or to the end of a call that the model makes without it."""
         tools = self._tools
-        markers = [END_THINK]
+        markers = [self.end_tag]
         if tools:
             markers += [*tools.format.wrapper[:1], *tools.format.openers]
-        while not self.num_calls:
+        while True:
             marker = yield from self._scanner.until(tuple(markers), self._think)
-            if not tools or marker in (END_THINK, ""):
+            if not tools or marker in (self.end_tag, ""):
                 return
-            self._think((yield from self._read_calls(tools, marker, is_reasoning=True)))
+            no_call = yield from self._read_calls(tools, marker, is_reasoning=True)
+            if self.num_calls:
+                self._say(no_call)
+                return
+            self._think(no_call)
 
     def _read_marked_calls(self, tools: Tools, dropped: tuple[str, ...]) -> Parsing[None]:
         markup = tools.format

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 from headrace.frontend.template_traits import shows_tools, try_template
 from headrace.frontend.tool_formats import DEEPSEEK_V3, DEEPSEEK_V31, ToolFormat, format_of
+from headrace.messages import MISTRAL_THINK_TAGS
 from headrace.tokenizer import ChatTemplates, Tokenizer
 
 Settings = dict[str, str | int]
@@ -18,9 +19,10 @@ _SETTINGS: dict[ToolFormat, dict[str, tuple[str | int, ...]]] = {
     },
     DEEPSEEK_V31: {"no_thinking": ("</think>", "<think></think>")},
 }
+# A template is recognised by its markup, so the markers that only some versions write are settings.
 _MISTRAL_SETTINGS: dict[str | None, Settings] = {
+    "v3": {"version": 3},
     "v7": {"version": 7},
-    # A template is recognised by its markup, so only those that write this marker may hold it.
     "v11": {"version": 11, "after_name": "[ARGS]"},
     "v13": {"version": 13, "after_name": "[ARGS]"},
 }
@@ -56,9 +58,12 @@ def read_shipped(name: str) -> str:
 
 
 def _in_place_of_none(tokenizer: Tokenizer) -> str | None:
-    if {"｜DSML｜", "<｜User｜>"} <= {token.content for token in tokenizer.added_tokens.values()}:
+    added = {token.content for token in tokenizer.added_tokens.values()}
+    if {"｜DSML｜", "<｜User｜>"} <= added:
         return read_shipped("deepseek_v32")
     if settings := _MISTRAL_SETTINGS.get(tokenizer.tekken_version):
+        if MISTRAL_THINK_TAGS.end in added:
+            settings = settings | {"think": MISTRAL_THINK_TAGS.start, "end_think": MISTRAL_THINK_TAGS.end}
         return _with_settings(read_shipped("mistral"), settings)
     return None
 

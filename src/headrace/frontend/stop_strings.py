@@ -4,7 +4,7 @@ from bisect import bisect_left
 from functools import lru_cache
 
 from headrace.frontend.scanner import Parsing, Scanner
-from headrace.messages import END_THINK, THINK, Reasoning
+from headrace.messages import Reasoning
 
 
 @lru_cache(16)
@@ -62,19 +62,20 @@ class AnswerStopChecker:
     """
 
     def __init__(self, stops: tuple[str, ...], include_stop: bool, reasoning: Reasoning) -> None:
-        self._in_reasoning = StopChecker(tuple(stop for stop in stops if END_THINK in stop), include_stop)
+        for_reasoning = tuple(stop for stop in stops if reasoning.tags.end in stop)
+        self._in_reasoning = StopChecker(for_reasoning, include_stop)
         self._in_answer = StopChecker(stops, include_stop)
         self._scanner = Scanner()
         self._spared: list[str] = []
         self._unsure = ""  # It may be the start of a tag.
-        self._skipping: Parsing[None] | None = self._skip_reasoning(reasoning.is_open)
+        self._skipping: Parsing[None] | None = self._skip_reasoning(reasoning)
 
     def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
         """As `StopChecker.push`."""
         if self._skipping is None:
             return self._in_answer.push(text, may_stop)
         self._scanner.add(text, ended=False)
-        is_answering = next(self._skipping, True)
+        is_answering = next(self._skipping, True)  # A generator that pauses gives None.
         spared = "".join(self._spared)
         self._spared.clear()
         self._unsure = (self._unsure + text)[len(spared) :]
@@ -93,13 +94,13 @@ class AnswerStopChecker:
         self._unsure = ""
         return text
 
-    def _skip_reasoning(self, is_open: bool) -> Parsing[None]:
+    def _skip_reasoning(self, reasoning: Reasoning) -> Parsing[None]:
         scanner = self._scanner
         spare = self._spared.append
-        if not is_open:
+        if not reasoning.is_open:
             space = yield from scanner.run()
-            if not (yield from scanner.take(THINK)):
+            if not (yield from scanner.take(reasoning.tags.start)):
                 return
-            spare(space + THINK)
-        spare((yield from scanner.until((END_THINK,), spare)))
+            spare(space + reasoning.tags.start)
+        spare((yield from scanner.until((reasoning.tags.end,), spare)))
         spare((yield from scanner.run()))

@@ -9,7 +9,7 @@ from headrace.frontend.input_processor import Prompt
 from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import END_THINK, THINK, Grammar
+from headrace.messages import Grammar
 from headrace.sampling_params import SamplingParams
 from headrace.server.chat_reply import ChatReply
 from headrace.server.formatters import ChatFormatter, ServedPrompt
@@ -104,7 +104,6 @@ def _read_prompt(model: ServedModel, body: ChatBody, *, tools: Tools | None, par
     model.input_processor.truncate(prompt, params)
     prompt.priority = body.priority
     prompt.cache_salt = body.cache_salt
-    prompt.markup = THINK + END_THINK
     if tools:
         prompt.markup += tools.format.markup
     return prompt

@@ -6,7 +6,6 @@ from itertools import accumulate
 
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.reply import Event, ReplyParser
-from headrace.messages import END_THINK
 from headrace.server.generation import Progress
 
 
@@ -48,13 +47,13 @@ class ChatReply:
 
     def count_reasoning_tokens(self) -> int:
         """The tokens up to the end of the reasoning, with its tags. This reads the whole reply."""
-        if not self._reasoning:
+        if not self._reasoning or not self._parser:
             return 0
         pieces = list(map(self._token_bytes, self.choice.token_ids))
         if not self.has_answered:
             return len(pieces)
         written = b"".join(pieces)
-        last_words = END_THINK.encode()
+        last_words = self._parser.end_tag.encode()
         if last_words not in written:  # A call has ended it.
             last_words = "".join(self._reasoning).encode()
         end = written.find(last_words) + len(last_words)

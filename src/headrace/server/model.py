@@ -12,7 +12,6 @@ from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.template_traits import choose_tool_format, shows_tools
 from headrace.frontend.tools import Tools
-from headrace.messages import END_THINK, THINK
 from headrace.sampling_params import Side
 from headrace.server.bodies import check_embedded_json
 from headrace.server.config import ServerConfig
@@ -48,8 +47,8 @@ class ServedModel:
         if not self.chat_template:
             return "no chat template, so only /v1/completions generates"
         reasoning = "no reasoning blocks"
-        if self.input_processor.can_reason or END_THINK in self.chat_template:
-            reasoning = f"reasoning in {THINK} blocks"
+        if tags := self.input_processor.reasoning_tags(self.chat_template):
+            reasoning = f"reasoning in {tags.start} blocks"
         if self.tool_format is None or not shows_tools(self.chat_template):
             return f"{reasoning}, tool calls only when forced"
         return f"{reasoning}, tool calls as {self.tool_format.name}"

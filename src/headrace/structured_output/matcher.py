@@ -6,7 +6,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace.errors import UserError
-from headrace.messages import END_THINK, Grammar, Reasoning
+from headrace.messages import Grammar, Reasoning
 from headrace.structured_output.grammars import convert_raw
 from headrace.structured_output.protocol import VocabularySource
 from headrace.tokenizer import Tokenizer
@@ -14,7 +14,6 @@ from headrace.tokenizer import Tokenizer
 MAX_WHITESPACE_RUN = 32  # JSON allows whitespace for ever, and a model can get stuck on it.
 _MAX_ERROR_CHARACTERS = 1000
 _UNLIMITED = 2**31 - 1
-_CLOSER = END_THINK.encode()
 
 
 class Vocabulary:
@@ -83,8 +82,9 @@ class SequenceMatcher:
         self._opener = None  # a token that may open reasoning, in first place only
         if reasoning and not reasoning.is_open:
             self._opener = reasoning.opener
+        self._closer = reasoning.tags.end.encode() if reasoning else b""
         self._call_openers = [opener.encode() for opener in call_openers]
-        self._longest_marker = max(map(len, [_CLOSER, *self._call_openers]))
+        self._longest_marker = max(map(len, [self._closer, *self._call_openers]))
         self._recent = b""
 
     def advance(self, token: int) -> None:
@@ -122,7 +122,7 @@ class SequenceMatcher:
     def _reason(self, token: int) -> None:
         """Look for the end of reasoning by text, as the parser does: a model can spell a marker out."""
         self._recent = self._recent[-self._longest_marker :] + self._vocabulary.token_bytes(token)
-        self._is_reasoning = _CLOSER not in self._recent
+        self._is_reasoning = self._closer not in self._recent
         for opener in self._call_openers:
             if self._is_reasoning and opener in self._recent:
                 self._is_reasoning = False
