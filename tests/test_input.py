@@ -33,7 +33,7 @@ def llm(tiny):
         {"n": None},
         {"max_tokens": 0},
         {"min_tokens": 17},
-        {"logprobs": 21},
+        {"logprobs": -2},
         {"repetition_penalty": 0},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {1: math.nan}},
@@ -52,6 +52,7 @@ def test_bad_sampling_params(settings):
     "prompt, settings, cause",
     [
         ({"prompt_token_ids": []}, {}, "prompt 1: the prompt is empty"),
+        ({"prompt_token_ids": [1]}, {"logprobs": 21}, "logprobs is 21.*max_logprobs allows 20"),
         ({"prompt_token_ids": [-1]}, {}, "token id -1 in the prompt"),
         ({"prompt_token_ids": [VOCAB]}, {}, f"token id {VOCAB} in the prompt"),
         ({"prompt_token_ids": [2**40]}, {}, "list of token ids"),

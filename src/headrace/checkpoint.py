@@ -10,7 +10,8 @@ from typing import Any
 
 from headrace.config import EngineConfig
 from headrace.errors import UserError
-from headrace.model_config import read_model_config
+from headrace.model_config import read_model_config, with_overrides
+from headrace.sampling_params import NEUTRAL
 from headrace.tokenizer import VOCABULARY_FILES, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ _SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 # An adapter, Mistral's copy of the weights under other names, and a trainer's state.
 _NOT_WEIGHTS = ("adapter", "consolidated", "optimizer", "scheduler", ".")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", *VOCABULARY_FILES]
+_GENERATION = "generation_config.json"
+_SAMPLING_DEFAULTS = (*NEUTRAL, "max_new_tokens")
 
 
 class Checkpoint:
@@ -33,12 +36,9 @@ class Checkpoint:
             self.folder = self._download(_SMALL_FILES)
         if not (self.folder / "config.json").exists():
             self._explain_missing_config()
-        self.architecture, self.config = read_model_config(self._read_json("config.json"), options.model)
-        if not self.config.quantization_config and (self.folder / _MODELOPT_CONFIG).exists():
-            self.config.quantization_config = self._read_modelopt_config()
-        self.generation: dict[str, Any] = {}
-        if (self.folder / "generation_config.json").exists():
-            self.generation = self._read_json("generation_config.json")
+        self.raw_config = with_overrides(self._read_json("config.json"), options.hf_overrides or {})
+        self.architecture, self.config = read_model_config(self.raw_config, options.model)
+        self.generation = self._read_generation_config()
 
     def weight_files(self) -> dict[Path, set[str]]:
         """Each weight file with the tensors that the index assigns to it. It may hold others."""
@@ -59,7 +59,31 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         if self.options.skip_tokenizer_init:
             return None
-        return Tokenizer(self.folder)
+        return Tokenizer(self.tokenizer_folder)
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        options = self.options
+        name = options.tokenizer or options.model
+        if name == options.model and options.tokenizer_revision is None:
+            return self.folder
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return folder
+        return self._download(_SMALL_FILES, revision=options.tokenizer_revision, repository=name)
+
+    @property
+    def max_logprobs(self) -> int:
+        limit = self.options.max_logprobs
+        return self.config.vocab_size if limit == -1 else limit
+
+    @property
+    def max_output_tokens(self) -> int | None:
+        """A server's limit for every request. The checkpoint's own `max_new_tokens` is only a default, as in vLLM."""
+        overrides = self.options.override_generation_config or {}
+        if self.options.generation_config != "auto" or "max_new_tokens" in overrides:
+            return self.generation.get("max_new_tokens")
+        return None
 
     @property
     def num_real_tokens(self) -> int:
@@ -91,6 +115,23 @@ class Checkpoint:
         if not isinstance(settings, dict):
             raise UserError(f"{_MODELOPT_CONFIG} of {self.options.model} lacks the object quantization")
         return settings | {"quant_method": "modelopt"}
+
+    def _read_generation_config(self) -> dict[str, Any]:
+        source = self.options.generation_config
+        generation = {}
+        if source not in ("auto", "vllm"):
+            generation = self._read_json(_GENERATION, Path(source).expanduser())
+        elif (self.folder / _GENERATION).exists():
+            generation = self._read_json(_GENERATION)
+        if source == "vllm":  # The tokens that end a text still come from the checkpoint.
+            generation = {key: value for key, value in generation.items() if key not in _SAMPLING_DEFAULTS}
+        overrides = self.options.override_generation_config or {}
+        if unknown := sorted(overrides.keys() - {*_SAMPLING_DEFAULTS, "eos_token_id"}):
+            raise UserError(
+                f"override_generation_config cannot set {', '.join(unknown)}; "
+                f"it takes {', '.join(_SAMPLING_DEFAULTS)} and eos_token_id"
+            )
+        return generation | overrides
 
     def _read_index(self) -> dict[str, set[str]]:
         """The tensors of each file that the index names, if there is an index."""
@@ -131,21 +172,24 @@ class Checkpoint:
         if not self._is_local and not all((self.folder / file).exists() for file in files):
             self._download(files, revision=self.folder.name)  # A snapshot is named for its commit.
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None = None, repository: str | None = None) -> Path:
         """The folder of the snapshot. If the download fails, that has whatever any tool has cached."""
         from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
 
-        model = self.options.model
+        model = repository or self.options.model
+        cache_dir = self.options.download_dir
         hides_progress = patterns is _SMALL_FILES and not utils.are_progress_bars_disabled()
-        revision = revision or self.options.revision
+        if model == self.options.model:
+            revision = revision or self.options.revision
         try:
             if hides_progress:
                 utils.disable_progress_bars()
-            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+            return Path(snapshot_download(model, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             # Other tools cache fewer files than match these patterns, and those are enough.
             if isinstance(error, OSError):
-                cached = try_to_load_from_cache(model, "config.json", revision=revision)
+                sign = "tokenizer_config.json" if repository else "config.json"
+                cached = try_to_load_from_cache(model, sign, cache_dir=cache_dir, revision=revision)
                 if isinstance(cached, str):
                     logger.warning("Only the cached files of %s are used: %s", model, error)
                     return Path(cached).parent
@@ -154,11 +198,12 @@ class Checkpoint:
             if hides_progress:
                 utils.enable_progress_bars()
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str, folder: Path | None = None) -> dict[str, Any]:
+        owner = folder or self.options.model
         try:
-            content = json.loads((self.folder / name).read_bytes())
+            content = json.loads(((folder or self.folder) / name).read_bytes())
         except (OSError, ValueError) as error:
-            raise UserError(f"cannot read {name} of {self.options.model}: {error}") from error
+            raise UserError(f"cannot read {name} of {owner}: {error}") from error
         if not isinstance(content, dict):
-            raise UserError(f"{name} of {self.options.model} must hold a JSON object")
+            raise UserError(f"{name} of {owner} must hold a JSON object")
         return content

@@ -1,5 +1,6 @@
 """The engine's options. `LLM`'s keywords and the command line's flags both come from here."""
 
+import logging
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -8,6 +9,11 @@ import msgspec
 from msgspec import Meta
 
 from headrace.errors import UserError
+from headrace.sampling_params import DEFAULT_MAX_LOGPROBS
+from headrace.vllm_options import sort_options
+from headrace.vllm_options.translations import checked
+
+logger = logging.getLogger(__name__)
 
 MOONCAKE_SCHEME = "mooncake://"
 _MOONCAKE_URL = re.compile(rf"{MOONCAKE_SCHEME}[\w.-]+:(?P<port>\d{{1,5}})")
@@ -15,16 +21,7 @@ _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])I?)?B?")
 _PREFIXES = {None: 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _MIN_DIRECTORY_BYTES = 2**16
 
-# Values that ask for what Headrace does anyway. A checkpoint's code never runs, trusted or not.
-_HARMLESS_VLLM_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "distributed_executor_backend": ("mp",),
-    "pipeline_parallel_size": (1,),
-    "disable_log_stats": (False, True),
-    "enable_chunked_prefill": (True,),
-    "scheduling_policy": ("fcfs", "priority"),
-    "trust_remote_code": (False, True),
-}
-
+JsonObject = dict[str, Any]
 Count = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=3600)]
@@ -56,6 +53,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     # The model
     model: str
     revision: Annotated[str | None, _help("branch, tag or commit of a hub model")] = None
+    download_dir: Annotated[str | None, _help("where hub files are kept (default: the hub's cache)")] = None
+    hf_overrides: Annotated[JsonObject | None, _help("keys that replace those of config.json")] = None
     dtype: Annotated[DType, _help("type of the weights and the cache; auto follows the checkpoint")] = "auto"
     quantization: Annotated[
         Quantization | None,
@@ -63,6 +62,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _help("type of the cache; auto is dtype")] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], _help("dummy draws random weights")] = "auto"
+
+    # Text
+    tokenizer: Annotated[str | None, _help("a hub name or a folder (default: the model's)")] = None
+    tokenizer_revision: Annotated[str | None, _help("branch, tag or commit of a hub tokenizer")] = None
+    chat_template: Annotated[str | None, _help("a Jinja file, or the template itself, in place of the model's")] = None
+    default_chat_template_kwargs: Annotated[
+        JsonObject | None, _help("the template's variables, where a request does not set them")
+    ] = None
     skip_tokenizer_init: Annotated[bool, _help("work on token ids alone")] = False
 
     # The device
@@ -84,8 +91,16 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("share of the GPU's memory to use")] = 0.9
     num_gpu_blocks_override: Annotated[Count | None, _help("pages in the cache, on a CPU too")] = None
     enable_prefix_caching: Annotated[bool, _help("reuse the pages of prefixes seen before")] = True
+    scheduling_policy: Annotated[Literal["fcfs", "priority"], _help("priority lets requests set one")] = "fcfs"
 
     # Sampling
+    generation_config: Annotated[
+        str, _help("where sampling defaults come from: auto for the checkpoint, vllm for none, or a folder")
+    ] = "auto"
+    override_generation_config: Annotated[JsonObject | None, _help("sampling defaults that replace those")] = None
+    max_logprobs: Annotated[
+        int, Meta(ge=-1), _help("most logprobs that a request may ask for at a position; -1 for no limit")
+    ] = DEFAULT_MAX_LOGPROBS
     seed: Annotated[
         Seed | None, _help("seeds dummy weights and unseeded requests (default: entropy in serve and chat, else 0)")
     ] = None
@@ -155,17 +170,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
-        """Check a user's options. None stands for the default, as it does in vLLM."""
-        given = {}
-        for name, value in options.items():
-            if value is None or value in _HARMLESS_VLLM_OPTIONS.get(name, ()):
-                continue
-            if name not in cls.__struct_fields__:
-                raise UserError(f"Headrace does not support the option {name}={value!r}")
-            given[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if "dtype" in given:
-            given["dtype"] = str(given["dtype"]).removeprefix("torch.")
-        try:
-            return msgspec.convert(given, cls)
-        except msgspec.ValidationError as error:
-            raise UserError(f"invalid option: {error}".replace("`$.", "`")) from None
+        """Check a user's options, which may be any of vLLM's. None stands for the default, as it does there."""
+        kept, needless = sort_options(options, cls.__struct_fields__)
+        for name, value in kept.items():
+            if isinstance(value, os.PathLike):
+                kept[name] = os.fspath(value)
+        config = checked(kept, cls)
+        if needless:
+            logger.warning("These options of vLLM are not needed here: %s", ", ".join(needless))
+        return config

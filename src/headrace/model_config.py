@@ -18,6 +18,8 @@ Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 # Other types change their frequencies as a sequence grows, which would outdate cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+_SYNONYMS = (_ROPE_KEYS, _EXPERT_COUNT_KEYS, ("dtype", "torch_dtype"), ("indexer_types", "index_topk_pattern"))
 
 
 class RopeConfig(Struct, kw_only=True):
@@ -197,6 +199,24 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "indexer_rope_interleave": True,
     },
 }
+
+
+def with_overrides(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a config.json with these keys replaced, whichever of a setting's names each side uses."""
+    values = dict(raw)
+    for names in _SYNONYMS:
+        if not overrides.keys().isdisjoint(names):
+            values = {key: value for key, value in values.items() if key not in names}
+    values |= overrides
+    if overrides.keys().isdisjoint(("rope_theta", *_ROPE_KEYS)):
+        return values
+    # The base stands beside the other settings of RoPE or among them, and outlives a change of the scaling.
+    for key in _ROPE_KEYS:
+        if isinstance(raw.get(key), dict) and "rope_theta" in raw[key]:
+            values["rope_theta"] = overrides.get("rope_theta", raw[key]["rope_theta"])
+            if key in values and key not in overrides:
+                values[key] = raw[key] | {"rope_theta": values["rope_theta"]}
+    return values
 
 
 def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig]:

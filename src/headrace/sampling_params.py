@@ -9,7 +9,7 @@ import msgspec
 from headrace.errors import UserError
 
 MAX_CHOICES = 1024
-MAX_LOGPROBS = 20
+DEFAULT_MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 1024
@@ -32,8 +32,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 1e-6, 1e6),
     "max_tokens": (int, 0, 2**63 - 1),
     "min_tokens": (int, 0, 2**63 - 1),
-    "logprobs": (int, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "logprobs": (int, 0, 2**31 - 1),  # The option max_logprobs sets the real limit.
+    "prompt_logprobs": (int, 0, 2**31 - 1),
     "truncate_prompt_tokens": (int, -1, 2**63 - 1),
 }
 _NUMBER_TYPES: dict[type, tuple[Any, str]] = {int: (numbers.Integral, "an integer"), float: (numbers.Real, "a number")}

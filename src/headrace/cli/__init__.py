@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from headrace import __version__
+from headrace.cli.spellings import standard_spelling
 from headrace.errors import UserError
 from headrace.openmp import shorten_openmp_spin
 
@@ -22,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     if argv is None:
         argv = sys.argv[1:]
     try:
-        args = _parser(argv).parse_args(argv)
+        args = _parser(argv).parse_args(standard_spelling(argv))
         args.run(args)
     except (UserError, ChildProcessError) as error:
         sys.exit(f"headrace: {error}")

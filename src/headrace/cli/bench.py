@@ -9,7 +9,8 @@ from typing import Any
 import headrace  # Its `LLM` loads on first use, and timing a server does not need it.
 from headrace.bench import QUICK_WORKLOADS, WORKLOADS, Bench, IncompleteWorkload
 from headrace.bench_http import HttpWorkload, time_server
-from headrace.cli.options import add_flags, checked_options, flag_of, given_options
+from headrace.cli.options import add_flags, checked_options, given_options
+from headrace.cli.spellings import flag_of
 from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.sampling_params import SamplingParams

@@ -1,23 +1,61 @@
 """`headrace serve`."""
 
 import argparse
+import logging
+from typing import Any
 
-from headrace.cli.options import add_flags, checked_options, given_options, log_progress
+from headrace.cli.config_file import fill_from_file
+from headrace.cli.options import (
+    add_flags,
+    add_vllm_flags,
+    checked_options,
+    given_options,
+    given_vllm_options,
+    log_progress,
+)
 from headrace.config import EngineConfig
+from headrace.errors import UserError
 from headrace.server.config import ServerConfig
+from headrace.vllm_options import unread_variables
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument("model_tag", nargs="?", metavar="model", help="a hub name or a folder")
+    parser.add_argument("--model", help="another way to name the model")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line's replace")
     add_flags(parser, "server options", ServerConfig)
     add_flags(parser, "engine options", EngineConfig)
+    add_vllm_flags(parser)
+    parser.add_argument(
+        "--disable-log-requests", dest="enable_log_requests", action="store_const", const=False, help=argparse.SUPPRESS
+    )
+    parser.add_argument(
+        "--no-disable-log-requests",
+        dest="enable_log_requests",
+        action="store_const",
+        const=True,
+        help=argparse.SUPPRESS,
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    engine_config = EngineConfig.from_options(**given_options(args, EngineConfig))
+    if args.config:
+        fill_from_file(args, add_arguments)
+    log_progress()
+    engine_config = EngineConfig.from_options(**_engine_options(args))
     server_config = checked_options(args, ServerConfig)
+    if unread := unread_variables():
+        logger.warning("These variables of vLLM are not read: %s", ", ".join(unread))
 
     from headrace.server.lifecycle import serve  # Here, so that `--help` and a bad flag need not wait for it.
 
-    log_progress()
     serve(engine_config, server_config)
+
+
+def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    model = args.model_tag or args.model
+    if not model:
+        raise UserError("serve needs a model: a hub name or a folder, before any flag that takes several values")
+    return given_options(args, EngineConfig) | given_vllm_options(args) | {"model": model}

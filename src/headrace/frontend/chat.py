@@ -69,6 +69,17 @@ def render_chat(
     return text
 
 
+def with_default_kwargs(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """`render_chat`'s options with these template variables, except where the options decide for themselves."""
+    given = plain_data(options.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    given = {name: value for name, value in given.items() if value is not None or name not in defaults}
+    decided: set[str] = set()
+    if options.get("reasoning_effort") is not None:
+        decided = {"reasoning_effort", *_THINKING_SWITCHES}
+    kept = {name: value for name, value in defaults.items() if name not in decided}
+    return options | {"chat_template_kwargs": kept | given}
+
+
 def reasoning_after(
     prompt: str, *, continued: Message | None, tags: ReasoningTags, opener: int | None
 ) -> Reasoning | None:

@@ -1,8 +1,10 @@
 """Runs a chat template in Jinja's sandbox, with the settings and helpers that transformers gives it."""
 
 import json
+import os
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +16,14 @@ from jinja2.utils import Namespace
 
 from headrace.errors import UserError
 from headrace.tokenizer import ChatTemplates
+
+
+def read_template(option: str) -> str:
+    """The template that the option `chat_template` gives: a file's contents, or the text itself."""
+    path = os.path.expanduser(option)
+    if ("{{" in option or "{%" in option) and not os.path.exists(path):
+        return option
+    return Path(path).read_text(encoding="utf-8")
 
 
 def select_template(templates: ChatTemplates, requested: str | None, has_tools: bool) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
-from headrace.frontend.chat import count_calls, reasoning_after, render_chat
-from headrace.frontend.chat_template import select_template
+from headrace.frontend.chat import count_calls, reasoning_after, render_chat, with_default_kwargs
+from headrace.frontend.chat_template import read_template, select_template
 from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.markers import MarkerEscaper, turn_markers
 from headrace.frontend.output_processor import Choice
@@ -27,6 +27,7 @@ from headrace.structured_output.grammars import grammar_of
 from headrace.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+_PROBE = "Does the template show this?"
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 
 
@@ -57,6 +58,7 @@ class CheckedParams:
 class InputProcessor:
     def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
         self.max_model_len = max_model_len
+        self.max_output_tokens: int | None = None  # for every request
         self._checkpoint = checkpoint
         self._request_ids = itertools.count()
         self._seeds = random.Random(checkpoint.options.seed)
@@ -67,7 +69,7 @@ class InputProcessor:
         try:
             self.default_params = SamplingParams(max_tokens=generation.get("max_new_tokens") or 16, **self._defaults)
         except UserError as error:
-            raise UserError(f"generation_config.json: {error}") from None
+            raise UserError(f"generation_config.json or its overrides: {error}") from None
 
         added = checkpoint.tokenizer.added_tokens if checkpoint.tokenizer else {}
         vocab_size = checkpoint.config.vocab_size  # A fine-tune may have added tokens that the model lacks.
@@ -77,6 +79,10 @@ class InputProcessor:
             tokenizer.chat_template = template_for(tokenizer)
         self._skipped_ids = cache(self._special_ids_outside)
         self._escaper = lru_cache(8)(self._new_escaper)
+        if checkpoint.options.chat_template is not None:
+            self._use_template(checkpoint.options.chat_template)
+        elif checkpoint.options.default_chat_template_kwargs:
+            self._check_default_kwargs()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -163,6 +169,8 @@ class InputProcessor:
         Special tokens and turn markers in a user's or a tool's message stay text. With `literal_markers`
         True every added token does, and with False none does.
         """
+        if defaults := self._checkpoint.options.default_chat_template_kwargs:
+            options = with_default_kwargs(options, defaults)
         has_tools = options.get("tools") is not None
         template = select_template(self.tokenizer.chat_template, options.get("chat_template"), has_tools)
         tags = self.reasoning_tags(template)
@@ -197,6 +205,7 @@ class InputProcessor:
     def check_params(self, params: SamplingParams, grammar: Grammar | None = None) -> CheckedParams:
         """Check what does not depend on the prompt. `grammar` holds the output if `params` do not."""
         params = params.with_defaults(self._defaults)
+        self._check_logprobs(params)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
@@ -227,6 +236,7 @@ class InputProcessor:
             cause = f"min_tokens is {params.min_tokens}, where the context has room for {room}"
             raise PromptTooLongError.because(cause, self.max_model_len)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        max_tokens = min(max_tokens, self.max_output_tokens or max_tokens)
         grammar = checked.grammar
         if grammar:
             grammar = msgspec.structs.replace(grammar, reasoning=prompt.reasoning)
@@ -252,6 +262,32 @@ class InputProcessor:
             detokenizer = self._detokenizer(text_before, params, prompt.markup)
             choices.append(Choice(request, params, detokenizer, prompt.reasoning))
         return choices
+
+    def _use_template(self, option: str) -> None:
+        try:
+            template = read_template(option)
+            self.tokenizer.chat_template = template
+            if not template or _PROBE not in self._probe():
+                raise UserError("it leaves the user's message out of the prompt")
+        except (OSError, UnicodeDecodeError, UserError) as error:
+            raise UserError(f"cannot use {option[:200]} as a chat template in UTF-8: {error}") from None
+
+    def _check_default_kwargs(self) -> None:
+        try:
+            self._probe()
+        except UserError as error:
+            raise UserError(f"cannot use default_chat_template_kwargs: {error}") from None
+
+    def _probe(self) -> str:
+        """Render one message, so that a fault shows at start and not in every request."""
+        return str(self.chat_prompt([{"role": "user", "content": _PROBE}]).text)
+
+    def _check_logprobs(self, params: SamplingParams) -> None:
+        limit = self._checkpoint.max_logprobs
+        asked = {"logprobs or top_logprobs": params.logprobs, "prompt_logprobs": params.prompt_logprobs}
+        for name, count in asked.items():
+            if count is not None and count > limit:
+                raise UserError(f"{name} is {count}, and the option max_logprobs allows {limit}")
 
     def _sampling(self, params: SamplingParams, limits: TokenLimits, has_grammar: bool) -> Sampling:
         fields = {name: getattr(params, name) for name in Sampling.__struct_fields__ if hasattr(params, name)}

@@ -7,7 +7,7 @@ from typing import Any
 from headrace.errors import UserError
 from headrace.frontend.chat_template import render_template
 from headrace.frontend.reply import ReplyParser
-from headrace.frontend.tool_formats import FORMATS, MISTRAL, MISTRAL_V11, ToolFormat, format_of, kimi_id
+from headrace.frontend.tool_formats import FORMAT_ALIASES, FORMATS, MISTRAL, MISTRAL_V11, ToolFormat, format_of, kimi_id
 from headrace.frontend.tools import Tools
 
 Message = dict[str, Any]
@@ -126,4 +126,4 @@ def choose_tool_format(template: str, name: str | None = None) -> ToolFormat | N
     own = traits_of(template).tool_format
     if not name or (name == MISTRAL.name and own == MISTRAL_V11):  # vLLM has one name for both.
         return own
-    return FORMATS[name]
+    return FORMAT_ALIASES.get(name) or FORMATS[name]

@@ -226,6 +226,8 @@ _SIGNS = {
     LLAMA: [r'\{\\?"name\\?": [^{}]{1,99}"parameters\\?": '],
 }
 FORMATS = {each.name: each for each in _SIGNS}
+# vLLM's other names for them
+FORMAT_ALIASES = {"granite4": HERMES, "llama4_json": LLAMA, "qwen3_json": HERMES, "qwen3_xml": QWEN_CODER}
 
 
 def format_of(chat_template: str) -> ToolFormat | None:

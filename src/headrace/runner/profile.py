@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from headrace.backends import Work
 from headrace.messages import NewRequest, Plan, PromptScoring, Sampling
-from headrace.sampling_params import MAX_LOGPROBS
+from headrace.sampling_params import DEFAULT_MAX_LOGPROBS
 
 if TYPE_CHECKING:
     from headrace.runner.runner import Runner
@@ -50,14 +50,20 @@ class CacheProfile:
     def _run_heaviest(self) -> None:
         runner = self._runner
         for plan in heaviest_plans(
-            runner.max_tokens, max_seqs=runner.max_seqs, max_len=runner.max_len, page_size=runner.rows.page_size
+            runner.max_tokens,
+            max_seqs=runner.max_seqs,
+            max_len=runner.max_len,
+            page_size=runner.rows.page_size,
+            max_logprobs=runner.checkpoint.max_logprobs,
         ):
             step = runner.execute(plan)
             step.sample()
             step.result()
 
 
-def heaviest_plans(tokens: int, *, max_seqs: int, max_len: int, page_size: int) -> list[Plan]:
+def heaviest_plans(
+    tokens: int, *, max_seqs: int, max_len: int, page_size: int, max_logprobs: int = DEFAULT_MAX_LOGPROBS
+) -> list[Plan]:
     """Steps of up to `tokens` that take every path: long extends, the widest batch of short ones, and new prompts."""
     longest = max(max_len - 1, 1)
     widest = min(max_seqs, tokens)
@@ -68,14 +74,14 @@ def heaviest_plans(tokens: int, *, max_seqs: int, max_len: int, page_size: int) 
     plans = []
     for counts, context in batches:
         starts = [min(context, longest - count) for count in counts]
-        plans.append(_plan(starts, counts, page_size))
+        plans.append(_plan(starts, counts, page_size=page_size, top=max_logprobs))
     return plans
 
 
-def _plan(starts: list[int], counts: list[int], page_size: int) -> Plan:
+def _plan(starts: list[int], counts: list[int], *, page_size: int, top: int) -> Plan:
     rows = list(range(len(counts)))
     last_prompt = PromptScoring(
-        index=rows[-1], first=starts[-1] + 1, end=starts[-1] + min(counts[-1], _PROMPT_TOKENS), top=MAX_LOGPROBS
+        index=rows[-1], first=starts[-1] + 1, end=starts[-1] + min(counts[-1], _PROMPT_TOKENS), top=top
     )
     return Plan(
         rows=rows,
@@ -86,7 +92,7 @@ def _plan(starts: list[int], counts: list[int], page_size: int) -> Plan:
         num_tokens=sum(counts),
         new_requests=[_request(row, starts[row] + counts[row], page_size) for row in rows],
         all_argmax=False,
-        logprobs=dict.fromkeys(rows, MAX_LOGPROBS),
+        logprobs=dict.fromkeys(rows, top),
         scorings=[last_prompt],
     )
 

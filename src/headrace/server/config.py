@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from headrace.errors import UserError
-from headrace.frontend.tool_formats import FORMATS
+from headrace.frontend.tool_formats import FORMAT_ALIASES, FORMATS
 
 Word = Annotated[str, Meta(min_length=1)]
 
@@ -72,7 +72,16 @@ class HttpConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 class ServerConfig(HttpConfig, frozen=True, kw_only=True):
     served_model_name: Annotated[list[Word] | None, Meta(description="the model's names in the API")] = None
-    chat_template: Annotated[str | None, Meta(description="a Jinja file to use in place of the model's")] = None
+    root_path: Annotated[
+        str, Meta(pattern=r"^(/[^\s?#]*)?$", description="a prefix such as /llm, under which the routes answer too")
+    ] = ""
+    ssl_certfile: Annotated[Word | None, Meta(description="serve HTTPS with this certificate chain, in PEM")] = None
+    ssl_keyfile: Annotated[Word | None, Meta(description="its key (default: in the certificate's file)")] = None
+    ssl_ca_certs: Annotated[Word | None, Meta(description="the authorities that sign clients' certificates")] = None
+    ssl_cert_reqs: Annotated[
+        int, Meta(ge=0, le=2, description="a client's certificate is 0: not asked for, 1: optional, 2: required")
+    ] = 0
+    ssl_ciphers: Annotated[Word | None, Meta(description="OpenSSL's list of ciphers, for TLS 1.2")] = None
     literal_markers: Annotated[
         bool | None,
         Meta(
@@ -96,7 +105,7 @@ class ServerConfig(HttpConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.tool_call_parser not in (None, *FORMATS):
-            raise UserError(f"tool_call_parser must be one of {', '.join(FORMATS)}")
+        if self.tool_call_parser not in (None, *FORMATS, *FORMAT_ALIASES):
+            raise UserError(f"tool_call_parser must be one of {', '.join([*FORMATS, *FORMAT_ALIASES])}")
         if self.enable_auto_tool_choice is False:
             raise UserError('enable_auto_tool_choice is always on; a request can send tool_choice "none"')

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Awaitable
@@ -22,6 +23,7 @@ from headrace.server.listening import BACKLOG, allow_many_connections, bind, nam
 from headrace.server.metrics import Metrics
 from headrace.server.model import ServedModel
 from headrace.server.routes import Routes
+from headrace.server.site import strip_root_path, tls_context
 from headrace.wire import pack
 from headrace.workers import WorkerProcess
 from headrace.workers.nodes import run_node
@@ -40,6 +42,7 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
     if options.node_rank:
         return _lend_ranks(options)
     started_at = time.monotonic()
+    tls = tls_context(config)
     allow_many_connections()
     with closing(bind(config.host, config.port)) as listener:
         logger.info("Loading %s", options.model)
@@ -47,7 +50,7 @@ def serve(options: EngineConfig, config: ServerConfig) -> None:
         try:
             child.connection.sendall(pack(Start(options)))
             model = ServedModel(Checkpoint(options), config)  # while the child loads the weights
-            uvloop.run(_run(child, model, listener, config=config, started_at=started_at))
+            uvloop.run(_run(child, model, listener, config=config, tls=tls, started_at=started_at))
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(_EXIT_S + (_SAVES_S if options.kv_pool else 0))
         finally:
@@ -63,7 +66,13 @@ def _lend_ranks(options: EngineConfig) -> None:
 
 
 async def _run(
-    child: WorkerProcess, model: ServedModel, listener: socket.socket, *, config: ServerConfig, started_at: float
+    child: WorkerProcess,
+    model: ServedModel,
+    listener: socket.socket,
+    *,
+    config: ServerConfig,
+    tls: ssl.SSLContext | None,
+    started_at: float,
 ) -> None:
     metrics = Metrics(model.names[0])
     engine = EngineClient(child, metrics, config.engine_timeout)
@@ -77,14 +86,15 @@ async def _run(
     routes = Routes(model, engine, metrics, config)
     runner = web.AppRunner(routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1)
     await runner.setup()
+    strip_root_path(runner, config.root_path)
     signals = _stop_signals()
     gc.freeze()  # Otherwise each full collection walks every imported module, while every stream waits.
     with naming_the_address(config.host, config.port):  # Another server may have bound it too, and been ready first.
-        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
     metrics.startup_seconds = time.monotonic() - started_at
     logger.info("Ready in %.1f s: %s", metrics.startup_seconds, ready.description)
     logger.info("Chat: %s", model.describe_chat())
-    logger.info("Serving at %s, with %s API key", url_of(listener), "an" if config.api_keys else "no")
+    logger.info("Serving at %s, with %s API key", url_of(listener, tls is not None), "an" if config.api_keys else "no")
 
     await _first_of(signals.get(), engine.failure)
     if not engine.failure.done():

@@ -27,11 +27,12 @@ def naming_the_address(host: str, port: int) -> Iterator[None]:
         raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, has_tls: bool = False) -> str:
     host, port, *_ = listener.getsockname()
     if ":" in host:
         host = f"[{host}]"
-    return f"http://{host}:{port}"
+    scheme = "https" if has_tls else "http"
+    return f"{scheme}://{host}:{port}"
 
 
 def allow_many_connections() -> None:

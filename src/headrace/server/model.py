@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint import Checkpoint
@@ -19,8 +18,6 @@ from headrace.server.errors import ApiError
 from headrace.server.handoff import Handoff
 from headrace.server.protocol import ChatBody, DetokenizeBody, TokenizeBody
 
-_PROBE = "Does the template show this?"
-
 
 class ServedModel:
     def __init__(self, checkpoint: Checkpoint, config: ServerConfig) -> None:
@@ -28,14 +25,13 @@ class ServedModel:
         self.names = config.served_model_name or [checkpoint.options.model]
         # The engine may lower this limit, once it knows how large the cache is.
         self.input_processor = InputProcessor(checkpoint, checkpoint.context_length)
+        self.input_processor.max_output_tokens = checkpoint.max_output_tokens
         if config.reasoning_parser:
             self.input_processor.can_reason = True
         self.handoff = Handoff(checkpoint.options)
         self.token_bytes = lru_cache(2**16)(self._token_bytes)
         self._literal_markers = config.literal_markers
         self._created = int(time.time())
-        if config.chat_template is not None:
-            self._use_template(config.chat_template)
         template = getattr(checkpoint.tokenizer, "chat_template", None)
         if isinstance(template, dict):  # The one for tools decides their format.
             template = template.get("tool_use") or template.get("default")
@@ -131,16 +127,6 @@ class ServedModel:
 
     def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
         return {"prompt": self.input_processor.decode(body.tokens)}
-
-    def _use_template(self, path: str) -> None:
-        try:
-            template = Path(path).expanduser().read_text(encoding="utf-8")
-            self.input_processor.tokenizer.chat_template = template
-            probe = [{"role": "user", "content": _PROBE}]
-            if not template or _PROBE not in str(self.input_processor.chat_prompt(probe).text):
-                raise UserError("it leaves the user's message out of the prompt")
-        except (OSError, UnicodeDecodeError, UserError) as error:
-            raise UserError(f"cannot use {path} as a chat template in UTF-8: {error}") from None
 
     def _token_bytes(self, token: int) -> bytes:
         if self.checkpoint.tokenizer is None:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from headrace.errors import UserError
-from headrace.sampling_params import MAX_LOGPROBS, SamplingParams, Side, StructuredOutputsParams
+from headrace.sampling_params import SamplingParams, Side, StructuredOutputsParams
 from headrace.server.fields import Fields, convert
 from headrace.server.handoff import TransferParams
 
@@ -16,7 +16,7 @@ MAX_SEQUENCES = 1024  # prompts times n
 MAX_REQUEST_ID_LENGTH = 256
 _MAX_BIAS = 100
 
-TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+TopCount = Annotated[int, Meta(ge=0)]
 
 
 class StreamOptions(Fields):

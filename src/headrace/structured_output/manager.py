@@ -57,7 +57,7 @@ class StructuredOutputManager:
     def pool(self) -> WorkerPool:
         if self._pool is None:
             source = VocabularySource(
-                folder=str(self._checkpoint.folder.absolute()),
+                folder=str(self._checkpoint.tokenizer_folder.absolute()),
                 size=self._checkpoint.config.vocab_size,
                 eos_token_ids=tuple(sorted(self._checkpoint.eos_token_ids)),
             )

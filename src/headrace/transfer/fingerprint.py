@@ -53,7 +53,7 @@ class Fingerprint:
         return sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 
     def _config(self) -> dict[str, Any]:
-        config = json.loads((self._checkpoint.folder / "config.json").read_bytes())
+        config = self._checkpoint.raw_config
         return {key: value for key, value in config.items() if key not in _IGNORED_CONFIG_KEYS}
 
 

@@ -9,7 +9,7 @@ from headrace.errors import UserError
 from headrace.vllm_options.table import OPTIONS, Missing, Needless, Supported, Translated
 from headrace.vllm_options.translations import translate
 
-_READ_VARIABLES = ("VLLM_API_KEY", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+_READ_VARIABLES = ("VLLM_API_KEY", "VLLM_LOGGING_LEVEL", "VLLM_LOG_STATS_INTERVAL", "VLLM_NIXL_SIDE_CHANNEL_HOST")
 
 
 class SortedOptions(NamedTuple):

@@ -66,17 +66,22 @@ ROWS = [
         load_format skip_tokenizer_init enforce_eager max_model_len max_num_seqs max_num_batched_tokens block_size
         gpu_memory_utilization num_gpu_blocks_override enable_prefix_caching scheduling_policy seed
         generation_config override_generation_config max_logprobs speculative_config
-        chat_template chat_template_content_format default_chat_template_kwargs
+        enable_sleep_mode chat_template default_chat_template_kwargs
         tensor_parallel_size data_parallel_size enable_expert_parallel decode_context_parallel_size
         prefill_context_parallel_size nnodes node_rank master_addr master_port""",
         Supported(),
     ),
     *_each(
         """host port api_key allowed_origins root_path ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers
-        tool_call_parser enable_auto_tool_choice""",
+        tool_call_parser enable_auto_tool_choice
+        disable_uvicorn_access_log disable_access_log_for_endpoints uvicorn_log_level""",
         Supported(),
     ),
-    *_each("served_model_name shutdown_timeout reasoning_parser", Supported(needless_offline=True)),
+    *_each(
+        "served_model_name shutdown_timeout reasoning_parser disable_log_stats enable_log_requests",
+        Supported(needless_offline=True),
+    ),
+    *_each("config disable_log_requests", Supported()),  # The command line reads these itself.
     *_each(
         """kv_transfer_config spec_method spec_tokens device_memory_utilization
         data_parallel_size_local data_parallel_start_rank data_parallel_address data_parallel_rpc_port""",
@@ -182,11 +187,9 @@ ROWS = [
     *_needless("structured output always uses llguidance", values="guided_decoding_backend"),
     *_needless(
         "the log has one format, and never holds a request's text",
-        switches="""disable_log_stats enable_log_requests disable_log_requests disable_uvicorn_access_log
-        enable_log_deltas log_error_stack aggregate_engine_logging enable_logging_iteration_details
+        switches="""enable_log_deltas log_error_stack aggregate_engine_logging enable_logging_iteration_details
         enable_layerwise_nvtx_tracing cudagraph_metrics""",
-        values="""uvicorn_log_level log_level disable_access_log_for_endpoints max_log_len
-        show_hidden_metrics_for_version kv_cache_metrics_sample""",
+        values="max_log_len show_hidden_metrics_for_version kv_cache_metrics_sample",
     ),
     # Missing
     *_missing(
@@ -272,6 +275,8 @@ ROWS = [
         "reasoning_config reasoning_effort_map",
         anthropic_disabled_thinking_effort=("auto",),
     ),
+    *_missing("set VLLM_LOGGING_LEVEL in the environment", log_level=("info", "INFO")),
+    *_missing("templates get each message's content as a string", chat_template_content_format=("auto", "string")),
     *_missing("give chat_template, or default_chat_template_kwargs", "chat_template_config"),
     *_missing("requests cannot supply a template; start the server with chat_template", "trust_request_chat_template"),
     *_missing(
@@ -307,11 +312,10 @@ ROWS = [
     *_missing("`headrace serve --dry-run` lists the variables that are not read", "fail_on_environ_validation"),
     *_missing(
         "sleep and weight updates have no settings; see LLM.sleep and LLM.update_weights",
-        """enable_sleep_mode weight_transfer_config sleep_mode_offload_cudagraph sleep_preserve_parameter_names
+        """weight_transfer_config sleep_mode_offload_cudagraph sleep_preserve_parameter_names
         enable_nccl_comm_suspend checkpoint_prepare_on_startup""",
         sleep_mode_backend=("cumem",),
     ),
-    *_each("config", Supported()),  # The command line reads this one itself.
 ]
 
 OPTIONS: dict[str, Entry] = dict(ROWS)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import msgspec.inspect
 from msgspec import Meta, Struct
 
 from headrace.errors import UserError
@@ -70,7 +71,22 @@ def checked(value: Any, kind: type[Checked], what: str = "option") -> Checked:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise UserError(f"invalid {what}: {error}".replace("`$.", "`")) from None
+        message = f"invalid {what}: {error}".replace("`$.", "`")
+    for field in getattr(msgspec.inspect.type_info(kind), "fields", ()):
+        if message.endswith(f"`{field.name}`") and (choices := _choices(field.type)):
+            message += f"; it takes {', '.join(choices)}"
+    raise UserError(message)
+
+
+def _choices(kind: msgspec.inspect.Type) -> list[str]:
+    match kind:
+        case msgspec.inspect.Metadata():
+            return _choices(kind.type)
+        case msgspec.inspect.UnionType():
+            return [choice for member in kind.types for choice in _choices(member)]
+        case msgspec.inspect.LiteralType():
+            return list(map(str, kind.values))
+    return []
 
 
 def _imply(options: Options, cause: str, **implied: Any) -> None:
