@@ -76,6 +76,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[str, _help("auto, cpu, cuda or cuda:N")] = "auto"
     kernels: Annotated[Literal["auto", "torch"], _help("torch runs each op's PyTorch reference")] = "auto"
     enforce_eager: Annotated[bool, _help("capture no graphs")] = False
+    enable_sleep_mode: Annotated[bool, _help("let `LLM.sleep` give back a GPU's memory")] = False
     self_check: Annotated[
         bool | None, _help("compare kernels with their references on a model's first start (default: on a GPU)")
     ] = None

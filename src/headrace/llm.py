@@ -1,6 +1,5 @@
 """The offline interface: an engine in the caller's process."""
 
-import functools
 import inspect
 import logging
 import os
@@ -8,72 +7,65 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Generator, Sequence
-from contextlib import closing
-from typing import Any, ClassVar, Self
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Self
 
-import msgspec
-
-from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
+from headrace.engine.arg_utils import EngineArgs
+from headrace.engine.training import TrainingControls
 from headrace.errors import UserError
-from headrace.frontend.input_processor import CheckedParams, InputProcessor, Prompt
+from headrace.frontend.input_processor import CheckedParams, Prompt
+from headrace.frontend.local_engine import check_not_forked, is_forked, refuse_if_set, start_engine, with_tokenization
+from headrace.frontend.output_builder import OutputBuilder, token_decoder
 from headrace.frontend.output_processor import Choice
-from headrace.frontend.outputs import CompletionOutput, RequestOutput, by_token
+from headrace.frontend.outputs import RequestOutput
 from headrace.frontend.template_traits import Message
+from headrace.inputs import PromptType
 from headrace.progress import progress_bar
 from headrace.sampling_params import SamplingParams
-from headrace.workers.nodes import run_node
 
 logger = logging.getLogger(__name__)
 
-PromptInput = str | dict[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
 Run = Generator[tuple[Choice, str], None, None]  # each choice that has advanced, with its new text
 
-_TOKENIZATION_KWARGS = {"truncate_prompt_tokens", "truncation_side"}
 _BUSY = "this LLM is already generating; pass all the prompts to one call"
 
 
 class LLM:
     """Generates text with one model. The options are the fields of `EngineConfig`."""
 
-    _process: ClassVar[int | None] = None  # the id of the process that made the first one
-
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options.setdefault("seed", 0)  # A script repeats its output, as in vLLM.
         config = EngineConfig.from_options(model=os.fspath(model), **options)
-        if config.kv_role:
-            raise UserError("kv_role is an option of `headrace serve`: the handoff runs over HTTP")
-        if config.node_rank:  # Every machine can run the same script: only machine 0 gets past this.
-            run_node(config)
-            sys.exit()
-        LLM._process = LLM._process or os.getpid()
-        self._check_not_forked()
-        checkpoint = Checkpoint(config)
-        # This comes first, so that a fault in the small files is found before the weights load.
-        self._input_processor = InputProcessor(checkpoint, checkpoint.context_length)
-        self._engine: Engine | None = Engine(checkpoint)
-        self._input_processor.max_model_len = self._engine.max_model_len
+        engine, self._input_processor = start_engine(config)
+        self._engine: Engine | None = engine
+        self._controls = TrainingControls(engine)
         self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
         self._runs_lock = threading.RLock()
         self._needs_reset = False
-        tokenizer = checkpoint.tokenizer
-        decode = functools.cache(lambda token: tokenizer.decode([token]) if tokenizer else None)
-        self._by_token = functools.partial(by_token, decode=decode)
+        self._decode_token = token_decoder(engine.checkpoint.tokenizer)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
         priority: Priority = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. If any prompt is refused, none is run."""
+        refuse_if_set(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
         if isinstance(prompts, str | dict):
             prompts = [prompts]
         prompts = list(prompts)
@@ -90,9 +82,13 @@ class LLM:
         *,
         priority: Priority = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
+        chat_template_content_format: str = "auto",  # The template itself shows which it takes.
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. `render_chat` lists the template options."""
+        refuse_if_set(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
         is_batch = bool(messages) and isinstance(messages[0], list)
         conversations: list[Any] = messages if is_batch else [messages]
         params = self._params_for_each(len(conversations), sampling_params, tokenization_kwargs)
@@ -119,9 +115,40 @@ class LLM:
                     raise kind(choice.error)
                 if text:
                     yield text
-                    self._check_not_forked()
+                    check_not_forked()
         if not choice.finish_reason:
             raise RuntimeError("this LLM was closed before the answer ended")
+
+    def update_weights(self, weights: Any) -> None:
+        """Replace the weights with a folder's, or replace some or all of them with named tensors.
+
+        Tensors come as a mapping or as pairs. They are whole, not shards, and may be on any device.
+        """
+        with self._idle_controls() as controls:
+            controls.update_weights(weights)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Forget every cached prefix. With `reset_connector`, those in the pool no longer hit either."""
+        with self._idle_controls() as controls:
+            controls.reset_prefix_cache(reset_connector)
+        return True
+
+    def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = True) -> None:
+        """Give up the cache's memory. Level 1 also moves the weights to the host, and level 2 discards them.
+
+        The other arguments have no effect: no request is running, and the pool's keys follow the weights.
+        """
+        with self._idle_controls() as controls:
+            controls.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> bool:
+        """Take back the memory of "weights", of "kv_cache", or by default of both. Returns whether all is awake."""
+        with self._idle_controls() as controls:
+            controls.wake_up(tags)
+        return not self.is_sleeping()
+
+    def is_sleeping(self) -> bool:
+        return self._controls.is_sleeping
 
     def get_tokenizer(self) -> Any:
         return self._input_processor.tokenizer.for_transformers
@@ -131,14 +158,14 @@ class LLM:
 
     @property
     def engine(self) -> Engine:
-        self._check_not_forked()
+        check_not_forked()
         if self._engine is None:
             raise RuntimeError("this LLM is closed")
         return self._engine
 
     def close(self) -> None:
         """End any stream that is half read, and free the weights and the cache."""
-        if self._engine is None or self._is_forked():  # A fork's engine is its parent's to close.
+        if self._engine is None or is_forked():  # A fork's engine is its parent's to close.
             return
         for run in self._open_runs():
             run.close()
@@ -152,17 +179,16 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @staticmethod
-    def _is_forked() -> bool:
-        return LLM._process != os.getpid()
-
-    def _check_not_forked(self) -> None:
-        """A fork has none of its parent's threads, and would wait for them for ever."""
-        if self._is_forked():
-            raise RuntimeError(
-                "an LLM cannot run in a process that was forked after an LLM had been made; "
-                'start the process with multiprocessing\'s "spawn" method, and make the LLM there'
-            )
+    @contextmanager
+    def _idle_controls(self) -> Iterator[TrainingControls]:
+        engine = self.engine
+        with self._runs_lock:  # No run may start meanwhile.
+            if self._open_runs():
+                raise RuntimeError("this LLM is generating; let it finish, or close its stream, first")
+            if self._needs_reset:
+                engine.reset()
+                self._needs_reset = False
+            yield self._controls
 
     def _params_for_each(
         self, num_prompts: int, params: Params, tokenization_kwargs: dict[str, Any] | None
@@ -175,16 +201,14 @@ class LLM:
             raise UserError(f"there are {num_prompts} prompts and {len(params)} sampling_params")
         if not tokenization_kwargs:
             return params
-        if unknown := tokenization_kwargs.keys() - _TOKENIZATION_KWARGS:
-            raise UserError(f"Headrace does not support {', '.join(sorted(unknown))} in tokenization_kwargs")
         distinct = {id(each): each for each in params}
-        changed = {key: msgspec.structs.replace(each, **tokenization_kwargs) for key, each in distinct.items()}
+        changed = {key: with_tokenization(each, tokenization_kwargs) for key, each in distinct.items()}
         return [changed[id(each)] for each in params]
 
     def _complete(
         self, prompts: list[Prompt], params: Sequence[SamplingParams], show_progress: bool
     ) -> list[RequestOutput]:
-        self._check_not_forked()
+        check_not_forked()
         groups = self._open(prompts, params)
         choices = [choice for group in groups for choice in group]
         with (
@@ -195,7 +219,10 @@ class LLM:
                 if choice.finish_reason:
                     advance()
         _log_errors(groups)
-        return [self._request_output(prompt, group) for prompt, group in zip(prompts, groups)]
+        return [
+            OutputBuilder(str(group[0].request.id), prompt, group, self._decode_token).whole()
+            for prompt, group in zip(prompts, groups)
+        ]
 
     def _open(self, prompts: list[Prompt], params: Sequence[SamplingParams]) -> list[list[Choice]]:
         """Check each prompt with its settings, and return its `n` choices."""
@@ -241,6 +268,8 @@ class LLM:
             raise RuntimeError(_BUSY)
         if self._needs_reset:  # A second Ctrl-C has cut short the recovery from the first.
             engine.reset()
+        with self._runs_lock:
+            self._controls.prepare()
         self._needs_reset = True
         live = {choice.request.id: choice for choice in choices}
         try:
@@ -255,7 +284,7 @@ class LLM:
                         del live[update.id]
                     yield choice, text
         except GeneratorExit:
-            if not self._is_forked() and not sys.is_finalizing():  # Otherwise no thread would answer.
+            if not is_forked() and not sys.is_finalizing():  # Otherwise no thread would answer.
                 for request_id in live:
                     engine.abort(request_id)
         except BaseException:  # Ctrl-C can land anywhere within a step.
@@ -263,36 +292,6 @@ class LLM:
             self._needs_reset = False
             raise
         self._needs_reset = False
-
-    def _request_output(self, prompt: Prompt, choices: list[Choice]) -> RequestOutput:
-        first = choices[0]
-        prompt_logprobs = None
-        if first.params.prompt_logprobs is not None:
-            prompt_logprobs = [None, *map(self._by_token, first.prompt_logprobs)]
-        return RequestOutput(
-            request_id=str(first.request.id),
-            prompt=prompt.text,
-            prompt_token_ids=list(prompt.token_ids),
-            prompt_logprobs=prompt_logprobs,
-            outputs=[self._completion_output(index, choice) for index, choice in enumerate(choices)],
-            finished=True,
-            num_cached_tokens=first.num_cached_tokens,
-        )
-
-    def _completion_output(self, index: int, choice: Choice) -> CompletionOutput:
-        logprobs = cumulative_logprob = None
-        if choice.params.logprobs is not None:
-            logprobs = [self._by_token(entry) for entry in choice.logprobs]
-            cumulative_logprob = sum(entry.logprob for entry in choice.logprobs)
-        return CompletionOutput(
-            index=index,
-            text=choice.text,
-            token_ids=choice.token_ids,
-            cumulative_logprob=cumulative_logprob,
-            logprobs=logprobs,
-            finish_reason=choice.finish_reason,
-            stop_reason=choice.stop_reason,
-        )
 
 
 def _set_priorities(prompts: list[Prompt], priority: Priority) -> None:

@@ -1,7 +1,9 @@
 """How one request is sampled and when it stops."""
 
+import copy
 import numbers
 from collections.abc import Collection
+from enum import Enum
 from typing import Any, Literal
 
 import msgspec
@@ -53,6 +55,14 @@ def checked_priority(priority: Any) -> int:
     return _checked_number("priority", priority, int, low=-(2**31), high=2**31 - 1)
 
 
+class RequestOutputKind(Enum):
+    """What each of a stream's outputs holds."""
+
+    CUMULATIVE = 0  # all so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # There is just one, at the end.
+
+
 class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """What an output must match. Exactly one field is set."""
 
@@ -95,6 +105,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     structured_outputs: StructuredOutputsParams | None = None
     truncate_prompt_tokens: int | None = None  # how many to keep; -1 for as many as leave room for max_tokens
     truncation_side: Side | None = None  # the end that is cut off; by default the left
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # `LLM` always returns whole outputs.
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -109,6 +120,8 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             raise UserError("structured_outputs must be a headrace.StructuredOutputsParams")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise UserError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise UserError("output_kind must be a headrace.RequestOutputKind")
         self._check_stops()
         if self.logit_bias is not None:
             self.logit_bias = _checked_bias(self.logit_bias)
@@ -140,6 +153,9 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             raise UserError("stop_token_ids must be a list of token ids")
         self.stop = list(stop)
         self.stop_token_ids = _distinct_token_ids("stop_token_ids", self.stop_token_ids or [])
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
 
     def with_defaults(self, defaults: dict[str, Any]) -> "SamplingParams":
         """A checked copy in which the fields set to None are filled in."""

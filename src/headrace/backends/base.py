@@ -46,6 +46,7 @@ class Backend:
     kernels: ops.KernelTable = ops.NO_KERNELS  # An op that is not here runs its reference.
     graph_sizes: GraphSizes | None = None  # None if it captures no graphs
     has_tile_tables = False  # whether `tile_choices` has any effect
+    moves_packed_weights = False  # whether an update gives them new addresses, so that graphs must be made again
     expands_latents = True  # whether latent attention may take its expanded form
 
     def __init__(self, place: Place, dtype: torch.dtype) -> None:
@@ -85,6 +86,8 @@ class Backend:
 
     def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory for the KV cache. Nothing is written, so on a CPU a page takes memory only once it is used."""
+        if self.platform.regions:
+            return self.platform.regions.empty(shape, dtype)
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     def warm_up(self, dry_run: Work) -> None:

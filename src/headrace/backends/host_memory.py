@@ -1,5 +1,6 @@
 """Host memory to load weights into."""
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -51,3 +52,11 @@ def map_huge_pages(size: int) -> mmap.mmap:
     with suppress(AttributeError, OSError):  # Only Linux has this advice, and not in every build.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
+
+
+def discard_pages(address: int, size: int) -> None:
+    """Give back the whole pages within a range of private memory. They keep their addresses, and lose their values."""
+    start = address + -address % mmap.PAGESIZE
+    length = (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from headrace.backends import cgroups
-from headrace.backends.host_memory import HostMemory
+from headrace.backends.host_memory import HostMemory, discard_pages
+from headrace.backends.regions import Driver, Regions
 from headrace.errors import UserError
 
 GIB = 2**30
@@ -90,6 +91,7 @@ class Platform:
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        self.regions: Regions | None = None  # where the weights and the cache are, on a GPU that can sleep
         self._host_memory = HostMemory()
 
     @property
@@ -137,6 +139,28 @@ class Platform:
     def recount_cache_pages(self, demand: CacheDemand, pages: int) -> int:
         """How many of the cache's pages there is room to keep, now that they and the graphs exist."""
         return pages
+
+    def enable_sleep(self) -> None:
+        """Call this before the cache is made. A CPU can always sleep."""
+
+    def sleep(self, tensors: Sequence[Tensor], *, keep_values: bool) -> None:
+        """Give back these tensors' memory on the device. They keep their addresses."""
+        if self.regions:
+            for region in self.regions.holding(tensors):
+                region.release(keep_values)
+        elif not keep_values:
+            for tensor in tensors:
+                if tensor.ndim > 1:  # Vectors are small, and a packed matrix cannot be unpacked without its own.
+                    storage = tensor.untyped_storage()
+                    discard_pages(storage.data_ptr(), storage.nbytes())
+        self.release_memory()
+
+    def wake(self, tensors: Sequence[Tensor]) -> None:
+        """Take back the memory that `sleep` gave up."""
+        if self.regions:
+            self.release_memory()  # A trainer in this process may have left its own in PyTorch's cache.
+            for region in self.regions.holding(tensors):
+                region.restore()
 
     def synchronize(self) -> None:
         """Wait until the device has done all that was queued."""
@@ -209,7 +233,15 @@ class CudaPlatform(Platform):
         """What this process may still take: within its share of the card, and within what is really free."""
         self.release_memory()
         free, total = torch.cuda.mem_get_info()
-        return min(free, int(total * utilization) - torch.cuda.memory_reserved())
+        held = torch.cuda.memory_reserved()
+        if self.regions:
+            held += self.regions.mapped_bytes
+        return min(free, int(total * utilization) - held)
+
+    def enable_sleep(self) -> None:
+        if torch.version.hip:
+            raise UserError("enable_sleep_mode needs an NVIDIA GPU")
+        self.regions = Regions(Driver(self.place.device))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.place.device)

@@ -13,6 +13,7 @@ _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
     "route": "front prefill and decode instances with one OpenAI address",
     "chat": "talk to a model in the terminal",
+    "run-batch": "answer a file of requests in OpenAI's batch format",
     "bench": "time a model or a server and print one JSON line",
     "tune": "time the kernels' tiles for a model on this GPU, and save the best",
 }
@@ -39,7 +40,7 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         command_parser = commands.add_parser(name, help=summary)
         if argv[:1] == [name]:
-            command = importlib.import_module(f"{__name__}.{name}")
+            command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             command.add_arguments(command_parser)
             command_parser.set_defaults(run=command.run)
     return parser

@@ -41,6 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    engine_config, server_config = read_configs(args)
+
+    from headrace.server.lifecycle import serve  # Here, so that `--help` and a bad flag need not wait for it.
+
+    serve(engine_config, server_config)
+
+
+def read_configs(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
+    """Check the options, and start the log."""
     if args.config:
         fill_from_file(args, add_arguments)
     log_progress()
@@ -48,10 +57,7 @@ def run(args: argparse.Namespace) -> None:
     server_config = checked_options(args, ServerConfig)
     if unread := unread_variables():
         logger.warning("These variables of vLLM are not read: %s", ", ".join(unread))
-
-    from headrace.server.lifecycle import serve  # Here, so that `--help` and a bad flag need not wait for it.
-
-    serve(engine_config, server_config)
+    return engine_config, server_config
 
 
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:

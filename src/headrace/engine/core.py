@@ -147,6 +147,17 @@ class Engine:
         self.replicas = self._new_replicas()
         self.grammars.reset()
 
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache, once every step and copy has ended. No sequence may be unfinished."""
+        assert not self.stats.running, "a sequence is running"
+        while self._in_flight:  # A sequence can end with its next step already launched.
+            self._complete()
+        self._poll_transfers()
+        self.ranks.reset()
+        if self.transfers:
+            self.transfers.reset()
+        self.replicas = self._new_replicas()
+
     def close(self) -> None:
         """Finish the saves to the pool, and free the device."""
         with self._resources:

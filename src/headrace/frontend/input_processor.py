@@ -21,6 +21,7 @@ from headrace.frontend.output_processor import Choice
 from headrace.frontend.shipped_templates import template_for
 from headrace.frontend.template_traits import Message, shows_tools
 from headrace.frontend.token_limits import TokenLimits, token_limits
+from headrace.inputs import PromptType
 from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Grammar, Reasoning, ReasoningTags, Request, Sampling
 from headrace.sampling_params import NEUTRAL, SamplingParams, Side, checked_priority
 from headrace.structured_output.grammars import grammar_of
@@ -135,7 +136,7 @@ class InputProcessor:
         if prompt.text is not None and self._checkpoint.tokenizer:
             prompt.text = self.decode(prompt.token_ids[num_leading:])
 
-    def read_prompt(self, prompt: str | dict[str, Any], truncates: Side | None = None) -> Prompt:
+    def read_prompt(self, prompt: PromptType, truncates: Side | None = None) -> Prompt:
         """From vLLM's forms: text, or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
         fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, dict):

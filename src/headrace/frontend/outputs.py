@@ -44,3 +44,4 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: None = None  # as in vLLM with its statistics off, which is `LLM`'s default

@@ -38,10 +38,12 @@ class Vocabulary:
         # As in transformers, a head in the file wins over a config that says tied.
         if not config.tie_word_embeddings or "lm_head.weight" in weights:
             head = self._load(weights, "lm_head.weight", config.hidden_size)
+        self.is_tied = False
         self.embedding: Any = embedding  # A tied one is read from the packed head.
         if config.tie_word_embeddings and (head is embedding or _are_equal(head, embedding)):
             self.embedding = weights.backend.pack_weight(embedding)
             self.head = self.embedding[: self._rows]
+            self.is_tied = True
         else:
             self.head = weights.backend.pack_weight(head[: self._rows])
             if isinstance(embedding, ops.Quantized):

@@ -1,6 +1,7 @@
 """Builds a checkpoint's model from the shared layers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -13,7 +14,8 @@ from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
-from headrace.models.sources import open_weights
+from headrace.models.reload import ModelWeights
+from headrace.models.sources import LoggedSource, open_weights
 from headrace.parallel import Mesh
 from headrace.progress import progress_bar
 from headrace.quantization import WeightSource, choose_format
@@ -35,28 +37,37 @@ FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
 
 def load_model(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh: Mesh) -> Decoder:
     """This rank's shard of the model, for sequences of up to `max_len` tokens."""
+    return load_weights(checkpoint, backend, max_len=max_len, mesh=mesh).decoder
+
+
+def load_weights(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh: Mesh) -> ModelWeights:
+    """As `load_model`, with the means to update it."""
     config = checkpoint.config
     options = checkpoint.options
     needs_predictor = options.speculative_config is not None and options.speculative_config.method != "ngram"
     _check_supported(config, max_len=max_len, needs_predictor=needs_predictor)
     make_format = choose_format(checkpoint)  # A format is refused before any weights are downloaded.
-    source = open_weights(checkpoint, backend.device)
+    source = LoggedSource(open_weights(checkpoint, backend.device))
     if needs_predictor and options.load_format != "dummy":
         _check_has_predictor(source, config)
     rope = rope_table(config, max_len, backend.device)
-    with progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance:
-        weights = Weights(
+
+    def open_source(source: WeightSource, backend: Backend) -> Weights:
+        return Weights(
             format=make_format(source, backend),
             backend=backend,
             mesh=mesh,
             fp8_cache=options.kv_cache_dtype != "auto",
-            on_layer_loaded=advance,
+            on_layer_loaded=lambda: None,
         )
+
+    with progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance:
+        weights = replace(open_source(source, backend), on_layer_loaded=advance)
         decoder = FAMILIES[checkpoint.architecture](weights, config, rope)
         if needs_predictor:
             decoder.load_predictor(weights, config)
     backend.platform.release_memory()
-    return decoder
+    return ModelWeights(decoder, source=source, open_source=open_source, backend=backend, rope=rope)
 
 
 def _check_has_predictor(source: WeightSource, config: ModelConfig) -> None:

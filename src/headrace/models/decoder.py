@@ -1,6 +1,8 @@
 """What every family shares: an embedding, pre-norm blocks, and an output head."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -11,8 +13,11 @@ from headrace.layers.residual import Residual
 from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
-from headrace.models.block import BuildBlock, Sublayer, load_block_norms
+from headrace.models.block import Block, BuildBlock, Sublayer, load_block_norms
 from headrace.models.mtp import MultiTokenPredictor
+from headrace.models.parts import FINAL_NORM, VOCABULARY, Part
+
+T = TypeVar("T")
 
 
 class Multipliers(NamedTuple):
@@ -29,23 +34,26 @@ class Decoder:
     ) -> None:
         self.mesh = weights.mesh
         self.multipliers = multipliers or Multipliers()
-        self.vocabulary = Vocabulary(weights, config)
+        self.parts: dict[str, Part] = {}
+        self.vocabulary = self._load_part(VOCABULARY, weights, partial(Vocabulary, config=config))
         self.sublayers: list[Sublayer] = []
         self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
         self.cache_fields: list[CacheField] = []
         self._build_block = build_block
         for layer in range(config.num_hidden_layers):
-            block_weights = weights / "model.layers" / layer
-            block = build_block(block_weights, layer)
+            load = partial(_load_layer, config=config, build_block=build_block, layer=layer)
+            block, norms = self._load_part(f"model.layers.{layer}", weights, load)
             self.sublayers += [block.attention, block.mlp]
-            self.norms += load_block_norms(block_weights, config)
+            self.norms += norms
             self.cache_fields += block.attention.cache_fields
             weights.on_layer_loaded()
-        self.norms.append(weights.norm("model.norm", config.hidden_size, config.rms_norm_eps))
+        load_norm = partial(Weights.norm, name=FINAL_NORM, width=config.hidden_size, eps=config.rms_norm_eps)
+        self.norms.append(self._load_part(FINAL_NORM, weights, load_norm))
 
     def load_predictor(self, weights: Weights, config: ModelConfig) -> None:
         """Add the multi-token-prediction layer."""
-        self.predictor = MultiTokenPredictor(weights, config, build_block=self._build_block, vocabulary=self.vocabulary)
+        load = partial(MultiTokenPredictor, config=config, build_block=self._build_block, vocabulary=self.vocabulary)
+        self.predictor = self._load_part(f"model.layers.{config.num_hidden_layers}", weights, load)
         self.cache_fields += self.predictor.cache_fields
 
     def __call__(self, step: ops.Step) -> Tensor:
@@ -66,3 +74,15 @@ class Decoder:
         for sublayer in self.sublayers:
             if isinstance(sublayer, Experts):
                 sublayer.serve_peers(self.multipliers.residual, peer_tokens)
+
+    def _load_part(self, name: str, weights: Weights, load: Callable[[Weights], T]) -> T:
+        loaded = load(weights)
+        self.parts[name] = Part(loaded, load)
+        return loaded
+
+
+def _load_layer(
+    weights: Weights, *, config: ModelConfig, build_block: BuildBlock, layer: int
+) -> tuple[Block, list[ops.Norm]]:
+    weights = weights / "model.layers" / layer
+    return build_block(weights, layer), load_block_norms(weights, config)

@@ -1,8 +1,8 @@
-"""Where weights come from: safetensors files, or a random generator."""
+"""Where weights come from: safetensors files, a trainer's tensors, or a random generator."""
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,12 @@ class FileWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
+    def shape_of(self, name: str) -> list[int]:
+        return self._stored(name).get_shape()
+
     def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
         shape = [shard.whole for shard in shards]
-        stored_shape = self._stored(name).get_shape()
+        stored_shape = self.shape_of(name)
         if stored_shape != shape:
             raise UserError(f"the tensor {name} has shape {stored_shape}; config.json implies {shape}")
         if not out.numel():
@@ -111,6 +114,49 @@ def _check_dtype(name: str, stored: torch.dtype, wanted: torch.dtype) -> None:
             f"the tensor {name} is quantized ({stored}), but the checkpoint lacks a quantization_config, "
             f"or the scales {name}_scale_inv or {name}_scale"
         )
+
+
+class TensorWeights:
+    """An update's whole tensors, of the right shapes, on any device."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
+        tensor = self._tensors[name]
+        _check_dtype(name, tensor.dtype, out.dtype)
+        out.copy_(tensor[tuple(slice(shard.start, shard.stop) for shard in shards)])
+
+    def read_whole(self, name: str) -> Tensor:
+        return self._tensors[name].cpu()
+
+
+class LoggedSource:
+    """Notes what a load finds in another source, and what it reads."""
+
+    def __init__(self, source: WeightSource) -> None:
+        self._source = source
+        self.found: set[str] = set()
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.type_names: dict[str, str] = {}
+
+    def __contains__(self, name: str) -> bool:
+        if name in self._source:
+            self.found.add(name)
+        return name in self.found
+
+    def read_into(self, name: str, shards: Sequence[Shard], out: Tensor) -> None:
+        self._source.read_into(name, shards, out)
+        self.shapes[name] = tuple(shard.whole for shard in shards)
+
+    def read_whole(self, name: str) -> Tensor:
+        tensor = self._source.read_whole(name)
+        self.shapes[name] = tuple(tensor.shape)
+        return tensor
+
+    def type_name(self, name: str) -> str:
+        self.type_names[name] = self._source.type_name(name)
+        return self.type_names[name]
 
 
 class DummyWeights:

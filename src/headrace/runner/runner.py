@@ -17,7 +17,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.kv_cache.memory import allocate_cache
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
-from headrace.models import load_model
+from headrace.models import load_weights
 from headrace.runner.graphs import NO_GRAPHS, Buckets, ForwardKey, GraphKey, SamplingKey, covering
 from headrace.runner.logprobs import PendingLogprobs, Scorer
 from headrace.runner.profile import CacheProfile, heaviest_plans
@@ -74,7 +74,10 @@ class Runner:
         self.graphs: Graphs = {}
         try:
             with self.backend.activate(), refusing_what_does_not_fit():
-                self.model = load_model(checkpoint, self.backend, max_len=self.max_len, mesh=self.mesh)
+                self.weights = load_weights(checkpoint, self.backend, max_len=self.max_len, mesh=self.mesh)
+                self.model = self.weights.decoder
+                if options.enable_sleep_mode:
+                    self._prepare_for_sleep()
                 self._prepare_for_steps(checkpoint)
         except BaseException:
             self.backend.close()
@@ -242,6 +245,14 @@ class Runner:
         vars(self).clear()
         gc.collect()
         backend.close()
+
+    def _prepare_for_sleep(self) -> None:
+        platform = self.backend.platform
+        platform.enable_sleep()
+        if platform.regions:
+            for tensors in self.weights.tensors_by_part():
+                platform.regions.move_in(tensors)
+                platform.release_memory()
 
     def _prepare_for_steps(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config

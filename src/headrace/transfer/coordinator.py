@@ -55,7 +55,7 @@ class Coordinator:
         self.counters: dict[str, float] = {}
         self._options = options
         self._parallel_config = ParallelConfig.of(options)
-        self._fingerprint = fingerprint
+        self.fingerprint = fingerprint  # The engine changes it with the weights, while no job runs.
         self._run_job = run_job
         self._wake = wake
         self._for_schedulers: deque[Callable[[], None]] = deque()
@@ -168,7 +168,7 @@ class Coordinator:
         """Fill pages from the pool. Returns the tokens that they then hold."""
         page_size = self._options.block_size
         job = LoadPages(
-            fingerprint=self._fingerprint,
+            fingerprint=self.fingerprint,
             hashes=order.hashes,
             pages=order.pages[: len(order.hashes)],
             first=order.first,
@@ -180,7 +180,7 @@ class Coordinator:
 
     async def _save(self, replica: int, scheduler: Scheduler, order: Save) -> None:
         try:
-            await self._run(replica, SavePages(self._fingerprint, order.hashes, order.pages), _SAVES)
+            await self._run(replica, SavePages(self.fingerprint, order.hashes, order.pages), _SAVES)
         finally:
             self._tell_scheduler(scheduler.unpin, order)
 

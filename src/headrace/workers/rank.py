@@ -1,6 +1,7 @@
 """One rank of several, in a process of its own, and the messages that it exchanges with the engine."""
 
 import gc
+import logging
 import os
 import signal
 import socket
@@ -12,13 +13,17 @@ from typing import TYPE_CHECKING, NoReturn
 from msgspec import Struct
 
 from headrace.checkpoint import Checkpoint
+from headrace.control import Control, ControlResult
+from headrace.errors import UserError
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.transfer.jobs import Job, JobResult
-from headrace.workers.protocol import Start
+from headrace.workers.protocol import Failure, Start
 from headrace.workers.worker import Worker
 
 if TYPE_CHECKING:
     from headrace.runner.runner import PendingStep
+
+logger = logging.getLogger(__name__)
 
 RANK_MAIN = f"{__name__}:run_rank"
 _LINGER_S = 5
@@ -47,6 +52,19 @@ class RunJob(Struct, tag=True):
     job: Job
 
 
+class Obey(Struct, tag=True):
+    number: int
+    control: Control
+
+
+class Obeyed(Struct, tag=True):
+    """A rank outlives a failure to obey, such as a bad tensor."""
+
+    number: int
+    result: ControlResult
+    failure: Failure | None = None
+
+
 class RankReady(Struct, tag=True):
     capacity: Capacity
 
@@ -63,8 +81,8 @@ class JobDone(Struct, tag=True):
     result: JobResult
 
 
-Command = Execute | Sample | Reset | RunJob
-Reply = RankReady | StepDone | JobDone
+Command = Execute | Sample | Reset | RunJob | Obey
+Reply = RankReady | StepDone | JobDone | Obeyed
 
 
 def run_rank(connection: socket.socket) -> None:
@@ -83,6 +101,7 @@ def _exit(status: int) -> NoReturn:
 class _Rank:
     def __init__(self, worker: Worker, start: Start) -> None:
         # Imported once the heartbeat runs, and never by the engine's process.
+        from headrace.runner.controls import Controls
         from headrace.runner.group import start_rank
         from headrace.transfer.connector_worker import ConnectorWorker
         from headrace.transfer.transports import check_transport
@@ -97,6 +116,7 @@ class _Rank:
         self._runner = start_rank(checkpoint, start.rank, start.rendezvous, own_address or options.master_addr)
         self._capacity = self._runner.start()
         self._connector = ConnectorWorker(checkpoint, self._runner, own_address or options.kv_host)
+        self._controls = Controls(self._runner)
         self._unsampled: tuple[Execute, PendingStep] | None = None
         self._reader = ThreadPoolExecutor(1)  # It waits for step n while step n+1 is launched.
 
@@ -116,8 +136,18 @@ class _Rank:
                     self._runner.synchronize()
                 case RunJob(job_id, job):
                     self._connector.submit(job).add_done_callback(partial(self._report_job, job_id))
+                case Obey():
+                    self._worker.send(self._obey(command))
                 case _:
                     raise TypeError(f"a running rank was sent {type(command).__name__}")
+
+    def _obey(self, command: Obey) -> Obeyed:
+        try:
+            return Obeyed(command.number, self._controls.obey(command.control))
+        except Exception as error:
+            if not isinstance(error, UserError):
+                logger.exception("A rank failed to carry out %s", type(command.control).__name__)
+            return Obeyed(command.number, ControlResult(), Failure.of(error))
 
     def _sample(self, masks: Masks | None) -> None:
         if self._unsampled is None:

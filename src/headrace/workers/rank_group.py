@@ -13,14 +13,15 @@ import tempfile
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.config import EngineConfig
+from headrace.control import Control, ControlResult
 from headrace.errors import UserError
 from headrace.messages import Capacity, Masks, Plan, StepResult
 from headrace.parallel_config import ParallelConfig
@@ -29,9 +30,24 @@ from headrace.wire import pack
 from headrace.workers.nodes import OtherNodes, ranks_of
 from headrace.workers.process import WorkerProcess
 from headrace.workers.protocol import Failure, Start
-from headrace.workers.rank import RANK_MAIN, Execute, JobDone, RankReady, Reply, Reset, RunJob, Sample, StepDone
+from headrace.workers.rank import (
+    RANK_MAIN,
+    Execute,
+    JobDone,
+    Obey,
+    Obeyed,
+    RankReady,
+    Reply,
+    Reset,
+    RunJob,
+    Sample,
+    StepDone,
+)
 from headrace.workers.ranks import RankStep
 from headrace.workers.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +61,8 @@ class RankGroup:
 
     def __init__(self, options: EngineConfig, on_end: Callable[[], None]) -> None:
         self._parallel_config = ParallelConfig.of(options)
+        self._is_one_machine = options.nnodes == 1
+        self._control_numbers = itertools.count()
         self._step_numbers = itertools.count()
         self._results: dict[int, dict[int, StepResult]] = defaultdict(dict)  # by step and replica
         self._thread = _SupervisorThread(options, on_end)
@@ -71,6 +89,24 @@ class RankGroup:
     def run_job(self, replica: int, job: Job) -> list[Future[JobResult]]:
         return self._thread.run_job(replica, job)
 
+    def control(self, control: Control) -> list[ControlResult]:
+        number = next(self._control_numbers)
+        self._thread.send(dict.fromkeys(range(self._parallel_config.dp), pack(Obey(number, control))))
+        answers: list[Obeyed] = []
+        while len(answers) < self._parallel_config.world_size:
+            _, reply = self._next_reply()
+            if isinstance(reply, Obeyed) and reply.number == number:  # Any other was given up on.
+                answers.append(reply)
+        for answer in answers:
+            if answer.failure:
+                raise answer.failure.as_exception()
+        return [answer.result for answer in answers]
+
+    def load_tensors(self, tensors: Mapping[str, "Tensor"]) -> None:
+        from headrace.workers.tensor_delivery import deliver  # It imports PyTorch.
+
+        deliver(tensors, self.control, is_one_machine=self._is_one_machine)
+
     def check(self) -> None:
         if failure := self._thread.failure:
             self._thread.join()
@@ -89,7 +125,8 @@ class RankGroup:
     def _collect(self, number: int, replicas: int) -> dict[int, StepResult]:
         while len(self._results[number]) < replicas:
             replica, done = self._next_reply()
-            self._results[done.step][replica] = done.result
+            if isinstance(done, StepDone):
+                self._results[done.step][replica] = done.result
         for abandoned in [step for step in self._results if step < number]:
             del self._results[abandoned]
         return self._results.pop(number)
@@ -121,8 +158,8 @@ class _SupervisorThread(threading.Thread):
     def __init__(self, options: EngineConfig, on_end: Callable[[], None]) -> None:
         super().__init__(name="rank supervisor", daemon=True)
         self.failure: Failure | None = None
-        # First the capacity, then each replica's steps, and None at the end.
-        self.replies: SimpleQueue[Capacity | tuple[int, StepDone] | None] = SimpleQueue()
+        # First the capacity, then each replica's steps and answers, and None at the end.
+        self.replies: SimpleQueue[Capacity | tuple[int, StepDone | Obeyed] | None] = SimpleQueue()
         self._options = options
         self._parallel_config = ParallelConfig.of(options)
         self._on_end = on_end
@@ -233,6 +270,8 @@ class _SupervisorThread(threading.Thread):
             case StepDone():
                 self.replies.put((rank // self._parallel_config.replica_size, reply))
                 self._owe(-1)
+            case Obeyed():
+                self.replies.put((rank // self._parallel_config.replica_size, reply))
             case JobDone(job_id, result):
                 with self._jobs_lock:
                     future = self._jobs.pop((job_id, rank))

@@ -83,6 +83,7 @@ def pack(launcher: Launcher, weight: ops.Matrix, arena: Arena, *, gated: bool) -
 
 class CpuBackend(Backend):
     graph_sizes = GraphSizes(requests=_RECORDED_SIZES, tokens=_RECORDED_SIZES[1:], max_prefills=16)
+    moves_packed_weights = True  # Their size depends on their values.
     expands_latents = False  # `mla.py` says why.
 
     def __init__(self, place: Place, target: Target) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headrace.backends.host_memory import map_huge_pages
+from headrace.backends.host_memory import discard_pages, map_huge_pages
 
 _CHUNK_BYTES = 256 * 2**20  # Only what is written takes memory.
 _LINE_BYTES = 64
@@ -30,7 +30,11 @@ class Arena:
         return taken
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return _as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
+        """Its memory is given back when it is freed, even if its neighbours are still in use."""
+        piece = self.take(math.prod(shape) * dtype.itemsize)
+        lease = piece[:]  # It lives as long as the tensor's storage does.
+        weakref.finalize(lease, _discard, piece).atexit = False
+        return _as_tensor(lease, shape, dtype)
 
 
 class BufferPool:
@@ -59,7 +63,7 @@ class BufferPool:
 
     def _take(self, size: int) -> memoryview:
         buffer = self._arena.take(size)
-        self._addresses.add(ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+        self._addresses.add(_address_of(buffer))
         return buffer
 
     def _give_back(self, watch: weakref.ref) -> None:
@@ -73,6 +77,14 @@ def unowned(tensor: Tensor) -> Tensor:
     memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     flat = torch.frombuffer(memory, dtype=tensor.dtype)
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def _discard(piece: memoryview) -> None:
+    discard_pages(_address_of(piece), len(piece))
 
 
 def _as_tensor(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
