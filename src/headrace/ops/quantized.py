@@ -53,6 +53,16 @@ class Quantized:
         return self.values.shape[-1] * 8 // self.bits
 
     @property
+    def is_weights_only(self) -> bool:
+        """Whether a GPU leaves its inputs unquantized. Only FP8 and W8A8, whose scales are in fp32, are not."""
+        is_plain = self.zeros is None and self.order is None and self.columns is None
+        if self.bits == 4 or not is_plain or self.scales.dtype != torch.float32:
+            return True
+        if self.group == WHOLE_ROW:
+            return False
+        return self.values.dtype != FP8 or self.group not in (NARROWEST_GROUP, 64, WIDEST_GROUP)
+
+    @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.values.shape[:-1], self.columns or self.stored_columns))
 

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 # No launch writes these, so a kernel may read them while the one before it still runs.
 # So it may any argument whose name ends in "weight".
-WEIGHTS = {"scales", "bias", "rope"}
+WEIGHTS = {"scales", "zeros", "bias", "rope"}
 # This kernel reaches the other caches by their distances from the first.
 UNBOUNDED_KERNELS = {"_transpose_blocks"}
 

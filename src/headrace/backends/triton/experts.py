@@ -10,10 +10,10 @@ from torch import Tensor
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import (
     activate,
+    first_block,
     load_scales,
     product_arguments,
     scaled_product,
-    stream_weights,
     to_fp32,
     vector_product,
     weight_rows,
@@ -29,7 +29,9 @@ from headrace.backends.triton.quantized import (
     row_scales,
 )
 from headrace.backends.triton.route_sort import SortedRoutes, sort_routes
+from headrace.backends.triton.stored_order import in_stored_order, is_reordered
 from headrace.backends.triton.tiles import matmul as tiles
+from headrace.backends.triton.widening import stream_runs, widened_vector_product
 from headrace.ops.experts import ExpertWeights
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import WIDEST_GROUP
@@ -40,8 +42,8 @@ _COMBINE_BLOCK = 1024
 
 @triton.jit
 def _one_token_up(
-    x, norm_weight, gate_up, scales, experts, out, eps,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
+    x, norm_weight, weight, scales, zeros, experts, out, eps,
+    N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The norm, and ROWS of one route's gate and up rows with their SwiGLU."""
@@ -51,25 +53,22 @@ def _one_token_up(
     expert = tl.load(experts + route).to(tl.int64)
     if expert >= 0:
         rows = expert * 2 * N + weight_rows(tile, N, ROWS, GATED=True)
-        first_weights = stream_weights(gate_up + rows * K, 0, K, BLOCK_K)
-        y = vector_product(x, norm_weight, eps, gate_up, scales, rows, first_weights, K, GROUP)
+        block = first_block(weight, scales, zeros, rows, K, GROUP, CODE, BLOCK_K)
+        token = x + route * X_STRIDE
+        y = vector_product(token, norm_weight, eps, weight, scales, zeros, rows, block, K, GROUP, CODE, BLOCK_K)
         result, column = activate(y, tile, GATED=True)
         tl.store(out + route * N + column[None, :], result, (column < N)[None, :])
 
 
 @triton.jit
-def _one_token_down(
-    x, down, scales, experts, route_weights, residual, out, scale,
-    N: tl.constexpr, K: tl.constexpr, ROUTES: tl.constexpr, ROUTE_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+def _plain_down_products(
+    x, down, scales, expert, column,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """A program reads its rows from all the token's experts at once, so the weighted sum needs no launch."""
-    wait_for_inputs(PDL)
-    route = tl.arange(0, ROUTE_BLOCK)
-    column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    expert = tl.load(experts + route, route < ROUTES, other=-1).to(tl.int64)
+    """[routes, columns] of outputs, from weights that have no CODE."""
+    route = tl.arange(0, expert.shape[0])
     rows = (expert[:, None] * N + tl.minimum(column, N - 1)[None, :])[:, :, None]
-    sums = tl.zeros((ROUTE_BLOCK, ROWS, BLOCK_K), tl.float32)
+    sums = tl.zeros((expert.shape[0], column.shape[0], BLOCK_K), tl.float32)
     for offset in range(0, K, BLOCK_K):
         k = offset + tl.arange(0, BLOCK_K)[None, None, :]
         live = (expert >= 0)[:, None, None] & (k < K)
@@ -77,7 +76,28 @@ def _one_token_down(
         if scales is not None:  # A route to no expert takes a column past the end, which is not read.
             weights *= load_scales(scales, rows, tl.where(rows < 0, K, offset), K, GROUP)
         sums += weights * tl.load(x + route[:, None, None] * K + k, live, other=0.0).to(tl.float32)
-    outputs = tl.sum(sums, 2)
+    return tl.sum(sums, 2)
+
+
+@triton.jit
+def _one_token_down(
+    x, weight, scales, zeros, experts, route_weights, residual, out, scale,
+    N: tl.constexpr, K: tl.constexpr, ROUTES: tl.constexpr, ROUTE_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A program reads its rows from all the token's experts at once, so the weighted sum needs no launch."""
+    wait_for_inputs(PDL)
+    route = tl.arange(0, ROUTE_BLOCK)
+    column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    expert = tl.load(experts + route, route < ROUTES, other=-1).to(tl.int64)
+    if CODE is None:
+        outputs = _plain_down_products(x, weight, scales, expert, column, N, K, GROUP, BLOCK_K)
+    else:
+        rows = expert[None, :] * N + tl.minimum(column, N - 1)[:, None]
+        runs = stream_runs(weight, scales, zeros, rows, 0, K, GROUP, CODE, BLOCK_K)
+        inputs = x + tl.minimum(route, ROUTES - 1) * K
+        outputs = widened_vector_product(inputs, None, 0.0, weight, scales, zeros, rows, runs, K, GROUP, CODE, BLOCK_K)
+        outputs = tl.where((expert >= 0)[:, None], outputs.trans(), 0.0)  # Such a route's input was never written.
     outputs *= tl.load(route_weights + route, expert >= 0, other=0.0)[:, None]
     y = scale * tl.sum(outputs, 0)
     if residual is not None:
@@ -87,8 +107,8 @@ def _one_token_down(
 
 @triton.jit
 def _grouped_matmul(
-    x, x_scales, weights, scales, order, counts, out, out_scales,
-    X_GROUP: tl.constexpr, GROUP: tl.constexpr, STAGES: tl.constexpr,
+    x, x_scales, weight, scales, zeros, order, counts, out, out_scales,
+    X_GROUP: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, STAGES: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
     ROUTES_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, PDL: tl.constexpr,
@@ -118,8 +138,8 @@ def _grouped_matmul(
         rows = expert.to(tl.int64) * HEIGHT + weight_rows(tile, N, ROWS, GATED)
 
         y = scaled_product(
-            x, x_scales, route // ROUTES_PER_ROW, weights, scales, rows, first=0,
-            K=K, DEPTH=K, X_STRIDE=K, X_GROUP=X_GROUP, GROUP=GROUP,
+            x, x_scales, route // ROUTES_PER_ROW, weight, scales, zeros, rows, first=0,
+            K=K, DEPTH=K, X_STRIDE=K, X_GROUP=X_GROUP, GROUP=GROUP, CODE=CODE,
             BLOCK_K=BLOCK_K, STAGES=STAGES, WEIGHTS_FIRST=WEIGHTS_FIRST,
         )  # fmt: skip
         result, column = activate(y, tile, GATED)
@@ -155,39 +175,38 @@ def _combine(
 def run_experts(
     x: Tensor, norm: Norm | None, weights: ExpertWeights, routes: Routes, scale: float, residual: Tensor | None
 ) -> Tensor:
-    gate_up = as_operand(weights.gate_up)
-    down = as_operand(weights.down)
-    run = _run_one_token if len(x) == 1 else _run_grouped
-    return run(x, norm, gate_up=gate_up, down=down, routes=routes, scale=float(scale), residual=residual)
+    is_vector = len(x) == 1 and all(as_operand(matrix).has_whole_runs for matrix in weights)
+    run = _run_one_token if is_vector else _run_grouped
+    return run(x, norm, weights=weights, routes=routes, scale=float(scale), residual=residual)
 
 
 def _run_one_token(
-    x: Tensor,
-    norm: Norm | None,
-    *,
-    gate_up: Operand,
-    down: Operand,
-    routes: Routes,
-    scale: float,
-    residual: Tensor | None,
+    x: Tensor, norm: Norm | None, *, weights: ExpertWeights, routes: Routes, scale: float, residual: Tensor | None
 ) -> Tensor:
-    _, hidden, width = down.values.shape
+    _, hidden, width = weights.down.shape
+    gate_up = as_operand(weights.gate_up)
+    down = as_operand(weights.down)
     num_routes = routes.experts.numel()
 
+    if norm and is_reordered(weights.gate_up):
+        x = rms_norm(x, norm)
+        norm = None
+    x = in_stored_order(x, weights.gate_up, routes.experts)
     inner = x.new_empty(num_routes, width)
-    tile = tiles.gemv_tile(num_routes * 2 * width, hidden, gate_up.values.itemsize)
+    if gate_up.code is None:
+        tile = tiles.gemv_tile(num_routes * 2 * width, hidden, gate_up.values.itemsize)
+    else:
+        tile = tiles.widened_gemv_tile(num_routes * 2 * width, gate_up.columns, run=gate_up.run)
     launch(
         _one_token_up,
         (cdiv(2 * width, tile.rows), num_routes),
         x=x,
         **fused_norm_arguments(norm),
-        gate_up=gate_up.values,
-        scales=gate_up.scales,
+        **gate_up.as_weight(),
         experts=routes.experts,
         out=inner,
         N=width,
-        K=hidden,
-        GROUP=gate_up.group,
+        X_STRIDE=x.stride(0) if len(x) > 1 else 0,
         ROWS=tile.rows,
         BLOCK_K=tile.block_k,
         num_warps=tile.num_warps,
@@ -195,24 +214,25 @@ def _run_one_token(
     )
 
     out = x.new_empty(1, hidden)
-    tile = tiles.experts_gemv_down_tile(width, down.group)
+    route_block = padded(num_routes, least=2)
+    if down.code is None:
+        tile = tiles.experts_gemv_down_tile(width, down.group)
+    else:
+        tile = tiles.widened_gemv_down_tile(down.columns, run=down.run, routes=route_block)
     launch(
         _one_token_down,
         (cdiv(hidden, tile.rows),),
-        x=inner,
-        down=down.values,
-        scales=down.scales,
+        x=in_stored_order(inner, weights.down, routes.experts),
+        **down.as_weight(),
         experts=routes.experts,
         route_weights=routes.weights,
         residual=residual,
         out=out,
         scale=scale,
         N=hidden,
-        K=width,
         ROUTES=num_routes,
-        ROUTE_BLOCK=padded(num_routes, least=2),
+        ROUTE_BLOCK=route_block,
         ROWS=tile.rows,
-        GROUP=down.group,
         BLOCK_K=tile.block_k,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -221,16 +241,11 @@ def _run_one_token(
 
 
 def _run_grouped(
-    x: Tensor,
-    norm: Norm | None,
-    *,
-    gate_up: Operand,
-    down: Operand,
-    routes: Routes,
-    scale: float,
-    residual: Tensor | None,
+    x: Tensor, norm: Norm | None, *, weights: ExpertWeights, routes: Routes, scale: float, residual: Tensor | None
 ) -> Tensor:
-    num_experts, hidden, width = down.values.shape
+    num_experts, hidden, width = weights.down.shape
+    gate_up = as_operand(weights.gate_up)
+    down = as_operand(weights.down)
     num_tokens, routes_per_token = routes.experts.shape
     num_routes = num_tokens * routes_per_token
     sorted_routes = sort_routes(routes, num_experts)
@@ -238,10 +253,10 @@ def _run_grouped(
     if norm:
         x = rms_norm(x, norm)
     is_large = num_tokens > tiles.FEW_TOKENS
-    inputs = Operand(x)
-    if is_large and gate_up.scales is not None:
+    inputs = Operand(in_stored_order(x, weights.gate_up, routes.experts))
+    if is_large and gate_up.takes_8_bit_inputs:
         inputs = as_operand(quantize(x, gate_up.values.dtype, gate_up.group))
-    if is_large and down.scales is not None:
+    if inputs.scales is not None and down.takes_8_bit_inputs:
         # The SwiGLU's output is quantized tile by tile as it is made, so a whole row cannot share a scale.
         group = min(down.group, WIDEST_GROUP)
         inner = as_operand(empty_quantized(num_routes, width, dtype=down.values.dtype, group=group, device=x.device))
@@ -249,6 +264,7 @@ def _run_grouped(
         inner = Operand(x.new_empty(num_routes, width))
     outputs = x.new_empty(num_routes, hidden)
     _multiply(inputs, gate_up, sorted_routes, out=inner, gated=True)
+    inner = inner._replace(values=in_stored_order(inner.values, weights.down, routes.experts))
     _multiply(inner, down, sorted_routes, out=Operand(outputs), gated=False)
 
     out = x.new_empty(num_tokens, hidden)
@@ -270,10 +286,13 @@ def _run_grouped(
 
 def _multiply(x: Operand, weights: Operand, routes: SortedRoutes, *, out: Operand, gated: bool) -> None:
     """Fill a row of `out` for each route. `x` has a row for each token, or for each route."""
-    num_experts, height, k = weights.values.shape
+    num_experts, height, _ = weights.values.shape
+    k = weights.columns
     num_routes, n = out.values.shape
     routes_per_expert = routes.expected / num_experts
-    if x.scales is None:
+    if weights.code is not None:
+        tile = tiles.widened_experts_tile(routes_per_expert, k=k, itemsize=x.values.itemsize)
+    elif x.scales is None:
         tile = tiles.experts_tile(
             routes_per_expert,
             group=weights.group,
@@ -290,16 +309,13 @@ def _multiply(x: Operand, weights: Operand, routes: SortedRoutes, *, out: Operan
         (token_tiles * cdiv(height, tile.rows),),
         x=x.values,
         x_scales=x.scales,
-        weights=weights.values,
-        scales=weights.scales,
+        **weights.as_weight(),
         order=routes.order,
         counts=routes.counts,
         out=out.values,
         out_scales=out.scales,
         X_GROUP=x.group,
-        GROUP=weights.group,
         N=n,
-        K=k,
         GATED=gated,
         ROUTES_PER_ROW=num_routes // len(x.values),
         EXPERTS=num_experts,

@@ -36,6 +36,7 @@ class Hardware(NamedTuple):
     num_sms: int
     shared_memory: int  # bytes for one program
     family: Family = "other"
+    has_fp8: bool = True
 
 
 @cache
@@ -50,6 +51,7 @@ def hardware() -> Hardware:
         num_sms=properties["multiprocessor_count"],
         shared_memory=properties["max_shared_mem"],
         family=_FAMILIES.get(target.arch, "other"),
+        has_fp8=target.backend != "cuda" or target.arch >= 89,
     )
 
 

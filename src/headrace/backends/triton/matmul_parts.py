@@ -1,12 +1,14 @@
 """The pieces that projections and experts build their matrix products from.
 
 A weight comes with `scales` and a GROUP if it is quantized, and with None if not. So may the tokens.
+A weight that also has a CODE is read by `widening`, and its tokens are never quantized.
 """
 
 import triton
 import triton.language as tl
 
 from headrace.backends.triton.tiles.matmul import MatmulTile
+from headrace.backends.triton.widening import stream_runs, widened_product, widened_vector_product
 
 _CACHE_LINE = tl.constexpr(128)  # bytes
 
@@ -72,8 +74,38 @@ def load_scales(scales, rows, column, K: tl.constexpr, GROUP: tl.constexpr):
 
 
 @triton.jit
-def vector_product(x, norm_weight, eps, weight, scales, rows, first_weights, K: tl.constexpr, GROUP: tl.constexpr):
+def first_block(
+    weight, scales, zeros, rows,
+    K: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Load what `vector_product` starts with, which need not wait for the token."""
+    if CODE is None:
+        block = stream_weights(weight + rows * K, 0, K, BLOCK_K)
+    else:
+        block = stream_runs(weight, scales, zeros, rows[:, None], 0, K, GROUP, CODE, BLOCK_K)
+    return block
+
+
+@triton.jit
+def vector_product(
+    x, norm_weight, eps, weight, scales, zeros, rows, block,
+    K: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
     """One token times a few weight rows, without tensor cores, after RMSNorm if `norm_weight` is given."""
+    if CODE is None:
+        y = _plain_vector_product(x, norm_weight, eps, weight, scales, rows, block, K, GROUP)
+    else:
+        y = widened_vector_product(
+            x + tl.arange(0, 1), norm_weight, eps, weight, scales, zeros, rows[:, None], block,
+            K, GROUP, CODE, BLOCK_K,
+        ).trans()  # fmt: skip
+    return y
+
+
+@triton.jit
+def _plain_vector_product(
+    x, norm_weight, eps, weight, scales, rows, first_weights, K: tl.constexpr, GROUP: tl.constexpr
+):  # fmt: skip
     BLOCK_K: tl.constexpr = first_weights.shape[1]
     # A thread adds up each run of 8-bit products at once, which saves registers and needs one scale.
     RUN: tl.constexpr = 1 if scales is None else 8
@@ -173,9 +205,9 @@ def _scaled_tile_product(
 
 @triton.jit
 def scaled_product(
-    x, x_scales, tokens, weight, scales, rows, first,
+    x, x_scales, tokens, weight, scales, zeros, rows, first,
     K: tl.constexpr, DEPTH: tl.constexpr, X_STRIDE: tl.constexpr, X_GROUP: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
+    CODE: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
 ):  # fmt: skip
     """[tokens, weight rows] of products, over DEPTH of the K columns from `first` on.
 
@@ -184,7 +216,12 @@ def scaled_product(
     """
     x_rows = x + tokens * X_STRIDE + first
     weights = weight + rows * K + first
-    if WEIGHTS_FIRST:
+    if CODE is not None:
+        y = widened_product(
+            x + tokens * X_STRIDE, weight, scales, zeros, rows, first,
+            K, DEPTH, GROUP, CODE, BLOCK_K, STAGES,
+        )  # fmt: skip
+    elif WEIGHTS_FIRST:
         y = _scaled_tile_product(
             weights, scales, rows, x_rows, x_scales, tokens, first,
             K, DEPTH, GROUP, X_GROUP, BLOCK_K, STAGES,

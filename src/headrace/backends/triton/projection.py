@@ -9,22 +9,25 @@ from torch import Tensor
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import (
     activate,
+    first_block,
     prefetch_weights,
     product_arguments,
     scaled_product,
-    stream_weights,
     vector_product,
     weight_rows,
 )
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
-from headrace.backends.triton.quantized import Operand, as_operand, quantize
+from headrace.backends.triton.quantized import Operand, as_operand, as_widened, quantize
+from headrace.backends.triton.stored_order import in_stored_order, is_reordered
 from headrace.backends.triton.tiles import matmul as tiles
+from headrace.backends.triton.widening import code_bits, widened_tile
 from headrace.ops import projection
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import Matrix, Quantized
 
 _SWIGLU_BLOCK = 1024
 _SUM_BLOCK = 512
+_LOOK_UP_BLOCK = 1024
 
 
 @triton.jit
@@ -48,9 +51,9 @@ def _store_outputs(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _linear(
-    x, x_scales, weight, scales, bias, norm_weight, residual, out, partials, eps, scale, num_tokens,
+    x, x_scales, weight, scales, zeros, bias, norm_weight, residual, out, partials, eps, scale, num_tokens,
     N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    X_GROUP: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+    X_GROUP: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr, PREFETCH_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -69,17 +72,19 @@ def _linear(
     rows = weight_rows(tile, N, ROWS, GATED)
 
     if TOKENS == 1:
-        first_weights = stream_weights(weight + rows * K, 0, K, BLOCK_K)
+        block = first_block(weight, scales, zeros, rows, K, GROUP, CODE, BLOCK_K)
         wait_for_inputs(PDL)
-        y = vector_product(x, norm_weight, eps, weight, scales, rows, first_weights, K, GROUP)
+        y = vector_product(x, norm_weight, eps, weight, scales, zeros, rows, block, K, GROUP, CODE, BLOCK_K)
     else:
         if PDL and PREFETCH_BYTES > 0:
-            prefetch_weights(weight + rows * K + split * DEPTH, DEPTH, PREFETCH_BYTES)
+            PER_VALUE: tl.constexpr = 1 if CODE is None else 8 // code_bits(CODE)
+            starts = weight + rows * (K // PER_VALUE) + split * (DEPTH // PER_VALUE)
+            prefetch_weights(starts, DEPTH // PER_VALUE, PREFETCH_BYTES)
         wait_for_inputs(PDL)
         real_token = tl.minimum(token, num_tokens - 1)
         y = scaled_product(
-            x, x_scales, real_token, weight, scales, rows, split * DEPTH,
-            K, DEPTH, X_STRIDE, X_GROUP, GROUP, BLOCK_K, STAGES, WEIGHTS_FIRST,
+            x, x_scales, real_token, weight, scales, zeros, rows, split * DEPTH,
+            K, DEPTH, X_STRIDE, X_GROUP, GROUP, CODE, BLOCK_K, STAGES, WEIGHTS_FIRST,
         )  # fmt: skip
 
     if SPLITS == 1:
@@ -128,6 +133,22 @@ def _take_rows(table, indices, out, scale, WIDTH: tl.constexpr, BLOCK: tl.conste
     tl.store(out + row * WIDTH + column, values.to(tl.float32) * scale, column < WIDTH)
 
 
+@triton.jit
+def _take_widened_rows(
+    weight, scales, zeros, indices, out, scale,
+    WIDTH: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Each program widens BLOCK of one row."""
+    wait_for_inputs(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    start = tl.program_id(1) * BLOCK
+    index = tl.load(indices + row + tl.arange(0, 1)).to(tl.int64)
+    values = widened_tile(weight, scales, zeros, index, start, K, GROUP, CODE, BLOCK).to(out.dtype.element_ty)
+    column = start + tl.arange(0, BLOCK)[None, :]
+    tl.store(out + row * WIDTH + column, values.to(tl.float32) * scale, column < WIDTH)
+
+
 def linear(
     x: Tensor,
     weight: Matrix,
@@ -140,9 +161,12 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     num_tokens = len(x)
-    rows, k = weight.shape
+    rows = len(weight)
+    weights = as_operand(weight)
     n = rows // 2 if gated else rows
-    if norm and (num_tokens > 1 or norm.bias is not None):  # Only the kernel for one token has a norm inside.
+    is_vector = num_tokens == 1 and weights.has_whole_runs
+    # Only the kernel for one token has a norm inside.
+    if norm and (not is_vector or norm.bias is not None or is_reordered(weight)):
         x = rms_norm(x, norm)
         norm = None
     if out is None:
@@ -153,10 +177,9 @@ def linear(
         if bias is None and residual is None and not gated and scale == 1:  # A router's logits are in fp32.
             return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
 
-    inputs = as_operand(x)
-    weights = as_operand(weight)
-    if isinstance(weight, Quantized) and num_tokens > tiles.FEW_TOKENS:
-        inputs = as_operand(quantize(x, weight.values.dtype, weight.group))
+    inputs = Operand(in_stored_order(x, weight))
+    if weights.takes_8_bit_inputs and num_tokens > tiles.FEW_TOKENS:
+        inputs = as_operand(quantize(x, weights.values.dtype, weights.group))
     tile = _choose_tile(inputs, weights, has_residual=residual is not None)
     partials = None
     if tile.splits > 1:
@@ -179,14 +202,11 @@ def linear(
         (cdiv(rows, tile.rows), cdiv(num_tokens, tile.tokens), tile.splits),
         x=inputs.values,
         x_scales=inputs.scales,
-        weight=weights.values,
-        scales=weights.scales,
+        **weights.as_weight(),
         **fused_norm_arguments(norm),
         **epilogue,
-        K=k,
         X_STRIDE=inputs.values.stride(0),
         X_GROUP=inputs.group,
-        GROUP=weights.group,
         PREFETCH_BYTES=tile.prefetch_bytes,
         **product_arguments(tile),
     )
@@ -197,7 +217,12 @@ def linear(
 
 def _choose_tile(inputs: Operand, weights: Operand, *, has_residual: bool) -> tiles.MatmulTile:
     num_tokens = len(inputs.values)
-    rows, k = weights.values.shape
+    rows = len(weights.values)
+    k = weights.columns
+    if weights.code is not None:
+        if num_tokens == 1 and weights.has_whole_runs:
+            return tiles.widened_gemv_tile(rows, k, run=weights.run)
+        return tiles.widened_linear_tile(tokens=num_tokens, rows=rows, k=k, itemsize=inputs.values.itemsize)
     if inputs.scales is not None:
         few_registers = has_residual or weights.values.dtype == torch.int8
         return tiles.linear_8_bit_tile(
@@ -240,9 +265,24 @@ def _cublas_linear(
 def take_rows(
     table: Matrix, indices: Tensor, scale: float = 1.0, out: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    if not isinstance(table, Tensor):
-        return projection.take_rows.reference(table, indices, scale=scale, out=out, dtype=dtype)
     width = table.shape[1]
+    if isinstance(table, Quantized) and table.order is None:
+        if out is None:
+            out = table.values.new_empty(len(indices), width, dtype=dtype or torch.float32)
+        block = min(padded(width), _LOOK_UP_BLOCK)
+        launch(
+            _take_widened_rows,
+            (len(indices), cdiv(width, block)),
+            **as_widened(table).as_weight(),
+            indices=indices,
+            out=out,
+            scale=float(scale),
+            WIDTH=width,
+            BLOCK=block,
+        )
+        return out
+    if not isinstance(table, Tensor):  # No format gives a table an activation order.
+        return projection.take_rows.reference(table, indices, scale=scale, out=out, dtype=dtype)
     if out is None:
         out = table.new_empty(len(indices), width)
     launch(

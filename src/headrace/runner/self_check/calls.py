@@ -98,7 +98,7 @@ def outline(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, ops.Quantized):
-        return outline(value.values), value.group
+        return outline((value.values, value.scales, value.zeros, value.order)), value.group, value.is_fp4
     if isinstance(value, tuple):
         return tuple(map(outline, value))
     if isinstance(value, int | float | None):

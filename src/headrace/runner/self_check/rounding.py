@@ -109,6 +109,6 @@ def _linear_on_quantized_inputs(
 ) -> Tensor:
     if norm:
         x = ops.rms_norm(x, norm)
-    if isinstance(weight, ops.Quantized) and weight.bits == 8:
+    if isinstance(weight, ops.Quantized) and not weight.is_weights_only:
         x = ops.dequantize(ops.quantize(x, weight.values.dtype, weight.group), x.dtype)
     return ops.linear.reference(x, weight, bias, **rest)

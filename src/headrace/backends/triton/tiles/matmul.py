@@ -123,6 +123,26 @@ EXPERTS_GEMV_DOWN = Tunable(
 )
 EXPERTS_GEMV_DOWN_GROUPED = MatmulTile(tokens=1, rows=4, block_k=256, num_stages=1)
 
+# For weights that `widening` reads. With one token, a thread takes a run from each of a program's rows. More rows
+# share the work on the token, and fewer warps have less to add up between them.
+WIDENED_GEMV_ROWS = Tunable("widened_gemv_rows", 8, candidates=[4])
+WIDENED_GEMV_WARPS_PER_SM = Tunable("widened_gemv_warps_per_sm", 8, candidates=[4, 16])
+WIDENED_GEMV_DOWN_ROWS = Tunable("widened_gemv_down_rows", 4, candidates=[2, 8])
+WIDENED_FEW_TOKENS = Tunable(
+    "widened_few_tokens",
+    MatmulTile(tokens=FEW_TOKENS, rows=32, block_k=256),
+    candidates=[MatmulTile(tokens=FEW_TOKENS, rows=64, block_k=128), MatmulTile(tokens=FEW_TOKENS, rows=64, block_k=256)],
+)
+WIDENED_SOME_TOKENS = MatmulTile(tokens=64, rows=64, block_k=128)
+# A weight is widened again for each tile of tokens, so this one is long in tokens.
+WIDENED_MANY_TOKENS = Tunable(
+    "widened_many_tokens",
+    MatmulTile(tokens=128, rows=128, block_k=64, num_warps=8, num_stages=3),
+    candidates=[MatmulTile(tokens=256, rows=128, block_k=64, num_warps=8, num_stages=3)],
+)
+WIDENED_FP32 = MatmulTile(tokens=16, rows=64, block_k=64)
+WARP = 32  # threads
+
 # MLA's matrix for each head. A few tokens wait on the weights, which small tiles spread over every SM.
 HEAD_LINEAR_FEW_TOKENS = MatmulTile(tokens=16, rows=32, block_k=128)
 HEAD_LINEAR = MatmulTile(tokens=64, rows=128, block_k=64)
@@ -227,6 +247,54 @@ def experts_8_bit_tile(routes_per_expert: float, *, k: int, group: int, out_grou
 def experts_gemv_down_tile(k: int, group: int) -> MatmulTile:
     tile = EXPERTS_GEMV_DOWN_GROUPED if group < k else EXPERTS_GEMV_DOWN.get()
     return tile._replace(block_k=min(tile.block_k, padded(k), group))
+
+
+def widened_gemv_tile(rows: int, k: int, *, run: int) -> MatmulTile:
+    """For one token. A program has as few warps as still keep enough loads in flight."""
+    num_sms = hardware().num_sms
+    tile_rows = min(WIDENED_GEMV_ROWS.get(), padded(rows // (2 * num_sms), least=2))
+    wanted_warps = cdiv(WIDENED_GEMV_WARPS_PER_SM.get() * num_sms, cdiv(rows, tile_rows))
+    warps = min(padded(wanted_warps, least=1), padded(cdiv(k, WARP * run), least=1), 4)
+    return MatmulTile(tokens=1, rows=tile_rows, block_k=warps * WARP * run, num_warps=warps, num_stages=1)
+
+
+def widened_gemv_down_tile(k: int, *, run: int, routes: int) -> MatmulTile:
+    """Each of the token's routes gets up to a warp."""
+    threads = min(padded(k // run, least=1), WARP)
+    warps = min(cdiv(threads * routes, WARP), 16)
+    return MatmulTile(tokens=1, rows=WIDENED_GEMV_DOWN_ROWS.get(), block_k=threads * run, num_warps=warps, num_stages=1)
+
+
+def widened_linear_tile(*, tokens: int, rows: int, k: int, itemsize: int) -> MatmulTile:
+    tile = _widened_tile(tokens, k=k, itemsize=itemsize, is_large=_fills_sms(cdiv(tokens, 128) * cdiv(rows, 128)))
+    if tokens > FEW_TOKENS:
+        return tile
+    splits = _splits_to_fill(cdiv(rows, tile.rows), k=k, block_k=tile.block_k)
+    return tile._replace(splits=splits, prefetch_bytes=LINEAR_PREFETCH_BYTES.get())
+
+
+def widened_experts_tile(routes_per_expert: float, *, k: int, itemsize: int) -> MatmulTile:
+    if routes_per_expert <= FEW_ROUTES:
+        tokens = 16
+    elif routes_per_expert <= SOME_ROUTES:
+        tokens = 64
+    else:
+        tokens = 128
+    return _widened_tile(tokens, k=k, itemsize=itemsize, is_large=True)
+
+
+def _widened_tile(tokens: int, *, k: int, itemsize: int, is_large: bool) -> MatmulTile:
+    """`is_large` says that the largest tile would leave no SM idle."""
+    if itemsize == 4:
+        tile = WIDENED_FP32
+    elif tokens <= FEW_TOKENS:
+        tile = WIDENED_FEW_TOKENS.get()._replace(tokens=padded(tokens))
+    elif tokens <= WIDENED_SOME_TOKENS.tokens or not is_large:
+        tile = WIDENED_SOME_TOKENS
+    else:
+        tile = WIDENED_MANY_TOKENS.get()
+    # A weight is counted at the tokens' size, which leaves room for its scales and for the widened tile.
+    return _fit(tile, padded(k, least=NARROWEST_GROUP), itemsize=itemsize, weight_itemsize=itemsize)
 
 
 def head_linear_tile(*, tokens: int, rows: int, k: int, itemsize: int) -> MatmulTile:
