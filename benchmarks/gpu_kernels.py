@@ -113,6 +113,21 @@ def preprocess(*, tokens, heads, hidden):
     return Case(run, moved=weights.down.nbytes + weights.q_up.nbytes + weights.key_up.nbytes)
 
 
+def projection(*, tokens, rows, columns, group=None, is_fp4=False):
+    """With a group, the weight has 4 bits. It is too large for the L2 cache, as a model's weights are together."""
+    if group is None:
+        weight = normal(rows, columns)
+        moved = weight.nbytes
+    else:
+        codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=DEVICE)
+        weight = ops.Quantized(codes, normal(rows, -(-columns // group)), group, is_fp4=is_fp4)
+        moved = codes.nbytes + weight.scales.nbytes
+    run = partial(ops.linear, normal(tokens, columns), weight)
+    if tokens <= 64:
+        return Case(run, moved=moved)
+    return Case(run, flops=2 * tokens * rows * columns)
+
+
 def transposition(*, layers, blocks, op):
     caches = [normal(blocks, 128, 4, WIDTH) for _ in range(2 * layers)]
     run = partial(op, caches[:layers], caches[layers:], torch.arange(blocks, device=DEVICE), 4)
@@ -144,6 +159,17 @@ def every_case(shrink):
     for name, (make, layers) in layouts.items():
         cases[f"{name}, layer-major"] = make
         cases[f"{name}, {layers} layers to a page"] = partial(make, layers=size(layers))
+
+    formats = {
+        "16 bits": {},
+        "int4 in groups of 32": {"group": 32},
+        "int4 in groups of 128": {"group": 128},
+        "MXFP4": {"group": 32, "is_fp4": True},
+    }
+    for tokens in 1, 16, 64, 2048:
+        sizes = {"tokens": min(tokens, size(2048)), "rows": size(98_304), "columns": 32 * size(128)}
+        for name, options in formats.items():
+            cases[f"Projection, 98,304 x 4,096, batch of {tokens}, {name}"] = partial(projection, **sizes, **options)
 
     v3_heads = max(size(128), 32)
     sparse = partial(absorbed, batch=1, cached=size(4096), new=size(4096), top_k=size(2048))

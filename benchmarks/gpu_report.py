@@ -61,6 +61,7 @@ class Commands:
             ],
             "kernels": [self._kernels()],
             "shapes": [*self._timing("qwen3-8b"), *self._timing("deepseek-v2-lite"), *self._timing("qwen3-30b-a3b")],
+            "four-bit": [self._four_bit("qwen3-8b"), self._four_bit("qwen3-30b-a3b")],
             "op-tests": [self._pytest("Each kernel against its reference", [_existing("tests/ops")], workers=12)],
             "tune-dense": [*self._tuning("qwen3-0.6b"), *self._tuning("qwen3-8b")],
             "tune-experts": [*self._tuning("deepseek-v2-lite"), *self._tuning("qwen3-30b-a3b")],
@@ -75,6 +76,11 @@ class Commands:
             self._bench(f"{shape}: a cold start with the self-check, and every workload", shape),
             self._bench(f"{shape}: a warm start", shape, only="prefill_512"),
         ]
+
+    def _four_bit(self, shape: str) -> Command:
+        command = self._bench(f"{shape} in 4 bits: every workload", shape)
+        command.words.append("--quantization=int4")
+        return command
 
     def _tuning(self, shape: str) -> list[Command]:
         tune = self._headrace(f"{shape}: tuning", "tune", shape)

@@ -54,7 +54,6 @@ def headers(tmp_path, monkeypatch):
     [
         (T4, {"dtype": "float16"}, "capability 7.5.*kernels=torch", {"kernels": "torch"}),
         (T4, {"kernels": "torch"}, "bfloat16 need 8.0.*dtype=float16", {"dtype": "float16"}),
-        (A100, {"quantization": "fp8"}, "quantization=fp8 needs 8.9; leave it out", {"quantization": None}),
         (A100, {"kv_cache_dtype": "fp8"}, "FP8 cache needs 8.9.*kv_cache_dtype=auto", {"kv_cache_dtype": "auto"}),
     ],
 )
@@ -65,6 +64,11 @@ def test_an_old_card_is_refused_and_the_way_out_is_accepted(start_on, capability
         start_on(capability, **options | way_out)
     with pytest.raises(Accepted):
         start_on(L4, **options)
+
+
+def test_a_card_without_fp8_takes_fp8_weights(start_on):
+    with pytest.raises(Accepted):
+        start_on(A100, quantization="fp8")
 
 
 @pytest.mark.parametrize("missing", ["apt install gcc", "python3-dev", "TRITON_LIBCUDA_PATH"])

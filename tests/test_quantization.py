@@ -1,7 +1,6 @@
 """Quantized checkpoints against transformers' logprobs on their dequantized weights, and the FP8 cache."""
 
 import json
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from support import quantized_models, tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, random_prompts, reference_logprobs
 
 from headrace import ops
-from headrace.quantization import eight_bit
 
 pytestmark = pytest.mark.slow
 
@@ -55,15 +53,6 @@ def mean_error(llm, model):
 @pytest.mark.parametrize("family", ["llama3", "granite-moe", "deepseek-v3", "glm-5"])
 def test_a_checkpoint_equals_its_dequantized_reference(quantized, family, name):
     assert_equals_reference(*quantized(family, name, attention_bias=family != "glm-5"))
-
-
-@pytest.mark.parametrize("name, is_widened", [("fp8-block", True), ("W8A8", False)])
-def test_a_device_without_fp8_runs_an_fp8_checkpoint_dequantized(quantized, monkeypatch, caplog, name, is_widened):
-    monkeypatch.setattr("headrace.backends.platform.Platform.has_fp8", False)
-    quantized_matrices = Mock(wraps=eight_bit.Prequantized.for_matrices)
-    monkeypatch.setattr(eight_bit.Prequantized, "for_matrices", lambda *arguments: quantized_matrices(*arguments))
-    assert_equals_reference(*quantized("deepseek-v3", name))
-    assert ("dequantized as they load" in caplog.text) == is_widened != quantized_matrices.called
 
 
 @pytest.mark.parametrize("skip", ["indexer", "kv_a_proj", "q_a_proj", "up_proj.weight$|experts", r"layers\.1\."])

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from support.steps import DEVICE, Batch, assert_accurate, assert_close, randn
+from support.tuning_candidates import results_of_every_candidate
 
 from headrace import ops
 from headrace.backends.triton import route_sort
 from headrace.backends.triton.backend import KERNELS
 from headrace.backends.triton.tiles import matmul as tiles
-from headrace.backends.triton.tiles.tunable import using_choices, watching_entries
+from headrace.backends.triton.tiles.tunable import watching_entries
 
 BF16 = torch.bfloat16
 KINDS = {"bf16": None, "fp8-block": (ops.FP8, 128), "int8": (torch.int8, ops.WHOLE_ROW)}
@@ -20,18 +21,6 @@ def matrix(kind, *shape):
         return values.to(BF16)
     sizes = 1 + torch.arange(shape[-1], device=DEVICE) // 128 % 7  # so that another group's scale shows
     return ops.quantize.reference(values * sizes / 4, *KINDS[kind])
-
-
-def results_of_every_candidate(run):
-    """With the defaults, and then with each other option of every entry that they read."""
-    with watching_entries() as entries:
-        results = [run()]
-    assert entries
-    for entry in entries:
-        for key in entry.options.keys() - {repr(entry.default)}:
-            with using_choices({entry.name: key}):
-                results.append(run())
-    return results
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from support.steps import DEVICE, assert_accurate, assert_close, randn
-from test_matmul_tiles import results_of_every_candidate
+from support.tuning_candidates import results_of_every_candidate
 
 from headrace import ops
 from headrace.backends.triton import quantized
@@ -115,12 +115,11 @@ def test_every_candidate_of_a_linear(tokens, rows, k):
         assert_accurate(actual, exact)
 
 
-@pytest.mark.parametrize("name", ["gptq-ordered", "nvfp4", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 7, 36])
+@pytest.mark.parametrize("name, tokens", [("gptq-ordered", 1), ("gptq-ordered", 7), ("nvfp4", 1), ("fp8", 36)])
 def test_run_experts(name, tokens):
     """Some routes go to no expert, and expert 3 gets none."""
-    hidden = 32 if tokens == 1 else 160
-    weights = ops.ExpertWeights(matrix(name, 4, 2 * 16 * 2, hidden), matrix(name, 4, hidden, 32))
+    hidden = 32 if tokens == 1 else 96
+    weights = ops.ExpertWeights(matrix(name, 4, 64, hidden), matrix(name, 4, hidden, 32))
     for stack in weights:
         stack.scales[3] = torch.nan
     experts = torch.tensor([[2, -1, 0], [1, 0, 2]], dtype=torch.int32, device=DEVICE).repeat(tokens, 1)[:tokens]

@@ -70,7 +70,6 @@ def held_bytes():
 
 
 class DryGpu(platform.CudaPlatform):
-    has_fp8 = True
 
     def select(self):
         return nullcontext()

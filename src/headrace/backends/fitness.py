@@ -19,7 +19,7 @@ _WITHOUT_TRITON = "or set kernels=torch, which is much slower"
 
 
 def check_fitness(
-    device: torch.device, *, dtype: torch.dtype, kernels: str, quantizes_to_fp8: bool, fp8_cache: bool
+    device: torch.device, *, dtype: torch.dtype, kernels: str, fp8_cache: bool
 ) -> None:
     """Raise a UserError for all that can be known before the weights load. `kernels` is the engine's option."""
     if device.type != "cuda":
@@ -32,11 +32,8 @@ def check_fitness(
             f"{card}, and Triton's kernels and bfloat16 need 8.0; use a newer GPU, {_WITHOUT_TRITON}, "
             "together with dtype=float16"
         )
-    if uses_triton and capability < FP8_CAPABILITY:
-        if quantizes_to_fp8:
-            raise UserError(f"{card}, and quantization=fp8 needs 8.9; leave it out, or use an int8 checkpoint")
-        if fp8_cache:
-            raise UserError(f"{card}, and an FP8 cache needs 8.9; set kv_cache_dtype=auto")
+    if uses_triton and fp8_cache and capability < FP8_CAPABILITY:
+        raise UserError(f"{card}, and an FP8 cache needs 8.9; set kv_cache_dtype=auto")
     _check_pytorch(device, card)
     if uses_triton:
         _check_build_tools()

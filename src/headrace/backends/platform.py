@@ -94,11 +94,6 @@ class Platform:
         self.regions: Regions | None = None  # where the weights and the cache are, on a GPU that can sleep
         self._host_memory = HostMemory()
 
-    @property
-    def has_fp8(self) -> bool:
-        """Whether kernels on this device can read FP8 values."""
-        return True
-
     def pick_dtype(self, name: str, stored: str | None) -> torch.dtype:
         """Interpret the `dtype` option, for a checkpoint of the type `stored`."""
         if name != "auto":
@@ -182,10 +177,6 @@ class CudaPlatform(Platform):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self.collectives_through_host = place.sharers > 1  # NCCL refuses two ranks on one GPU.
-
-    @property
-    def has_fp8(self) -> bool:
-        return torch.cuda.get_device_capability(self.place.device) >= FP8_CAPABILITY
 
     def select(self) -> AbstractContextManager:
         return torch.cuda.device(self.place.device)

@@ -1,6 +1,5 @@
 """Chooses a format from the checkpoint's `quantization_config` and the `quantization` option."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -12,8 +11,6 @@ from headrace.quantization.declared import Storage, read_quantization_config
 from headrace.quantization.eight_bit import Prequantized, QuantizeAtLoad
 from headrace.quantization.formats import Scheme, Unquantized, WeightFormat, WeightSource
 from headrace.quantization.rounding import DummyGroups, IntegersAtLoad
-
-logger = logging.getLogger(__name__)
 
 MakeFormat = Callable[[WeightSource, Backend], WeightFormat]
 
@@ -56,17 +53,8 @@ def _stored_format(storage: Storage | None, *, is_dummy: bool) -> MakeFormat:
     reader = storage.reader
     if is_dummy:
         reader = QuantizeAtLoad if reader is Prequantized else DummyGroups
-    return partial(_runnable, storage._replace(reader=reader))
+    return partial(reader, scheme=storage.scheme)
 
 
 def _integers_at_load(make_stored: MakeFormat, source: WeightSource, backend: Backend, *, bits: int) -> WeightFormat:
     return IntegersAtLoad(make_stored(source, backend).for_tensors(), bits=bits)
-
-
-def _runnable(storage: Storage, source: WeightSource, backend: Backend) -> WeightFormat:
-    """A checkpoint's own format, unless that is FP8 and the back end's kernels cannot use it on this device."""
-    stored = storage.reader(source, backend, storage.scheme)
-    if stored.scheme.dtype == ops.FP8 and backend.kernels and not backend.platform.has_fp8:
-        logger.warning("This GPU has no FP8, so the weights are dequantized as they load, and take twice the memory")
-        return stored.for_tensors()
-    return stored

@@ -342,7 +342,6 @@ def check_place(checkpoint: Checkpoint, place: Place) -> None:
         place.device,
         dtype=platform_of(place).pick_dtype(options.dtype, checkpoint.config.dtype),
         kernels=options.kernels,
-        quantizes_to_fp8=options.quantization == "fp8" and not checkpoint.config.quantization_config,
         fp8_cache=options.kv_cache_dtype != "auto",
     )
 

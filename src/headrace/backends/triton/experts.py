@@ -93,11 +93,11 @@ def _one_token_down(
     if CODE is None:
         outputs = _plain_down_products(x, weight, scales, expert, column, N, K, GROUP, BLOCK_K)
     else:
-        rows = expert[None, :] * N + tl.minimum(column, N - 1)[:, None]
+        rows = expert[:, None] * N + tl.minimum(column, N - 1)[None, :]
         runs = stream_runs(weight, scales, zeros, rows, 0, K, GROUP, CODE, BLOCK_K)
         inputs = x + tl.minimum(route, ROUTES - 1) * K
         outputs = widened_vector_product(inputs, None, 0.0, weight, scales, zeros, rows, runs, K, GROUP, CODE, BLOCK_K)
-        outputs = tl.where((expert >= 0)[:, None], outputs.trans(), 0.0)  # Such a route's input was never written.
+        outputs = tl.where((expert >= 0)[:, None], outputs, 0.0)  # Such a route's input was never written.
     outputs *= tl.load(route_weights + route, expert >= 0, other=0.0)[:, None]
     y = scale * tl.sum(outputs, 0)
     if residual is not None:

@@ -82,7 +82,7 @@ def first_block(
     if CODE is None:
         block = stream_weights(weight + rows * K, 0, K, BLOCK_K)
     else:
-        block = stream_runs(weight, scales, zeros, rows[:, None], 0, K, GROUP, CODE, BLOCK_K)
+        block = stream_runs(weight, scales, zeros, rows[None, :], 0, K, GROUP, CODE, BLOCK_K)
     return block
 
 
@@ -96,9 +96,9 @@ def vector_product(
         y = _plain_vector_product(x, norm_weight, eps, weight, scales, rows, block, K, GROUP)
     else:
         y = widened_vector_product(
-            x + tl.arange(0, 1), norm_weight, eps, weight, scales, zeros, rows[:, None], block,
+            x + tl.arange(0, 1), norm_weight, eps, weight, scales, zeros, rows[None, :], block,
             K, GROUP, CODE, BLOCK_K,
-        ).trans()  # fmt: skip
+        )  # fmt: skip
     return y
 
 

@@ -11,7 +11,7 @@ import math
 import triton
 import triton.language as tl
 
-# Sums are kept this much too small, which leaves room in fp32 both for tiny codes and for large tokens.
+# No one factor in fp32 can lift a tiny code to its value, so numbers stay this much too small until a later product.
 _TILE_UNIT = tl.constexpr(2.0**-29)
 _RUN_UNIT = tl.constexpr(2.0**-64)
 
@@ -39,13 +39,20 @@ def _is_integer(code):
 
 
 @triton.constexpr_function
+def _integer_place(code, index):
+    """The bit at which an integer code is read. Those in a word's upper half share one shift, out of the exponent."""
+    place = index * code_bits(code)
+    return place if place < 16 else place - 8
+
+
+@triton.constexpr_function
 def _unit(code, index):
     """What `_tiny_float` makes of a 1."""
     if code == "fp4":
         return 2.0**-126
     if code == "fp8":
         return 2.0**-120
-    return 2.0 ** (index * code_bits(code) % 16 - 149)
+    return 2.0 ** (_integer_place(code, index) - 149)
 
 
 @triton.jit
@@ -59,10 +66,13 @@ def _tiny_float(words, INDEX: tl.constexpr, CODE: tl.constexpr):
         # Codes that are 16 bits apart do not disturb each other, and so they share the first mask.
         pair = (words >> (PLACE & 8)).to(tl.uint32) & (0x000F000F << (PLACE & 4))
         bits = pair * (0x10400000 >> (PLACE & 20)) & 0x81C00000
-    elif CODE == "int8":
-        bits = ((words >> (PLACE & 16)) ^ 0x8080) & (0xFF << PLACE % 16)
     else:
-        bits = (words >> (PLACE & 16)) & (0xF << PLACE % 16)
+        AT: tl.constexpr = _integer_place(CODE, INDEX)
+        shifted = words >> (PLACE - AT)
+        if CODE == "int8":
+            bits = (shifted ^ (0x80 << AT)) & (0xFF << AT)
+        else:
+            bits = shifted & (0xF << AT)
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -144,19 +154,20 @@ def stream_runs(
     weight, scales, zeros, rows, start,
     K: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Load a block of `rows`, which is [rows, matrices], as runs with their scales and zeros.
+    """Load a block of `rows`, which is [matrices, rows], as runs with their scales and zeros.
 
-    A negative row is not read. K must be a whole number of runs.
+    A negative row is not read. K must be a whole number of runs. They are the first axis, which Triton shares out
+    among the threads before the others.
     """
     RUN: tl.constexpr = run_columns(CODE, GROUP)
     PER_WORD: tl.constexpr = 32 // code_bits(CODE)
-    run = start // RUN + tl.arange(0, BLOCK_K // RUN)[None, None, :]
-    live = (rows >= 0)[:, :, None] & (run < K // RUN)
-    firsts = rows[:, :, None] * (K // PER_WORD) + run * (RUN // PER_WORD)
+    run = start // RUN + tl.arange(0, BLOCK_K // RUN)[:, None, None]
+    live = (rows >= 0)[None, :, :] & (run < K // RUN)
+    firsts = rows[None, :, :] * (K // PER_WORD) + run * (RUN // PER_WORD)
     pointers = weight.to(tl.pointer_type(tl.int32)) + firsts[:, :, :, None] + tl.arange(0, RUN // PER_WORD)
     words = tl.load(pointers, live[:, :, :, None], eviction_policy="evict_first")
 
-    at = rows[:, :, None] * ((K + GROUP - 1) // GROUP) + run // (GROUP // RUN)
+    at = rows[None, :, :] * ((K + GROUP - 1) // GROUP) + run // (GROUP // RUN)
     at = tl.max_contiguous(at, (1, 1, 1))  # Each thread loads the scales of its own runs.
     group_scales, group_zeros = _load_groups(scales, zeros, at, live, CODE)
     return words, group_scales, group_zeros
@@ -167,7 +178,7 @@ def widened_vector_product(
     x, norm_weight, eps, weight, scales, zeros, rows, first_runs,
     K: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """[rows, matrices] of products without tensor cores, after RMSNorm if `norm_weight` is given.
+    """[matrices, rows] of products without tensor cores, after RMSNorm if `norm_weight` is given.
 
     `x` points to one token for each matrix, and `first_runs` is what `stream_runs` gave for column 0.
     A thread takes the same run of every row, so it prepares each of the token's values only once.
@@ -176,14 +187,14 @@ def widened_vector_product(
     PER_WORD: tl.constexpr = 32 // code_bits(CODE)
     HAS_ZEROS: tl.constexpr = zeros is not None or _is_integer(CODE)
     runs = first_runs
-    sums = tl.zeros((rows.shape[0], rows.shape[1], BLOCK_K // RUN), tl.float32)
-    squares = tl.zeros((1, rows.shape[1], BLOCK_K // RUN), tl.float32)
+    sums = tl.zeros((BLOCK_K // RUN, rows.shape[0], rows.shape[1]), tl.float32)
+    squares = tl.zeros((BLOCK_K // RUN, rows.shape[0], 1), tl.float32)
     for offset in range(0, K, BLOCK_K):
         block, group_scales, group_zeros = runs
         if K > BLOCK_K:
             runs = stream_runs(weight, scales, zeros, rows, offset + BLOCK_K, K, GROUP, CODE, BLOCK_K)
         words = _unstack(block)
-        firsts = offset + tl.arange(0, BLOCK_K // RUN)[None, None, :, None] * RUN
+        firsts = offset + tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN
         live = (firsts < K) | (K % BLOCK_K == 0)
         products = tl.zeros_like(sums)
         totals = tl.zeros_like(squares)
@@ -201,7 +212,7 @@ def widened_vector_product(
         if HAS_ZEROS:
             products -= _zero_points(group_zeros, CODE) * (totals * _RUN_UNIT)
         sums += products * group_scales.to(tl.float32)
-    y = tl.sum(sums, 2) * (1 / _RUN_UNIT)
+    y = tl.sum(sums, 0) * (1 / _RUN_UNIT)
     if norm_weight is not None:
-        y *= tl.rsqrt(tl.sum(squares, 2) / K + eps)
+        y *= tl.rsqrt(tl.sum(squares, 0) / K + eps)
     return y

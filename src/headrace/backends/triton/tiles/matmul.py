@@ -125,7 +125,7 @@ EXPERTS_GEMV_DOWN_GROUPED = MatmulTile(tokens=1, rows=4, block_k=256, num_stages
 
 # For weights that `widening` reads. With one token, a thread takes a run from each of a program's rows. More rows
 # share the work on the token, and fewer warps have less to add up between them.
-WIDENED_GEMV_ROWS = Tunable("widened_gemv_rows", 8, candidates=[4])
+WIDENED_GEMV_ROWS = Tunable("widened_gemv_rows", 8, candidates=[4, 16])
 WIDENED_GEMV_WARPS_PER_SM = Tunable("widened_gemv_warps_per_sm", 8, candidates=[4, 16])
 WIDENED_GEMV_DOWN_ROWS = Tunable("widened_gemv_down_rows", 4, candidates=[2, 8])
 WIDENED_FEW_TOKENS = Tunable(
