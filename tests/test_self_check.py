@@ -202,6 +202,7 @@ def test_all_ranks_act_on_what_one_finds(tiny, capfd, monkeypatch, verdicts):
     [
         ("qwen3-moe", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
         ("deepseek-v3.2", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        ("deepseek-v3", {"quantization": "int4"}),
     ],
 )
 def test_our_triton_kernels_pass_in_bf16(tmp_path, caplog, verdicts, family, options):

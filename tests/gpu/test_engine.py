@@ -25,6 +25,18 @@ def test_graphs_equal_eager_as_batches_shrink_and_contexts_grow(tiny, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_graphs_in_4_bits_agree_with_the_references(tiny, family):
+    prompts = random_prompts(3, 70, 1)
+    params = [greedy(n) for n in (2, 4, 8)]
+
+    def tokens(**options):
+        with load(tiny(family)[0], quantization="int4", **SMALL | options) as llm:
+            return tokens_of(llm.generate(prompts, params))
+
+    assert tokens() == tokens(kernels="torch", enforce_eager=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_a_step_never_waits_for_the_device(tiny, family, enforce_eager):
     everything = SamplingParams(

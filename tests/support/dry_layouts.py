@@ -70,7 +70,6 @@ def held_bytes():
 
 
 class DryGpu(platform.CudaPlatform):
-
     def select(self):
         return nullcontext()
 

@@ -18,9 +18,7 @@ _AMPERE = (8, 0)  # the first compute capability with bfloat16, and the oldest t
 _WITHOUT_TRITON = "or set kernels=torch, which is much slower"
 
 
-def check_fitness(
-    device: torch.device, *, dtype: torch.dtype, kernels: str, fp8_cache: bool
-) -> None:
+def check_fitness(device: torch.device, *, dtype: torch.dtype, kernels: str, fp8_cache: bool) -> None:
     """Raise a UserError for all that can be known before the weights load. `kernels` is the engine's option."""
     if device.type != "cuda":
         return

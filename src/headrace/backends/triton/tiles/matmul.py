@@ -131,7 +131,10 @@ WIDENED_GEMV_DOWN_ROWS = Tunable("widened_gemv_down_rows", 4, candidates=[2, 8])
 WIDENED_FEW_TOKENS = Tunable(
     "widened_few_tokens",
     MatmulTile(tokens=FEW_TOKENS, rows=32, block_k=256),
-    candidates=[MatmulTile(tokens=FEW_TOKENS, rows=64, block_k=128), MatmulTile(tokens=FEW_TOKENS, rows=64, block_k=256)],
+    candidates=[
+        MatmulTile(tokens=FEW_TOKENS, rows=64, block_k=128),
+        MatmulTile(tokens=FEW_TOKENS, rows=64, block_k=256),
+    ],
 )
 WIDENED_SOME_TOKENS = MatmulTile(tokens=64, rows=64, block_k=128)
 # A weight is widened again for each tile of tokens, so this one is long in tokens.
