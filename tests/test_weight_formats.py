@@ -15,6 +15,7 @@ from headrace.errors import UserError
 from headrace.models.sources import open_weights
 from headrace.parallel import Shard
 from headrace.quantization import choose_format
+from headrace.transfer.fingerprint import Fingerprint
 
 NAME = "mlp.up_proj.weight"
 ROWS = 40
@@ -91,7 +92,7 @@ def test_any_shard_equals_that_part_of_the_dequantized_weight(tmp_path, name):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("name", [None, "fp8-static"])
 def test_integers_at_load_are_the_same_weights_under_any_cut(tmp_path, monkeypatch, name, bits):
-    monkeypatch.setattr("headrace.quantization.rounding.VALUES_AT_ONCE", 16 * COLUMNS)
+    monkeypatch.setattr("headrace.quantization.formats.VALUES_AT_ONCE", 16 * COLUMNS)
     expected = ops.dequantize(ops.quantize_weights(save(tmp_path, name)[NAME], bits), torch.float32)
     assert_every_cut_is(open_format(tmp_path, quantization=f"int{bits}"), expected)
 
@@ -105,6 +106,28 @@ def test_a_whole_matrix_takes_only_its_codes_its_zeros_and_16_bit_scales(tmp_pat
     matrix = read(open_format(tmp_path))
     parts = [part for part in (matrix.values, matrix.scales, matrix.zeros) if part is not None]
     assert 8 * sum(part.nbytes for part in parts) == bits * ROWS * COLUMNS
+
+
+@pytest.mark.slow
+def test_fp8_without_activations_keeps_its_16_bit_scales(tmp_path):
+    save(tmp_path, "FP8_DYNAMIC", {NAME: random_weight(torch.bfloat16)})
+    with_activations = read(open_format(tmp_path))
+    edit_config(tmp_path, lambda config: config["config_groups"]["group_0"].update(input_activations=None))
+    weights_only = read(open_format(tmp_path))
+    assert with_activations.scales.dtype == torch.float32 and weights_only.scales.dtype == torch.bfloat16
+    assert_is(weights_only, ops.dequantize(with_activations, torch.float32))
+
+
+def test_each_option_that_rounds_the_weights_has_its_own_fingerprint(tmp_path):
+    save(tmp_path, None)
+    options = [EngineConfig(model=str(tmp_path), quantization=each) for each in (None, "fp8", "int8", "int4")]
+    assert len({Fingerprint(Checkpoint(each)).finish("pages") for each in options}) == len(options)
+
+
+def test_a_layer_that_never_runs_quantized_is_dequantized_in_bands(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.quantization.formats.VALUES_AT_ONCE", 16 * COLUMNS)
+    expected = save(tmp_path, "gptq-ordered")[NAME]
+    assert torch.equal(read(open_format(tmp_path).for_tensors()), expected)
 
 
 def test_a_gptq_zero_of_0_leaves_its_neighbors_alone(tmp_path):

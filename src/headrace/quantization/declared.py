@@ -1,6 +1,6 @@
 """Reads a checkpoint's `quantization_config`, and refuses every scheme that is not served.
 
-What it says of activations and of the cache is not read. Their scales are found as the model runs.
+The scales that a checkpoint has for activations and for the cache are not read. They are found as the model runs.
 """
 
 from typing import Annotated, Any, Literal, NamedTuple
@@ -119,6 +119,7 @@ class _Numbers(Struct, frozen=True):
 
 class _Group(Struct, frozen=True):
     weights: _Numbers
+    input_activations: dict | None = None
     output_activations: None = None
 
 
@@ -133,7 +134,8 @@ class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tenso
     transform_config: _Unused = None
 
     def storage(self) -> Storage | None:
-        kinds = {group.weights for group in (self.config_groups or {}).values()}
+        groups = (self.config_groups or {}).values()
+        kinds = {group.weights for group in groups}
         if not kinds:
             return None
         if len(kinds) > 1:
@@ -141,7 +143,8 @@ class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tenso
         (weights,) = kinds
         match self.format:
             case "float-quantized" | "int-quantized" | "naive-quantized":
-                return Storage(Prequantized, weights.as_bytes())
+                is_weights_only = not all(group.input_activations for group in groups)
+                return Storage(Prequantized, weights.as_bytes()._replace(is_weights_only=is_weights_only))
             case "pack-quantized":
                 return Storage(readers.CompressedIntegers, weights.as_packed_integers())
             case "mxfp4-pack-quantized":
@@ -154,7 +157,7 @@ class _CompressedTensors(Struct, tag_field="quant_method", tag="compressed-tenso
 class _Gptq(Struct, tag_field="quant_method", tag="gptq"):
     bits: Literal[4, 8]
     group_size: int
-    sym: bool = True
+    sym: bool = False  # Unless it is stated, the zeros are read.
     desc_act: bool = False
     static_groups: bool = False  # With it, the groups are formed before the columns are ordered.
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None

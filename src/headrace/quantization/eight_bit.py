@@ -26,9 +26,12 @@ class _EightBitFormat(QuantizedFormat):
             )
         return ops.Quantized(
             values=self.backend.new_weight([*rows, columns], self.scheme.dtype),
-            scales=self.backend.new_weight([*rows, -(-columns // group)], torch.float32),
+            scales=self.backend.new_weight([*rows, -(-columns // group)], self._scale_dtype(name)),
             group=group,
         )
+
+    def _scale_dtype(self, name: str) -> torch.dtype:
+        return torch.float32  # which products of two 8-bit operands need
 
 
 class QuantizeAtLoad(_EightBitFormat):
@@ -54,6 +57,11 @@ class Prequantized(_EightBitFormat):
     def read_into(self, name: str, shards: Sequence[Shard], out: ops.Quantized) -> None:
         out.scales.copy_(self._read_scales(self._scale_name(name), shards, out.group))
         self.source.read_into(name, shards, out.values)
+
+    def _scale_dtype(self, name: str) -> torch.dtype:
+        if self.scheme.is_weights_only:
+            return self._float_type(self._scale_name(name))
+        return super()._scale_dtype(name)
 
     def _scale_name(self, name: str) -> str:
         names = [name + suffix for suffix in _SCALE_SUFFIXES]

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +16,8 @@ from headrace.parallel import Shard
 
 Unpacked = Tensor | ops.Quantized  # a matrix whose rows can still be cut and filled
 ALL_ROWS = 2**30  # as the height of a block
+VALUES_AT_ONCE = 2**22
+_SHORT_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class WeightSource(Protocol):
@@ -41,6 +44,7 @@ class Scheme(NamedTuple):
     has_zeros: bool = False
     is_fp4: bool = False
     has_order: bool = False  # whether a block's columns are scattered over the row
+    is_weights_only: bool = False  # for FP8 and int8 in bytes, whose inputs may otherwise be quantized
 
     @property
     def bits(self) -> int:
@@ -103,6 +107,10 @@ class QuantizedFormat(WeightFormat):
     def for_tensors(self) -> WeightFormat:
         return Dequantizing(self)
 
+    def _float_type(self, name: str) -> torch.dtype:
+        """The smallest type of those that scales may have which holds this tensor."""
+        return _SHORT_FLOATS.get(self.source.type_name(name), torch.float32)
+
     def _read_part(self, name: str, shards: Sequence[Shard], dtype: torch.dtype) -> Tensor:
         part = torch.empty([shard.size for shard in shards], dtype=dtype, device=self.backend.device)
         self.source.read_into(name, shards, part)
@@ -134,4 +142,13 @@ class Dequantizing(WeightFormat):
             return
         quantized = self._stored.empty(name, shards)
         self._stored.read_into(name, shards, quantized)
-        out.copy_(ops.dequantize(quantized, out.dtype))
+        assert isinstance(quantized, ops.Quantized)
+        for band in bands_of(out):
+            out[band] = ops.dequantize(quantized.map_rows(itemgetter(band)), out.dtype)
+
+
+def bands_of(matrix: Tensor) -> list[tuple[Any, ...]]:
+    """Indices that each take a few rows, so that converting a large matrix needs little memory."""
+    *_, rows, columns = matrix.shape
+    height = max(VALUES_AT_ONCE // columns, 1)
+    return [(..., slice(start, start + height), slice(None)) for start in range(0, rows, height)]

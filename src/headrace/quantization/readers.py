@@ -10,7 +10,6 @@ from headrace import ops
 from headrace.parallel import Shard
 from headrace.quantization.grouped import GroupedFormat, Region, Stored
 
-_SHORT_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16}
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in its word each of 8 neighboring rows lies
 
 
@@ -25,7 +24,7 @@ class _Reader(GroupedFormat):
         return name.endswith(".weight") and _beside(name, self.VALUES) in self.source
 
     def _scale_dtype(self, name: str) -> torch.dtype:
-        return _SHORT_FLOATS.get(self.source.type_name(_beside(name, self.SCALES)), torch.float32)
+        return self._float_type(_beside(name, self.SCALES))
 
     def _order_name(self, name: str) -> str | None:
         if self.ORDER is None or not self.holds(name):

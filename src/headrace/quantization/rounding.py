@@ -3,10 +3,9 @@
 import torch
 
 from headrace import ops
-from headrace.quantization.formats import Scheme, Unquantized, WeightFormat
+from headrace.quantization.formats import Scheme, Unquantized, WeightFormat, bands_of
 from headrace.quantization.grouped import GroupedFormat, Region, Stored
 
-VALUES_AT_ONCE = 2**22  # bounds the memory that rounding a matrix takes
 _DUMMY_STEP = 2.0**-7  # Dummy weights reach about 7 of these, so they fit 4 bits.
 
 
@@ -32,8 +31,7 @@ class IntegersAtLoad(GroupedFormat):
         shards = [*region.outer, region.rows, region.columns]
         weights = self.backend.new_weight([shard.size for shard in shards], self.backend.dtype)
         self._stored.read_into(name, shards, weights)
-        rows_at_once = max(VALUES_AT_ONCE // region.columns.size, 1)
-        parts = [ops.quantize_weights(rows, self.scheme.bits) for rows in weights.split(rows_at_once, dim=-2)]
+        parts = [ops.quantize_weights(weights[band], self.scheme.bits) for band in bands_of(weights)]
         del weights
         return Stored(
             values=torch.cat([part.values for part in parts], dim=-2),
