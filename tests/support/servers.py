@@ -98,6 +98,19 @@ class Server:
         (child,) = wait_until(self.front.children)
         return child
 
+    def request_line(self, request_id):
+        """The level and the fields of a request's latest line in the log."""
+
+        def find():
+            for level, pairs in reversed(re.findall(r"^\d{4}-\d\d-\d\d \S+ (\w+) Request (.*)\n", self.log, re.M)):
+                fields = {"level": level}
+                for name, quoted, word in re.findall(r'(\w+)=(?:("(?:\\.|[^"\\])*")|(\S+))', pairs):
+                    fields[name] = word or json.loads(quoted)
+                if fields["id"] == request_id:
+                    return fields
+
+        return wait_until(find, seconds=30)
+
     def ready(self):
         wait_until(lambda: self._ANNOUNCEMENT in self.log or self.process.poll() is not None)
         found = re.search(rf"{self._ANNOUNCEMENT} (http://127\.0\.0\.1:(\d+))", self.log)

@@ -7,6 +7,7 @@ import sys
 from headrace import __version__
 from headrace.cli.spellings import standard_spelling
 from headrace.errors import UserError
+from headrace.logs import flush_logs
 from headrace.openmp import shorten_openmp_spin
 
 _COMMANDS = {
@@ -27,6 +28,7 @@ def main(argv: list[str] | None = None) -> None:
         args = _parser(argv).parse_args(standard_spelling(argv))
         args.run(args)
     except (UserError, ChildProcessError) as error:
+        flush_logs()  # The cause is the last line.
         sys.exit(f"headrace: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, inspect
 
 from headrace.cli.spellings import any_value, flag_of, integer
+from headrace.logs import start_logging
 from headrace.vllm_options.table import OPTIONS, Missing, Supported
 from headrace.vllm_options.translations import checked
 
@@ -60,8 +60,7 @@ def checked_options(args: argparse.Namespace, options: type[Options]) -> Options
 
 
 def log_progress() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("headrace").setLevel(logging.INFO)
+    start_logging()
 
 
 class _StoreWhatFollows(argparse.Action):

@@ -1,1 +1,1 @@
-"""`headrace route`: one OpenAI address in front of prefill and decode instances."""
+"""`headrace route`: one OpenAI address in front of replicas, or of prefill and decode instances."""

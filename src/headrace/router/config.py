@@ -9,6 +9,7 @@ from headrace.server.config import HttpConfig, Word
 
 
 class RouterConfig(HttpConfig, frozen=True, kw_only=True):
+    worker_urls: Annotated[list[Word] | None, Meta(description="URLs of plain replicas to balance")] = None
     prefill: Annotated[list[Word] | None, Meta(description="URLs of kv_producer instances")] = None
     decode: Annotated[list[Word] | None, Meta(description="URLs of kv_consumer instances")] = None
     health_timeout: Annotated[
@@ -17,5 +18,7 @@ class RouterConfig(HttpConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.prefill or not self.decode:
-            raise UserError("a router needs at least one --prefill URL and one --decode URL")
+        if self.worker_urls and (self.prefill or self.decode):
+            raise UserError("a router takes either --worker-urls, or --prefill and --decode")
+        if not self.worker_urls and not (self.prefill and self.decode):
+            raise UserError("a router needs --worker-urls, or at least one --prefill URL and one --decode URL")

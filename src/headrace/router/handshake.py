@@ -30,6 +30,7 @@ class Handshake:
     def __init__(self, data: bytes, path: str, keys: list[str]) -> None:
         fields = load_object(data)
         fields.pop("kv_transfer_params", None)
+        self.request_id = fields.get("request_id")
         self.needs_prefill = not (_scores_prompt(fields) or _has_several_prompts(fields) or _is_cut_to_fit(fields))
         self._limit_field = "max_output_tokens" if path == RESPONSES_PATH else "max_tokens"
         self._fields = {name: Raw(encode(value)) for name, value in fields.items()}

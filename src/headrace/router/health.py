@@ -7,8 +7,8 @@ import time
 import aiohttp
 
 from headrace.router.instances import Instance
+from headrace.server.apis import HEALTH_PATH
 from headrace.server.errors import SHUTTING_DOWN
-from headrace.server.middleware import HEALTH_PATH
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ class HealthChecker:
     async def check(self) -> None:
         problem = await self._find_problem()
         if problem is None and not self._instance.healthy:
-            logger.info("%s is healthy", self._instance.url)
+            logger.info("%s is healthy", self._instance.name)
         elif problem is not None and self._instance.healthy:
-            logger.info("%s is not healthy: %s", self._instance.url, problem)
+            logger.warning("%s is not healthy: %s", self._instance.name, problem)
         self._instance.healthy = problem is None
 
         if problem is None or SHUTTING_DOWN in problem:  # One that is draining still finishes its requests.

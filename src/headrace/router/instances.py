@@ -33,31 +33,38 @@ def prefix_hashes(prompt: bytes, salt: object) -> list[int]:
 class Instance:
     """A server's address, its health, its load and the prefixes that it has been sent."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, role: str) -> None:
         if not _is_http_url(url):
             raise UserError(f"an instance is a URL such as http://127.0.0.1:8001, not {url!r}")
         self.url = url.rstrip("/")
+        address = urlsplit(self.url)
+        self.name = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()  # without any password
+        self.role = role
         self.healthy = False
+        self.num_in_progress = 0
+        self.num_served = 0
+        self.num_failures = 0
+        self.num_blocks = 0  # of all the prompts that it has been sent
+        self.num_known_blocks = 0
         self._waits: set[asyncio.Timeout] = set()
-        self._num_in_progress = 0
-        self._num_served = 0
         self._seen_blocks: OrderedDict[int, None] = OrderedDict()
 
     def cost(self, hashes: Sequence[int]) -> tuple[int, int]:
         """Lower is better. A tie goes to the instance that has served fewer requests."""
-        known = list(takewhile(self._seen_blocks.__contains__, hashes))
-        return self._num_in_progress * _BLOCKS_PER_REQUEST - len(known), self._num_served
+        return self.num_in_progress * _BLOCKS_PER_REQUEST - self._count_known(hashes), self.num_served
 
     @contextmanager
     def serving(self, hashes: Sequence[int]) -> Iterator[None]:
         """Count a request as in progress."""
+        self.num_blocks += len(hashes)
+        self.num_known_blocks += self._count_known(hashes)
         self._remember(hashes)
-        self._num_served += 1
-        self._num_in_progress += 1
+        self.num_served += 1
+        self.num_in_progress += 1
         try:
             yield
         finally:
-            self._num_in_progress -= 1
+            self.num_in_progress -= 1
 
     @asynccontextmanager
     async def awaited(self) -> AsyncIterator[None]:
@@ -71,12 +78,16 @@ class Instance:
                     self._waits.discard(wait)
         except UNREACHABLE:
             self.healthy = False
+            self.num_failures += 1
             raise
 
     def abandon_requests(self) -> None:
         """Make every wait for this instance time out."""
         while self._waits:
             self._waits.pop().reschedule(0)
+
+    def _count_known(self, hashes: Sequence[int]) -> int:
+        return len(list(takewhile(self._seen_blocks.__contains__, hashes)))
 
     def _remember(self, hashes: Sequence[int]) -> None:
         for block in reversed(hashes):  # A prompt's end is forgotten before its start.

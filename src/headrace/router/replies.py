@@ -6,6 +6,7 @@ from aiohttp import hdrs, web
 from headrace.router.instances import UNREACHABLE, Instance
 from headrace.server.apis import error_events
 from headrace.server.errors import ApiError
+from headrace.server.request_log import RECORD
 from headrace.server.sending import EVENT_STREAM, STREAM_HEADERS, ResponseWriter, Sender
 
 _END_OF_EVENT = b"\n\n"
@@ -29,9 +30,10 @@ class Reply:
 
     async def relay(self, request: web.Request, sender: Sender) -> web.StreamResponse:
         """Pass the reply on. It raises one of UNREACHABLE only if the client has been sent nothing."""
+        request[RECORD].details["worker"] = self._instance.name
         if self._response.content_type == EVENT_STREAM:
             async with sender.open(request, STREAM_HEADERS) as writer:
-                await self._copy_events(writer, request.path)
+                await self._copy_events(writer, request)
         elif self._response.content_length is None:  # It is too long to hold.
             headers: dict[str, str] = {hdrs.CONTENT_TYPE: self._response.content_type}
             async with sender.open(request, headers, self.status) as writer:
@@ -46,9 +48,9 @@ class Reply:
                 async for data in self._response.content.iter_any():
                     await writer.write(data)
         except UNREACHABLE:
-            raise _failure() from None
+            raise self._failure() from None
 
-    async def _copy_events(self, writer: ResponseWriter, path: str) -> None:
+    async def _copy_events(self, writer: ResponseWriter, request: web.Request) -> None:
         """Hold back an unfinished event, unless it is long, so that an error can follow where the source breaks off."""
         held = b""
         num_events = 0
@@ -62,8 +64,10 @@ class Reply:
                         await writer.write(held[:-1])  # The last byte may be half of the event's end.
                         held = held[-1:]
         except UNREACHABLE:
-            await writer.write(_END_OF_EVENT + error_events(path, _failure(), num_events))
+            failure = self._failure()
+            request[RECORD].fail(failure)
+            await writer.write(_END_OF_EVENT + error_events(request.path, failure, num_events))
 
-
-def _failure() -> ApiError:
-    return ApiError(502, "the decode instance failed")
+    def _failure(self) -> ApiError:
+        message = f"the {self._instance.role} instance failed"
+        return ApiError(502, message, cause=message)

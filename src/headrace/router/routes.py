@@ -1,4 +1,4 @@
-"""The router's HTTP routes. A request goes to a prefill instance, and then to a decode instance."""
+"""The router's HTTP routes. A request goes to a replica, or to a prefill instance and then a decode instance."""
 
 import asyncio
 import logging
@@ -15,34 +15,42 @@ from headrace.router.config import RouterConfig
 from headrace.router.handshake import Handshake
 from headrace.router.health import HealthChecker
 from headrace.router.instances import UNREACHABLE, Instance, by_preference
+from headrace.router.metrics import RouterMetrics
 from headrace.router.replies import Reply
 from headrace.server import apis
-from headrace.server.access import API_KEY_HEADER, AllowedOrigins, ApiKeys, keys_of
+from headrace.server.access import API_KEY_HEADER, ApiKeys, keys_of
 from headrace.server.bodies import BodyReader
 from headrace.server.errors import ApiError
-from headrace.server.middleware import HEALTH_PATH, RELEASE_LEASE_PATH, new_application
+from headrace.server.http_metrics import HttpMetrics
+from headrace.server.load_log import log_load
+from headrace.server.middleware import TRY_AGAIN, new_application
+from headrace.server.request_log import RECORD
 from headrace.server.sending import Sender
 from headrace.server.threads import RequestThreads
 
 logger = logging.getLogger(__name__)
 
-_PASSED_ON = (hdrs.AUTHORIZATION, API_KEY_HEADER, hdrs.CONTENT_TYPE, apis.ANTHROPIC_VERSION, apis.REQUEST_ID)
-_TRY_ANOTHER = (429, 503)
-_NO_DECODE = "no decode instance is healthy"
+_PASSED_ON = (hdrs.AUTHORIZATION, API_KEY_HEADER, hdrs.CONTENT_TYPE, apis.ANTHROPIC_VERSION)
 
 
 class Router:
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
-        self._prefill = [Instance(url) for url in config.prefill or ()]
-        self._decode = [Instance(url) for url in config.decode or ()]
+        self._prefill = [Instance(url, "prefill") for url in config.prefill or ()]
+        # A replica is a decode instance that never gets a lease.
+        self._decode = [Instance(url, "decode") for url in config.decode or ()]
+        self._decode += [Instance(url, "replica") for url in config.worker_urls or ()]
+        self._none_healthy = f"no {self._decode[0].role} instance is healthy"
         self._bodies = BodyReader()
         self._threads = RequestThreads()
         self._sender = Sender(config.send_timeout)
         self._releases: set[asyncio.Task[None]] = set()
 
     def application(self) -> web.Application:
-        application = new_application(ApiKeys(self._config.api_keys), AllowedOrigins(self._config.origins))
+        metrics = RouterMetrics(self._prefill + self._decode)
+        http_metrics = HttpMetrics(labels={})
+        http_metrics.registry.register(metrics)
+        application = new_application(self._config, ApiKeys(self._config.api_keys), http_metrics)
         routes = [
             web.post(apis.CHAT_PATH, self._generate),
             web.post(apis.COMPLETIONS_PATH, self._generate),
@@ -55,10 +63,12 @@ class Router:
             web.get("/v1/models", self._pass_on),
             web.get("/v1/models/{name:.+}", self._pass_on),
             web.get("/version", self._pass_on),
-            web.get(HEALTH_PATH, self._health),
+            web.get(apis.HEALTH_PATH, self._health),
         ]
         application.add_routes(routes)
         application.cleanup_ctx.append(self._connected)
+        if not self._config.disable_log_stats:
+            log_load(application, metrics.describe_load)
         return application
 
     async def _connected(self, _: web.Application) -> AsyncIterator[None]:
@@ -80,7 +90,7 @@ class Router:
 
     async def _health(self, _: web.Request) -> web.Response:
         if not by_preference(self._decode):
-            raise ApiError(503, _NO_DECODE)
+            raise ApiError(503, self._none_healthy)
         return web.Response()
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
@@ -91,11 +101,12 @@ class Router:
                     async with self._ask(instance, request, body) as reply:
                         if reply.status != 503:
                             return await reply.relay(request, self._sender)
-        raise ApiError(503, _NO_DECODE)
+        raise ApiError(503, self._none_healthy)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         """Try each decode instance in turn, for as long as the client has been sent nothing."""
         handshake = await self._read(request)
+        request[RECORD].offer_id(handshake.request_id)
         refusal = None
         lease = None
         untried = list(self._decode)
@@ -112,14 +123,15 @@ class Router:
                 with suppress(*UNREACHABLE):
                     async with self._ask(instance, request, body, hashes=handshake.hashes) as reply:
                         lease = None  # An instance that answers has either used the lease or released it.
-                        if reply.status not in _TRY_ANOTHER:
+                        if reply.status not in TRY_AGAIN:
                             return await reply.relay(request, self._sender)
                         refusal = await reply.whole()
         finally:
             if lease:
                 self._release_later(request, lease)
         if refusal is None:
-            raise ApiError(503, _NO_DECODE)
+            raise ApiError(503, self._none_healthy)
+        request[RECORD].cause = "every healthy instance is full or stopping"
         return refusal
 
     async def _read(self, request: web.Request) -> Handshake:
@@ -137,8 +149,8 @@ class Router:
                 async with self._ask(instance, request, body, hashes=handshake.hashes) as reply:
                     if reply.status == 200:
                         return msgspec.json.decode(await reply.read(), type=dict).get("kv_transfer_params")
-                    if reply.status < 500 and reply.status not in _TRY_ANOTHER:
-                        logger.info("%s refused a prompt with status %d", instance.url, reply.status)
+                    if reply.status < 500 and reply.status not in TRY_AGAIN:
+                        logger.info("%s refused a prompt with status %d", instance.name, reply.status)
                         return None
         return None
 
@@ -155,7 +167,7 @@ class Router:
             with suppress(*UNREACHABLE):
                 async with (
                     asyncio.timeout(self._config.health_timeout),
-                    self._session.post(instance.url + RELEASE_LEASE_PATH, json=body, headers=headers),
+                    self._session.post(instance.url + apis.RELEASE_LEASE_PATH, json=body, headers=headers),
                 ):
                     return
 
@@ -177,4 +189,6 @@ class Router:
 
 
 def _headers_of(request: web.Request) -> dict[str, str]:
-    return {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+    """The client's headers that an instance needs, and the id under which both log the request."""
+    headers: dict[str, str] = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+    return headers | {apis.REQUEST_ID: request[RECORD].id}

@@ -4,6 +4,7 @@ import hmac
 
 from aiohttp import hdrs, web
 
+from headrace.server.apis import REQUEST_ID
 from headrace.server.config import ANY_ORIGIN
 from headrace.server.errors import ApiError
 
@@ -79,6 +80,7 @@ class AllowedOrigins:
         origin = request.headers.get(hdrs.ORIGIN)
         if origin is not None and self._admits(origin):
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
+            response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = f"{REQUEST_ID}, {hdrs.RETRY_AFTER}"
 
     def _admits(self, origin: str) -> bool:
         return origin.isascii() and (ANY_ORIGIN in self._origins or origin.lower() in self._origins)

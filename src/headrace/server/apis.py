@@ -13,9 +13,13 @@ RESPONSES_PATH = "/v1/responses"
 INPUT_TOKENS_PATH = "/v1/responses/input_tokens"
 MESSAGES_PATH = "/v1/messages"
 COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
+HEALTH_PATH = "/health"
+METRICS_PATH = "/metrics"
+RELEASE_LEASE_PATH = "/release_lease"
 
 ANTHROPIC_VERSION = "Anthropic-Version"
 REQUEST_ID = "X-Request-Id"
+MAX_REQUEST_ID_LENGTH = 256
 
 
 def is_anthropic(request: web.Request) -> bool:

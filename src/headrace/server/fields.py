@@ -5,6 +5,7 @@ Any other is ignored, because clients add fields faster than servers learn them.
 """
 
 import logging
+import re
 from difflib import SequenceMatcher
 from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar, get_args
@@ -14,7 +15,7 @@ from msgspec import Struct
 
 from headrace.errors import UserError
 from headrace.sampling_params import StructuredOutputsParams
-from headrace.server.errors import ApiError
+from headrace.server.errors import ApiError, FieldError
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +151,9 @@ def convert(fields: dict[str, Any], kind: type[AnyStruct]) -> AnyStruct:
     try:
         return msgspec.convert(fields, kind, strict=False)  # vLLM takes 4.0 and "4" for 4.
     except msgspec.ValidationError as error:
-        raise UserError(str(error).replace("`$.", "`")) from None
+        message = str(error).replace("`$.", "`")
+        named = [name for name in kind.__struct_fields__ if re.search(rf"(?<![\w.]){name}\b", message)]
+        raise FieldError(message, fields=named) from None
 
 
 @cache

@@ -10,6 +10,7 @@ from msgspec import Struct
 from headrace.engine.process import Add
 from headrace.errors import UserError
 from headrace.frontend.output_processor import Choice
+from headrace.messages import NOT_FINITE
 from headrace.server.errors import ApiError
 from headrace.wire import pack
 
@@ -49,6 +50,7 @@ class Generation:
 
     def __init__(self, n: int, streamed: bool) -> None:
         self.arrived_at = time.monotonic()
+        self.first_to_start: tuple[float, float] | None = None  # when its prefill began, and when it ended
         self.choices: list[tuple[Choice, int]] = []  # each with its prompt's length
         self.unsent: OrderedDict[int, bytes] = OrderedDict()  # packed `Add`s, by request id
         self._command_bytes = 0
@@ -78,11 +80,32 @@ class Generation:
         if choice.finish_reason:
             self._num_unfinished -= 1
         if choice.error:
-            self.fail(ApiError(400 if choice.is_user_error else 500, choice.error))
+            self.fail(_error_of(choice, choice.error))
         elif self.streamed:
             self._queue(Progress(index, text, len(choice.token_ids), choice.finish_reason))
         elif not self._num_unfinished:
             self._wake()
+
+    def choices_beside(self, index: int) -> list[Choice]:
+        """The `n` choices of the prompt that this one belongs to."""
+        first = index - index % self._n
+        return [choice for choice, _ in self.choices[first : first + self._n]]
+
+    def summary(self) -> dict[str, object]:
+        """The tokens and times so far, for the request's line in the log."""
+        prompts = self.choices[:: self._n]
+        reasons = {choice.finish_reason or "abort" for choice, _ in self.choices}
+        summary: dict[str, object] = {
+            "prompt_tokens": sum(length for _, length in prompts),
+            "cached_tokens": sum(choice.num_cached_tokens for choice, _ in prompts),
+            "output_tokens": sum(len(choice.token_ids) for choice, _ in self.choices),
+            "finish": ",".join(sorted(reasons)),
+        }
+        if self.first_to_start:
+            started_at, first_token_at = self.first_to_start
+            summary["queue_s"] = started_at - self.arrived_at
+            summary["ttft_s"] = first_token_at - self.arrived_at
+        return summary
 
     def fail(self, error: ApiError) -> None:
         self._error = self._error or error
@@ -94,7 +117,7 @@ class Generation:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._error:
-            raise ApiError(self._error.status, str(self._error))
+            raise ApiError(self._error.status, str(self._error), cause=self._error.cause)
         progress = self._progress
         self._progress = []
         return progress
@@ -111,3 +134,10 @@ class Generation:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+def _error_of(choice: Choice, message: str) -> ApiError:
+    error = ApiError(400 if choice.is_user_error else 500, message)
+    if choice.request.grammar and message != NOT_FINITE:  # The message may quote the grammar or the output.
+        error.cause = "the structured output could not be enforced"
+    return error

@@ -74,7 +74,7 @@ async def _run(
     tls: ssl.SSLContext | None,
     started_at: float,
 ) -> None:
-    metrics = Metrics(model.names[0])
+    metrics = Metrics(model.names[0], model.input_processor.max_model_len)
     engine = EngineClient(child, metrics, config.engine_timeout)
     await engine.connect()
     await _first_of(engine.ready, engine.failure)
@@ -108,9 +108,11 @@ def _adopt_limits(ready: Ready, model: ServedModel, metrics: Metrics) -> None:
     options = model.checkpoint.options
     model.input_processor.max_model_len = ready.max_model_len
     model.handoff.address = ready.handoff_address
+    metrics.set_context_limit(ready.max_model_len)
     metrics.cache_config = {
         "block_size": options.block_size,
         "num_gpu_blocks": ready.num_pages,
+        "gpu_memory_utilization": options.gpu_memory_utilization,
         "enable_prefix_caching": options.enable_prefix_caching,
     }
 

@@ -3,34 +3,18 @@
 They are plain numbers until a scrape: the library's own histograms would cost a tenth of a token's time.
 """
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric
+from prometheus_client.utils import floatToGoString
 
 from headrace.messages import SchedulerStats, Update
 from headrace.server import generation
-
-_SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2.5, 4, 5, 7.5)]
-_COUNTS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": "From a request's arrival to its first token.",
-    "inter_token_latency_seconds": "Between one step's tokens and the next's.",
-    "request_time_per_output_token_seconds": "Mean time per token after the first.",
-    "e2e_request_latency_seconds": "From a request's arrival to its last token.",
-    "request_queue_time_seconds": "From a request's arrival to the start of its prefill.",
-    "request_prefill_time_seconds": "From the start of prefill to the first token.",
-    "request_decode_time_seconds": "From the first token to the last.",
-    "request_inference_time_seconds": "From the start of prefill to the last token.",
-    "request_prompt_tokens": "Length of a finished sequence's prompt.",
-    "request_generation_tokens": "Length of a finished sequence's output.",
-    "request_params_max_tokens": "Most tokens that a finished sequence was allowed.",
-    "request_params_n": "Choices asked for.",
-    "iteration_tokens_total": "Tokens that a step generated, plus those computed for the prompts that it ended.",
-}
+from headrace.server.histograms import Histogram, new_histograms
+from headrace.server.http_metrics import HttpMetrics
 
 
 class _Sample(NamedTuple):
@@ -39,41 +23,33 @@ class _Sample(NamedTuple):
     labels: Mapping[str, object] = {}
 
 
-class _Histogram:
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
-
-    def samples(self) -> Iterator[_Sample]:
-        bounds = [*map(float, self.bounds), "+Inf"]
-        for bound, total in zip(bounds, accumulate(self.counts)):
-            yield _Sample(total, suffix="_bucket", labels={"le": bound})
-        yield _Sample(sum(self.counts), suffix="_count")
-        yield _Sample(self.sum, suffix="_sum")
+class _Totals(NamedTuple):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
 
 
 class Metrics:
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, max_model_len: int) -> None:
         self.cache_config: dict[str, object] = {}
         self.startup_seconds = 0.0
-        self.responses: Counter[tuple[str, str, int]] = Counter()  # by route, method and status
         self._labels = {"engine": "0", "model_name": model_name}
-        self._histograms = {name: _Histogram(_SECONDS if "seconds" in name else _COUNTS) for name in _HISTOGRAMS}
-        self._inter_token = self._histograms["inter_token_latency_seconds"]
+        self.set_context_limit(max_model_len)
         self._finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._stats = SchedulerStats()
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._output_tokens = 0
         self._tokens_before_step = 0
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._logged = _Totals()
+        self.http = HttpMetrics(self._labels)
+        self.http.registry.register(self)
+
+    def set_context_limit(self, max_model_len: int) -> None:
+        """Start the histograms afresh, since some buckets depend on the limit."""
+        self._histograms = new_histograms(max_model_len)
+        self._inter_token = self._histograms["inter_token_latency_seconds"]
 
     def advanced(self, sequence: generation.Sequence, update: Update, new_tokens: int, now: float) -> None:
         self._output_tokens += new_tokens
@@ -82,6 +58,7 @@ class Metrics:
         elif update.started_at is not None:
             sequence.started_at = update.started_at
             sequence.first_token_at = now
+            sequence.generation.first_to_start = sequence.generation.first_to_start or (update.started_at, now)
             self._prompt_tokens += sequence.prompt_length
             self._cached_tokens += update.num_cached_tokens
             self._histograms["time_to_first_token_seconds"].observe(now - sequence.generation.arrived_at)
@@ -101,13 +78,15 @@ class Metrics:
             "request_decode_time_seconds": decoding,
             "request_inference_time_seconds": now - sequence.started_at,
             "request_prompt_tokens": sequence.prompt_length,
+            "request_prefill_kv_computed_tokens": sequence.prompt_length - choice.num_cached_tokens,
+            "request_time_per_output_token_seconds": decoding / max(len(choice.token_ids) - 1, 1),
             "request_generation_tokens": len(choice.token_ids),
             "request_params_max_tokens": choice.request.max_tokens,
         }
-        if len(choice.token_ids) > 1:
-            values["request_time_per_output_token_seconds"] = decoding / (len(choice.token_ids) - 1)
-        if sequence.index == 0:
-            values["request_params_n"] = choice.params.n
+        choices = sequence.generation.choices_beside(sequence.index)
+        if all(each.finish_reason for each in choices):
+            values["request_params_n"] = len(choices)
+            values["request_max_num_generation_tokens"] = max(len(each.token_ids) for each in choices)
         for name, value in values.items():
             self._histograms[name].observe(value)
 
@@ -118,19 +97,38 @@ class Metrics:
             self._histograms["iteration_tokens_total"].observe(computed - self._tokens_before_step)
             self._tokens_before_step = computed
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def describe_load(self, seconds: float) -> tuple[str, bool]:
+        """The load since the last call, under the labels that vLLM's line has."""
+        stats = self._stats
+        totals = _Totals(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            output_tokens=self._output_tokens,
+            preemptions=stats.preemptions,
+        )
+        recent = _Totals(*(now - then for now, then in zip(totals, self._logged)))
+        self._logged = totals
+        parts = [
+            f"Avg prompt throughput: {(recent.prompt_tokens - recent.cached_tokens) / seconds:.1f} tokens/s",
+            f"Avg generation throughput: {recent.output_tokens / seconds:.1f} tokens/s",
+            f"Running: {stats.running} reqs",
+            f"Waiting: {stats.waiting} reqs",
+            f"Preemptions: {recent.preemptions}",
+            f"KV cache usage: {stats.cache_usage:.1%}",
+        ]
+        if recent.prompt_tokens:
+            parts.append(f"Prefix cache hit rate: {recent.cached_tokens / recent.prompt_tokens:.1%}")
+        return ", ".join(parts), bool(any(recent) or stats.running or stats.waiting)
 
     def collect(self) -> Iterator[Metric]:
         """Called by the registry, on each scrape."""
         yield from self._gauges()
         yield from self._counters()
         yield self._sequences_by_reason()
-        yield self._responses_by_status()
         cache_config = _Sample(1, labels=self.cache_config)
         yield self._family("vllm:cache_config_info", "gauge", "The cache's settings.", samples=[cache_config])
         for name, histogram in self._histograms.items():
-            yield self._family(f"vllm:{name}", "histogram", _HISTOGRAMS[name], samples=histogram.samples())
+            yield self._family(f"vllm:{name}", "histogram", histogram.description, samples=_samples_of(histogram))
 
     def _gauges(self) -> Iterator[Metric]:
         stats = self._stats
@@ -148,6 +146,7 @@ class Metrics:
         counters: list[tuple[str, str, float]] = [
             ("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
             ("vllm:prompt_tokens", "Prompt tokens, cached ones included.", self._prompt_tokens),
+            ("vllm:prompt_tokens_cached", "Prompt tokens that a cache supplied.", self._cached_tokens),
             ("vllm:generation_tokens", "Tokens generated.", self._output_tokens),
             ("vllm:prefix_cache_queries", "Prompt tokens looked up.", self._prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", self._cached_tokens),
@@ -167,16 +166,16 @@ class Metrics:
         ]
         return self._family("vllm:request_success", "counter", "Sequences ended, by reason.", samples=samples)
 
-    def _responses_by_status(self) -> Metric:
-        samples = []
-        for (route, method, status), count in self.responses.items():
-            labels = {"handler": route, "method": method, "status": f"{status // 100}xx", "code": status}
-            samples.append(_Sample(count, suffix="_total", labels=labels))
-        return self._family("http_requests", "counter", "HTTP responses.", samples=samples)
-
     def _family(self, name: str, kind: str, text: str, *, samples: Iterable[_Sample]) -> Metric:
         family = Metric(name, text, kind)
         for sample in samples:
             labels = {key: str(value) for key, value in sample.labels.items()}
             family.add_sample(name + sample.suffix, self._labels | labels, sample.value)
         return family
+
+
+def _samples_of(histogram: Histogram) -> Iterator[_Sample]:
+    for bound, total in zip([*histogram.bounds, math.inf], accumulate(histogram.counts)):
+        yield _Sample(total, suffix="_bucket", labels={"le": floatToGoString(bound)})
+    yield _Sample(sum(histogram.counts), suffix="_count")
+    yield _Sample(histogram.sum, suffix="_sum")

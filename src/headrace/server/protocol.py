@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 
 from headrace.errors import UserError
 from headrace.sampling_params import SamplingParams, Side, StructuredOutputsParams
+from headrace.server.apis import MAX_REQUEST_ID_LENGTH
 from headrace.server.fields import Fields, convert
 from headrace.server.handoff import TransferParams
 
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times n
-MAX_REQUEST_ID_LENGTH = 256
 _MAX_BIAS = 100
 
 TopCount = Annotated[int, Meta(ge=0)]

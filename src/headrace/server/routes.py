@@ -1,6 +1,5 @@
 """The server's HTTP routes."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -8,13 +7,11 @@ from threading import Event
 from typing import Any, TypeVar
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST
 
 import headrace
 from headrace.errors import UserError
 from headrace.server import apis
-from headrace.server.access import AllowedOrigins, ApiKeys
+from headrace.server.access import ApiKeys
 from headrace.server.admission import Admission
 from headrace.server.bodies import BodyReader, load_object
 from headrace.server.chat import prepare_chat
@@ -23,13 +20,13 @@ from headrace.server.config import ServerConfig
 from headrace.server.engine_client import EngineClient
 from headrace.server.errors import as_api_error
 from headrace.server.fields import FieldReader
+from headrace.server.load_log import log_load
 from headrace.server.messages_api.request import CountTokensBody, MessagesBody
 from headrace.server.messages_api.response import count_tokens, prepare_message
 from headrace.server.metrics import Metrics
-from headrace.server.middleware import HEALTH_PATH, RELEASE_LEASE_PATH, new_application
+from headrace.server.middleware import new_application
 from headrace.server.model import ServedModel
 from headrace.server.protocol import (
-    MAX_REQUEST_ID_LENGTH,
     Body,
     ChatBody,
     CompletionBody,
@@ -38,6 +35,7 @@ from headrace.server.protocol import (
     TokenizeBody,
     transfer_params_of,
 )
+from headrace.server.request_log import RECORD
 from headrace.server.responder import Responder
 from headrace.server.responses_api.request import ResponsesBody
 from headrace.server.responses_api.response import count_input_tokens, prepare_response
@@ -60,14 +58,14 @@ class Routes:
         self._engine = engine
         self._metrics = metrics
         self._keys = ApiKeys(config.api_keys)
-        self._origins = AllowedOrigins(config.origins)
+        self._config = config
         self._bodies = BodyReader()
         self._fields = FieldReader()
         self._threads = RequestThreads()
         self._sender = Sender(config.send_timeout)
 
     def application(self) -> web.Application:
-        application = new_application(self._keys, self._origins, self._count_response)
+        application = new_application(self._config, self._keys, self._metrics.http)
         routes = [
             web.post(apis.CHAT_PATH, partial(self._generate, ChatBody, prepare_chat)),
             web.post(apis.COMPLETIONS_PATH, partial(self._generate, CompletionBody, prepare_completion)),
@@ -77,36 +75,32 @@ class Routes:
             web.post(apis.COUNT_TOKENS_PATH, partial(self._answer, CountTokensBody, count_tokens)),
             web.post("/tokenize", partial(self._answer, TokenizeBody, ServedModel.tokenize)),
             web.post("/detokenize", partial(self._answer, DetokenizeBody, ServedModel.detokenize)),
-            web.post(RELEASE_LEASE_PATH, self._release_lease),
+            web.post(apis.RELEASE_LEASE_PATH, self._release_lease),
             web.get("/v1/models", self._list_models),
             web.get("/v1/models/{name:.+}", self._show_model),
-            web.get(HEALTH_PATH, self._health),
+            web.get(apis.HEALTH_PATH, self._health),
             web.get("/version", self._version),
-            web.get("/metrics", self._scrape),
         ]
         application.add_routes(routes)
+        if not self._config.disable_log_stats:
+            log_load(application, self._metrics.describe_load)
         return application
-
-    @web.middleware
-    async def _count_response(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        response = await handler(request)
-        if resource := request.match_info.route.resource:
-            self._metrics.responses[resource.canonical, request.method, response.status] += 1
-        else:  # A client must not be able to make up labels.
-            self._metrics.responses["none", "other", response.status] += 1
-        return response
 
     async def _generate(
         self, kind: type[AnyGenerationBody], prepare: Prepare[AnyGenerationBody], request: web.Request
     ) -> web.StreamResponse:
-        arrived_at = time.monotonic()
+        record = request[RECORD]
         with self.admission.open_request():
             responder = await self._prepare(request, kind, prepare)
-            responder.generation.arrived_at = arrived_at
-            with self._engine.running(responder.generation):
-                if responder.generation.streamed:
-                    return await self._stream(request, responder)
-                await responder.generation.progress()
+            generation = responder.generation
+            generation.arrived_at = record.arrived_at
+            try:
+                with self._engine.running(generation):
+                    if generation.streamed:
+                        return await self._stream(request, responder)
+                    await generation.progress()
+            finally:
+                record.details |= generation.summary()
             return await self._sender.send_json(request, responder.whole())
 
     async def _prepare(
@@ -115,10 +109,13 @@ class Routes:
         """Read, check and tokenise a request. Even one that finds the queue full is read, to release its lease."""
         async with self._bodies.read(request) as data:
             fields = await self._load(data)
+            record = request[RECORD]
+            record.offer_id(fields.get("request_id"))
             try:
                 body = await self._parse(fields, kind, len(data))
                 body.cache_salt = self._keys.salt_prefix(request) + body.cache_salt
-                body.request_id = body.request_id or _request_id_header(request)
+                if record.has_given_id or not body.request_id:
+                    body.request_id = record.id
                 size = len(data) + body.num_sequences * _BYTES_PER_SEQUENCE
                 with self.admission.preparing(body.num_sequences):
                     return await self._threads.run_cancellable(size, partial(prepare, self._model, body))
@@ -150,7 +147,9 @@ class Routes:
                     progress = await responder.generation.progress()
                 await writer.write_pieces(responder.ending())
             except Exception as error:
-                await writer.write(responder.failure(as_api_error(error)))
+                failure = as_api_error(error)
+                request[RECORD].fail(failure)
+                await writer.write(responder.failure(failure))
         return writer.response
 
     async def _answer(
@@ -190,14 +189,3 @@ class Routes:
 
     async def _version(self, request: web.Request) -> web.Response:
         return json_response({"version": headrace.__version__})
-
-    async def _scrape(self, request: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-
-def _request_id_header(request: web.Request) -> str | None:
-    """As in vLLM, a proxy's id for the request goes into the response's. One that could not is left out."""
-    given = request.headers.get(apis.REQUEST_ID, "")
-    if given.isascii() and 0 < len(given) <= MAX_REQUEST_ID_LENGTH:
-        return given
-    return None

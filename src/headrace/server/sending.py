@@ -16,7 +16,7 @@ EVENT_STREAM = "text/event-stream"
 # X-Accel-Buffering tells nginx to pass each event on at once.
 STREAM_HEADERS = {"Content-Type": EVENT_STREAM, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 DONE = b"data: [DONE]\n\n"
-CLIENT_GONE = 499  # nginx's status for it, which only the metrics see
+CLIENT_GONE = 499  # nginx's status for it, which only the log and the metrics see
 
 _BATCH_BYTES = 2**16
 _LOW_WATER_BYTES = 2**14  # A transport that holds less than this never makes its writer wait.

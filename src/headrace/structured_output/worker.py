@@ -22,6 +22,7 @@ import psutil
 from llguidance import LLMatcher
 
 from headrace.errors import UserError
+from headrace.logs import stack_without_messages
 from headrace.structured_output.matcher import SequenceMatcher, Vocabulary, compile_grammar
 from headrace.structured_output.protocol import Advance, Command, Compile, Compiled, Ended, Forked, NextMasks
 from headrace.wire import Channel, ChannelClosed
@@ -54,7 +55,7 @@ def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError, tu
     except Exception as error:
         is_user_error = isinstance(error, UserError)
         if not is_user_error:
-            logger.exception("A grammar's process failed")
+            logger.error("A grammar's process failed with %s", stack_without_messages(error))
         with suppress(ChannelClosed):
             channel.send(Ended(str(error), is_user_error))
     finally:

@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 
+from headrace.logs import level_for_children, start_child_logging
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -29,7 +31,7 @@ class WorkerProcess:
         same_modules = os.pathsep.join(map(os.path.abspath, sys.path))
         with connection:
             self.process = subprocess.Popen(
-                [*command, target, str(connection.fileno()), str(os.getpid())],
+                [*command, target, str(connection.fileno()), str(os.getpid()), str(level_for_children())],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": same_modules},
                 pass_fds=[connection.fileno()],
@@ -52,12 +54,13 @@ class WorkerProcess:
 
 
 def _run_as_child() -> None:
-    target, descriptor, parent = sys.argv[1:]
+    target, descriptor, parent, log_level = sys.argv[1:]
     # A terminal or a service manager signals the whole group, and the parent needs its children
     # while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     _die_with(int(parent))
+    start_child_logging(int(log_level))
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     pkgutil.resolve_name(target)(connection)
