@@ -61,8 +61,11 @@ def stack_without_messages(error: BaseException) -> str:
     while link is not None and link not in chain:
         chain.append(link)
         link = link.__cause__ or link.__context__
-    stacks = [f"{type(each).__name__}\n{''.join(traceback.format_tb(each.__traceback__))}" for each in chain]
-    return "after ".join(stacks).rstrip()
+    stacks = []
+    for each in chain:
+        frames = "".join(traceback.format_tb(each.__traceback__))
+        stacks.append(f"{type(each).__name__}\nTraceback (most recent call last):\n{frames}")
+    return "which followed ".join(stacks).rstrip()
 
 
 class BackgroundHandler(logging.Handler):

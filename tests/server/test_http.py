@@ -11,7 +11,9 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from headrace.errors import UserError
 from headrace.server import bodies
-from headrace.server.access import AllowedOrigins, ApiKeys
+from headrace.server.access import ApiKeys
+from headrace.server.config import HttpConfig
+from headrace.server.http_metrics import HttpMetrics
 from headrace.server.middleware import new_application
 from headrace.server.sending import Sender, encode_in_pieces
 from headrace.server.threads import RequestThreads
@@ -21,7 +23,8 @@ def run_against(handler, scenario, origins=()):
     """Run `scenario(client)` against an application that has this one handler."""
 
     async def run():
-        application = new_application(ApiKeys([]), AllowedOrigins(set(origins)))
+        config = HttpConfig(allowed_origins=json.dumps(origins))
+        application = new_application(config, ApiKeys([]), HttpMetrics(labels={}))
         application.router.add_post("/", handler)
         async with TestClient(TestServer(application, host="127.0.0.1")) as client, asyncio.timeout(120):
             return await scenario(client)

@@ -74,14 +74,19 @@ def test_every_route_returns_the_clients_id_and_logs_no_text(scripted):
         ({"model": SECRET}, "is not served here"),
         ({"reasoning_effort": [SECRET]}, "reasoning_effort"),
         ({"messages": [{"role": "user", "content": [{"type": SECRET}]}]}, ".py:"),
-        ({"structured_outputs": {"regex": f"({SECRET}"}}, ""),
-        ({"structured_outputs": {"grammar": f"start: {SECRET}"}}, ""),
     ],
 )
-def test_a_refusals_cause_is_logged_without_what_it_quotes(server, fields, cause):
-    line = line_for(server, CHAT, POSTS[CHAT] | fields)
+def test_a_refusals_cause_is_logged_without_what_it_quotes(scripted, fields, cause):
+    line = line_for(scripted, CHAT, POSTS[CHAT] | fields)
     assert line["level"] == "WARNING" and line["cause"] and cause in line["cause"]
-    assert SECRET not in server.log
+    assert SECRET not in scripted.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("constraint", [{"regex": f"({SECRET}"}, {"grammar": f"start: {SECRET}"}])
+def test_the_engines_refusal_of_a_grammar_is_logged_without_it(server, constraint):
+    line = line_for(server, CHAT, POSTS[CHAT] | {"structured_outputs": constraint})
+    assert line["status"] == "400" and line["cause"] and SECRET not in server.log
 
 
 @pytest.mark.slow

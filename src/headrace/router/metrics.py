@@ -40,7 +40,5 @@ class RouterMetrics:
         self._served_before = served
         running = sum(each.num_in_progress for each in self._instances)
         healthy = sum(each.healthy for each in self._instances)
-        line = (
-            f"Sent: {rate:.1f} reqs/s, Running: {running} reqs, Healthy: {healthy} of {len(self._instances)} instances"
-        )
+        line = f"Sent: {rate:.1f} reqs/s, Running: {running} reqs, Healthy: {healthy} of {len(self._instances)}"
         return line, bool(rate or running)
