@@ -12,7 +12,7 @@ from headrace.openmp import shorten_openmp_spin
 
 _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
-    "route": "front prefill and decode instances with one OpenAI address",
+    "route": "front replicas, or prefill and decode instances, with one OpenAI address",
     "chat": "talk to a model in the terminal",
     "run-batch": "answer a file of requests in OpenAI's batch format",
     "bench": "time a model or a server and print one JSON line",
