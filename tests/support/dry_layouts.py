@@ -27,8 +27,8 @@ from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.parallel import ExpertExchange, Group, Mesh
 from headrace.parallel_config import ParallelConfig
-from headrace.quantization.eight_bit import QuantizeAtLoad
 from headrace.runner import Runner
+from headrace.runner.sizing import held_bytes
 from support.cards import CARDS
 from support.recorded import NoHostAccess, QuickMode, launching_with, storage_of, tensors_in
 
@@ -62,11 +62,6 @@ class Peak(QuickMode):
                 weakref.finalize(tensor.untyped_storage(), self._live.pop, storage_of(tensor), None)
                 self.bytes = max(self.bytes, sum(self._live.values()))
         return result
-
-
-def held_bytes():
-    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_meta]
-    return sum({storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
 class DryGpu(platform.CudaPlatform):
@@ -145,7 +140,6 @@ def main(*cases):
     gc.freeze()  # What has been imported holds no tensor, and need not be searched.
     with (
         patch.dict(platform._PLATFORMS, meta=DryGpu),
-        patch.object(QuantizeAtLoad, "read_into", lambda *_: None),
         patch.object(Group, "gather_counts", lambda group, count, device: [count]),
         patch.object(ExpertExchange, "_count_tokens", crowded),
         patch.object(TritonBackend, "capture", capture),

@@ -113,7 +113,7 @@ class Server:
 
     def ready(self):
         wait_until(lambda: self._ANNOUNCEMENT in self.log or self.process.poll() is not None)
-        found = re.search(rf"{self._ANNOUNCEMENT} (http://127\.0\.0\.1:(\d+))", self.log)
+        found = re.search(rf"{self._ANNOUNCEMENT} (https?://127\.0\.0\.1:(\d+))", self.log)
         assert found, self.log
         self.url, self.port = found[1], int(found[2])
         return self

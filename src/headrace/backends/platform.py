@@ -126,10 +126,14 @@ class Platform:
         It takes at most a quarter of the rank's share of memory, and half of what the weights have left of that.
         """
         share = cgroups.memory_limit() // self.place.sharers
-        unused = share - psutil.Process().memory_info().rss
+        unused = share - self.resident_bytes()
         allowed_bytes = max(min(share // 4, unused // 2), _LEAST_CPU_CACHE_BYTES)
         wanted = max(_CPU_CACHE_BYTES // demand.page_bytes, demand.context_pages)
         return max(min(wanted, allowed_bytes // demand.page_bytes, _MOST_CPU_PAGES), 1)
+
+    def resident_bytes(self) -> int:
+        """The host memory that this rank holds."""
+        return psutil.Process().memory_info().rss
 
     def recount_cache_pages(self, demand: CacheDemand, pages: int) -> int:
         """How many of the cache's pages there is room to keep, now that they and the graphs exist."""

@@ -13,6 +13,7 @@ from headrace.cli.options import (
     given_vllm_options,
     log_progress,
 )
+from headrace.cli.spellings import integer
 from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.server.config import ServerConfig
@@ -25,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="model", help="a hub name or a folder")
     parser.add_argument("--model", help="another way to name the model")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line's replace")
+    parser.add_argument(
+        "--dry-run", action="store_const", const=True, help="print what would start, without loading the weights"
+    )
+    parser.add_argument(
+        "--dry-run-memory", type=integer, metavar="SIZE", help="for a dry run: each GPU's memory, such as 80G"
+    )
     add_flags(parser, "server options", ServerConfig)
     add_flags(parser, "engine options", EngineConfig)
     add_vllm_flags(parser)
@@ -52,12 +59,23 @@ def read_configs(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
     """Check the options, and start the log."""
     if args.config:
         fill_from_file(args, add_arguments)
+    server_config = checked_options(args, ServerConfig)
+    if args.dry_run:
+        return _dry_run(args, server_config)
+    if args.dry_run_memory is not None:
+        raise UserError("--dry-run-memory is for --dry-run; --gpu-memory-utilization limits a server")
     log_progress()
     engine_config = EngineConfig.from_options(**_engine_options(args))
-    server_config = checked_options(args, ServerConfig)
     if unread := unread_variables():
         logger.warning("These variables of vLLM are not read: %s", ", ".join(unread))
     return engine_config, server_config
+
+
+def _dry_run(args: argparse.Namespace, server_config: ServerConfig) -> None:
+    from headrace.cli.dry_run import dry_run  # It imports PyTorch.
+
+    gpu_bytes = None if args.dry_run_memory == "auto" else args.dry_run_memory
+    dry_run(_engine_options(args), server_config, gpu_bytes)
 
 
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:

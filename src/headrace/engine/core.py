@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
 from headrace.engine.wakeup import Wakeup
 from headrace.errors import UserError
 from headrace.messages import Masks, Plan, Request, SchedulerStats, Source, Update
@@ -32,6 +33,19 @@ class _InFlight(NamedTuple):
     launched_at: float
 
 
+def context_limit(options: EngineConfig, *, wanted: int, cache_tokens: int) -> int:
+    """The context that a replica's cache allows. A default one is lowered to fit, and a given one is refused."""
+    if cache_tokens < wanted:
+        problem = (
+            f"the cache holds {cache_tokens} tokens, fewer than the context of {wanted}; "
+            "gpu_memory_utilization and num_gpu_blocks_override set its size"
+        )
+        if options.max_model_len:
+            raise UserError(f"max_model_len is too large: {problem}")
+        logger.warning("The context limit is %d: %s", cache_tokens, problem)
+    return min(cache_tokens, wanted)
+
+
 class Engine:
     """Runs requests, one call of `step` at a time. It joins the schedulers to the ranks."""
 
@@ -49,7 +63,9 @@ class Engine:
             self.ranks = resources.enter_context(closing(self._start_ranks()))
             capacity = self.ranks.capacity
             self.num_pages = capacity.num_pages * self.parallel_config.context_size  # of a replica
-            self.max_model_len = self._context_limit()
+            self.max_model_len = context_limit(
+                options, wanted=capacity.max_len, cache_tokens=self.num_pages * options.block_size
+            )
             self.transfers: Coordinator | None = None
             if fingerprint:
                 self.transfers = Coordinator(
@@ -169,20 +185,6 @@ class Engine:
         if self.checkpoint.options.load_format != "dummy":
             self.checkpoint.weight_files()  # One download, before each rank looks for the files.
         return RankGroup(self.checkpoint.options, on_end=self._wakeup.set)
-
-    def _context_limit(self) -> int:
-        options = self.checkpoint.options
-        wanted = self.ranks.capacity.max_len
-        tokens = self.num_pages * options.block_size
-        if tokens < wanted:
-            problem = (
-                f"the cache holds {tokens} tokens, fewer than the context of {wanted}; "
-                "gpu_memory_utilization and num_gpu_blocks_override set its size"
-            )
-            if options.max_model_len:
-                raise UserError(f"max_model_len is too large: {problem}")
-            logger.warning("The context limit is %d: %s", tokens, problem)
-        return min(tokens, wanted)
 
     def _new_replicas(self) -> Replicas:
         options = self.checkpoint.options

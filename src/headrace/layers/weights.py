@@ -82,6 +82,8 @@ class Weights:
         return self.format.empty(self.prefix + name, [as_shard(dim) for dim in dims], period)
 
     def read_into(self, out: Unpacked, name: str, *dims: Dim) -> None:
+        if self.backend.device.type == "meta":  # Such tensors have no data to fill.
+            return
         self.format.read_into(self.prefix + name, [as_shard(dim) for dim in dims], out)
 
     def _fill(self, out: Unpacked, rows: dict[str, Dim], *columns: Dim) -> None:

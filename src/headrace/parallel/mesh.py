@@ -137,7 +137,13 @@ class Mesh:
     @classmethod
     def connect(cls, config: ParallelConfig, through_host: bool = False) -> Self:
         """Make the process groups. Every rank of the default process group must call this."""
-        own_rank = dist.get_rank()
+        return cls.of_rank(config, dist.get_rank(), new_group=dist.new_group, through_host=through_host)
+
+    @classmethod
+    def of_rank(
+        cls, config: ParallelConfig, own_rank: int, *, new_group: Callable[[list[int]], Any], through_host: bool = False
+    ) -> Self:
+        """One rank's groups. `new_group` connects the ranks of each."""
         process_groups: dict[tuple[int, ...], Any] = {}
 
         def group_by(key: Callable[[int], object]) -> Group:
@@ -146,7 +152,7 @@ class Mesh:
                 members[key(rank)].append(rank)
             for ranks in map(tuple, members.values()):
                 if len(ranks) > 1 and ranks not in process_groups:
-                    process_groups[ranks] = dist.new_group(list(ranks))
+                    process_groups[ranks] = new_group(list(ranks))
             peers = tuple(members[key(own_rank)])
             return Group(
                 rank=peers.index(own_rank),

@@ -99,7 +99,7 @@ class ServerConfig(HttpConfig, frozen=True, kw_only=True):
     ] = None
     enable_auto_tool_choice: Annotated[bool | None, Meta(description="always on; accepted as vLLM has it")] = None
     reasoning_parser: Annotated[
-        Literal["deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "qwen3"] | None,
+        Literal["deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "mistral", "qwen3"] | None,
         Meta(description="parse <think> blocks even if the tokenizer has no tokens for the tags"),
     ] = None
 

@@ -26,7 +26,7 @@ class ServedModel:
         # The engine may lower this limit, once it knows how large the cache is.
         self.input_processor = InputProcessor(checkpoint, checkpoint.context_length)
         self.input_processor.max_output_tokens = checkpoint.max_output_tokens
-        if config.reasoning_parser:
+        if config.reasoning_parser not in (None, "mistral"):  # Mistral's tags are always tokens.
             self.input_processor.can_reason = True
         self.handoff = Handoff(checkpoint.options)
         self.token_bytes = lru_cache(2**16)(self._token_bytes)

@@ -48,6 +48,11 @@ def sort_options(options: dict[str, Any], fields: Collection[str]) -> SortedOpti
     return SortedOptions(translate(kept), needless)
 
 
+def read_variables() -> list[str]:
+    """vLLM's environment variables that are set, and that Headrace reads too."""
+    return [name for name in _READ_VARIABLES if name in os.environ]
+
+
 def unread_variables() -> list[str]:
     """vLLM's environment variables that are set, and have no effect here."""
     return sorted(name for name in os.environ if name.startswith("VLLM_") and name not in _READ_VARIABLES)
