@@ -31,7 +31,9 @@ def test_a_server_speaks_tls_to_known_clients_under_its_root_path(tiny, tmp_path
 
         def call(path, body=None, *, context=known, api_key=KEY):
             headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
+            direct = urllib.request.build_opener(
+                urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+            )
             with direct.open(urllib.request.Request(url + path, body, headers)) as reply:
                 return reply.read()
 

@@ -9,7 +9,7 @@ from headrace.cli import serve
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-i", "--input-file", type=Path, required=True, help="requests, in OpenAI's batch format")
     parser.add_argument("-o", "--output-file", type=Path, required=True, help="results, in the order of the requests")
-    serve.add_arguments(parser)
+    serve.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -23,15 +23,18 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_tag", nargs="?", metavar="model", help="a hub name or a folder")
-    parser.add_argument("--model", help="another way to name the model")
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line's replace")
-    parser.add_argument(
-        "--dry-run", action="store_const", const=True, help="print what would start, without loading the weights"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="print what would start, without loading the weights")
     parser.add_argument(
         "--dry-run-memory", type=integer, metavar="SIZE", help="for a dry run: each GPU's memory, such as 80G"
     )
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """The flags that `read_configs` reads."""
+    parser.add_argument("model_tag", nargs="?", metavar="model", help="a hub name or a folder")
+    parser.add_argument("--model", help="another way to name the model")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line's replace")
     add_flags(parser, "server options", ServerConfig)
     add_flags(parser, "engine options", EngineConfig)
     add_vllm_flags(parser)
@@ -48,6 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.dry_run:
+        return _dry_run(args)
+    if args.dry_run_memory is not None:
+        raise UserError("--dry-run-memory is for --dry-run; --gpu-memory-utilization limits a server")
     engine_config, server_config = read_configs(args)
 
     from headrace.server.lifecycle import serve  # Here, so that `--help` and a bad flag need not wait for it.
@@ -57,13 +64,7 @@ def run(args: argparse.Namespace) -> None:
 
 def read_configs(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
     """Check the options, and start the log."""
-    if args.config:
-        fill_from_file(args, add_arguments)
-    server_config = checked_options(args, ServerConfig)
-    if args.dry_run:
-        return _dry_run(args, server_config)
-    if args.dry_run_memory is not None:
-        raise UserError("--dry-run-memory is for --dry-run; --gpu-memory-utilization limits a server")
+    server_config = _server_config(args)
     log_progress()
     engine_config = EngineConfig.from_options(**_engine_options(args))
     if unread := unread_variables():
@@ -71,11 +72,20 @@ def read_configs(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
     return engine_config, server_config
 
 
-def _dry_run(args: argparse.Namespace, server_config: ServerConfig) -> None:
+def _dry_run(args: argparse.Namespace) -> None:
+    server_config = _server_config(args)
+
     from headrace.cli.dry_run import dry_run  # It imports PyTorch.
 
     gpu_bytes = None if args.dry_run_memory == "auto" else args.dry_run_memory
     dry_run(_engine_options(args), server_config, gpu_bytes)
+
+
+def _server_config(args: argparse.Namespace) -> ServerConfig:
+    """This reads any config file, so it comes before `_engine_options`."""
+    if args.config:
+        fill_from_file(args, add_options)
+    return checked_options(args, ServerConfig)
 
 
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
