@@ -175,6 +175,14 @@ def test_documents_reach_the_template_as_text_or_are_refused(processor):
         processor.chat_prompt([user()], documents=documents)
 
 
+@pytest.mark.parametrize("priority", [-1, 1])
+def test_a_priority_is_refused_under_the_default_policy(processor, priority):
+    prompt = processor.chat_prompt([user()])
+    prompt.priority = priority
+    with pytest.raises(UserError, match="--scheduling-policy priority"):
+        processor.open(prompt, processor.check_params(SamplingParams()))
+
+
 def test_special_tokens_are_added_only_on_request(processor):
     plain = processor.chat_prompt([user()]).token_ids
     assert processor.chat_prompt([user()], add_special_tokens=True).token_ids == [plain[0], *plain]

@@ -15,6 +15,7 @@ CONTEXT = 64
 def llm(chat_model):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     options = {"max_model_len": CONTEXT, "block_size": 4, "num_gpu_blocks_override": 20, "max_num_seqs": 3}
+    options["scheduling_policy"] = "priority"
     with load(chat_model[0], skip_tokenizer_init=False, speculative_config=drafts, **options) as llm:
         yield llm
 

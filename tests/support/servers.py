@@ -22,6 +22,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), st
 ENVIRONMENT.pop("VLLM_API_KEY", None)
 ONE_THREAD = ENVIRONMENT | {"OMP_NUM_THREADS": "1"}
 SMALL_SERVER_FLAGS = (
+    "--scheduling-policy=priority",
     "--max-num-seqs=4",
     "--max-queued-seqs=8",
     "--max-num-batched-tokens=16",

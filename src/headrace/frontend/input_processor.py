@@ -232,6 +232,7 @@ class InputProcessor:
         self.truncate(prompt, params)
         tokens = self._checked_tokens(prompt.token_ids, needs_output=params.max_tokens != 0)
         _check_unicode("cache_salt", prompt.cache_salt)
+        priority = self._checked_priority(prompt.priority)
         room = self.max_model_len - len(tokens)
         if params.min_tokens > room:
             cause = f"min_tokens is {params.min_tokens}, where the context has room for {room}"
@@ -257,7 +258,7 @@ class InputProcessor:
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs if index == 0 else None,
                 cache_salt=prompt.cache_salt,
-                priority=checked_priority(prompt.priority),
+                priority=priority,
                 grammar=grammar,
             )
             detokenizer = self._detokenizer(text_before, params, prompt.markup)
@@ -339,6 +340,16 @@ class InputProcessor:
             kept.append(piece[max(start, 0) : max(start + self._max_characters, 0)])
             start -= len(piece)
         return kept
+
+    def _checked_priority(self, priority: Any) -> int:
+        """Urgent requests can starve the others, so whoever runs the engine must have allowed them."""
+        checked = checked_priority(priority)
+        if checked and self._checkpoint.options.scheduling_policy != "priority":
+            raise UserError(
+                f"priority is {checked}, and only 0 is allowed unless the engine is started with "
+                '--scheduling-policy priority (scheduling_policy="priority" in Python)'
+            )
+        return checked
 
     def _checked_text(self, text: str, any_length: bool = False) -> str:
         if len(text) > self._max_characters and not any_length:
