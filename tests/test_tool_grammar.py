@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from support import chat_models
 from support.tool_calls import events_of, join, write
 
+from headrace.errors import UserError
 from headrace.frontend.tool_formats import FORMATS
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
@@ -104,7 +105,7 @@ SCHEMAS = [
     ({"type": "string", "format": "date"}, ["2024-02-29"], ["2024-02-30", "soon"]),
     ({"type": "array", "items": {"$ref": "#/$defs/point"}}, [[], [{"x": 1}]], [[{}], [{"x": 1, "y": 2}]]),
     ({"anyOf": [{"$ref": "#/$defs/point"}, {"type": "string"}]}, [{"x": 1}, "here"], [{"y": 1}]),
-    ({"type": "string", "format": "email", "pattern": "^(?!x)"}, ["a@b.org"], ["a"]),
+    ({"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)\S+$"}, ["a@b.org"], ["a"]),
     ({"type": "string", "format": "path"}, ["/a"], []),
     ({"description": "Anything."}, ["a", [1], 2], []),
 ]
@@ -142,9 +143,76 @@ def test_whatever_a_grammar_allows_in_tags_fits_the_schema(model, family):
             assert datetime.date.fromisoformat(arguments["day"]).year == 2024 and arguments["address"].count(".") == 3
 
 
+TEXT = {"type": "string"}
+PETS = {
+    "cat": {"properties": {"kind": {"const": "cat"}, "name": TEXT}, "required": ["kind", "name"]},
+    "dog": {"properties": {"kind": {"const": "dog"}, "age": {"type": "integer"}}, "required": ["kind"]},
+}
+# A tool's schema, arguments that fit it, and arguments that do not.
+COMBINED_SCHEMAS = [
+    (
+        {
+            "oneOf": [{"$ref": f"#/$defs/{name}"} for name in PETS],
+            "$defs": PETS,
+            "discriminator": {"propertyName": "kind"},
+        },
+        [{"kind": "cat", "name": "12"}, {"kind": "dog", "age": 12}, {"kind": "dog"}],
+        [{"kind": "cat"}, {"kind": "dog", "name": "a"}, {}],
+    ),
+    (
+        {"properties": {"a": TEXT, "ab": TEXT}, "anyOf": [{"required": ["a"]}, {"required": ["ab"]}]},
+        [{"a": "1"}, {"ab": "2"}, {"a": "1", "ab": "2"}],
+        [{}, {"c": "3"}],
+    ),
+    (
+        {"allOf": [{"properties": {"a": TEXT}}, {"properties": {"a": {"maxLength": 2}, "b": TEXT}, "required": ["b"]}]},
+        [{"a": "xy", "b": "true"}, {"b": ""}],
+        [{"a": "xyz", "b": ""}, {"a": "x"}],
+    ),
+    ({"anyOf": [{"properties": {}}, PETS["cat"]]}, [{}, {"kind": "cat", "name": "a"}], [{"name": "a"}]),
+    ({"additionalProperties": TEXT | {"maxLength": 2}}, [{}, {"a": "12", "b": "x"}], [{"a": "xyz"}]),
+    ({"properties": {"a": {"type": ["string", "integer"]}}}, [{"a": 12}, {"a": "3a"}], []),
+]
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_unions_intersections_and_records_are_written_in_tags(model, family):
+    for schema, valid, invalid in COMBINED_SCHEMAS:
+        tools = [{"function": {"name": "find", "parameters": schema}}]
+        grammar = model.grammar(family, tools)
+        for arguments in valid:
+            text = write(family, [("find", arguments)])
+            assert model.allows(grammar, text), (schema, arguments)
+            assert join(events_of(family, tools, [text]))[2] == [("find", arguments)]
+        for arguments in invalid:
+            assert not model.allows(grammar, write(family, [("find", arguments)])), (schema, arguments)
+
+
+@pytest.mark.parametrize("family", ["qwen3_coder", "glm47"])
+def test_a_string_cannot_spell_a_number_that_the_schema_forbids(model, family):
+    grammar = model.grammar(family, [tool({"a": {"anyOf": [TEXT, {"type": "integer", "minimum": 10}]}})])
+    assert not model.allows(grammar, write(family, [("find", {"a": 3})]))
+    for value, is_allowed in [("3", False), ("12", True), ('"3"', True)]:
+        assert model.allows(grammar, FORMATS[family].write([("find", f'{{"a": {value}}}')])) == is_allowed
+
+
+def test_unions_and_references_that_multiply_past_the_limit_are_refused():
+    either = {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    references = {f"p{number}": {"$ref": "#/$defs/long"} for number in range(1000)}
+    for each in (tool({}, allOf=[either] * 40), tool(references, **{"$defs": {"long": {"const": "a" * 100_000}}})):
+        with pytest.raises(UserError, match="whole grammar"):
+            model_with(markers_are_tokens=True).grammar("glm47", [each])
+
+
+def test_a_long_quoted_value_of_no_declared_type_loses_its_quotes_as_a_short_one_does():
+    for value in ("a", "a" * 100):
+        text = write("glm47", [("find", {"a": f'"{value}"'})])
+        assert join(events_of("glm47", [tool({"a": {"minLength": 1}})], [text]))[2] == [("find", {"a": value})]
+
+
 @pytest.mark.parametrize("family", TAGGED)
 def test_a_schema_that_tags_cannot_express_is_still_enforced(model, family):
-    tools = [tool({}, anyOf=[{"properties": {key: {"const": 1}}, "required": [key]} for key in "ab"])]
+    tools = [tool({}, enum=[{"a": 1}, {"b": 1}], additionalProperties=True)]
     rng = random.Random(0)
     calls = join(events_of(family, tools, [model.ramble(model.grammar(family, tools), rng)]))[2]
     assert calls and all(1 in (arguments.get("a"), arguments.get("b")) for _, arguments in calls)

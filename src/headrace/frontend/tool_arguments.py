@@ -1,6 +1,7 @@
 """Writes a call's arguments as JSON while the model is still writing them, in the types that the tool declares."""
 
 import json
+import math
 from collections.abc import Callable
 from json.encoder import encode_basestring
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 from headrace.frontend.scanner import Sink
 from headrace.frontend.tool_schemas import Types, type_of
 
-NO_TYPES: Types = frozenset()
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Some templates show these.
 CONTAINERS = {"{": "object", "[": "array"}
 _LONGEST_SCALAR = 32  # Where a string may stand, longer text is not taken for a number.
@@ -49,14 +49,7 @@ class TextValue:
         self._writer = writer
         self._types = types
         self._held: list[str] | None = []  # None once it is known to be a string
-        self._room = float("inf")
-        if types and "string" not in types:
-            return
-        container = CONTAINERS.get(first_character)
-        if is_quoted or types == {"string"}:
-            self._room = 0
-        elif not container or (types and container not in types):
-            self._room = _LONGEST_SCALAR
+        self._room = _most_to_hold(types, is_quoted=is_quoted, first_character=first_character)
 
     def add(self, text: str) -> None:
         if self._held is None:
@@ -77,6 +70,17 @@ class TextValue:
 
 
 load_json: Callable[[str], Any] = json.JSONDecoder(strict=False).decode  # Models put line breaks inside strings.
+
+
+def _most_to_hold(types: Types, *, is_quoted: bool, first_character: str) -> float:
+    """The number of characters after which a value can only be the text itself."""
+    if types and "string" not in types:
+        return math.inf
+    if is_quoted or types == {"string"}:
+        return 0
+    if CONTAINERS.get(first_character) in types or (not types and first_character in (*CONTAINERS, '"')):
+        return math.inf
+    return _LONGEST_SCALAR
 
 
 def _as_declared(text: str, types: Types) -> str:

@@ -22,6 +22,10 @@ class Tags:
     padding: str = ""  # on both sides of the value
     gap: str = "\n"  # after the argument
 
+    @property
+    def marks_strings(self) -> bool:
+        return "%s" in self.value_opener
+
     def before_value(self, is_string: bool) -> str:
         """All that stands between a key and its value."""
         return self.key_closer + self.value_opener.replace("%s", str(is_string).lower()) + self.padding

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable
 
 from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink
-from headrace.frontend.tool_arguments import NO_TYPES, PYTHON_CONSTANTS, JsonWriter, TextValue, load_json
-from headrace.frontend.tool_schemas import Types
+from headrace.frontend.tool_arguments import PYTHON_CONSTANTS, JsonWriter, TextValue, load_json
+from headrace.frontend.tool_schemas import NO_TYPES, UNKNOWN_PARAMETERS, ParameterTypes, Types
 
 MAX_DEPTH = 64
 QUOTES = ('"', "'")
@@ -29,7 +29,7 @@ def read_value(scanner: Scanner, writer: JsonWriter, types: Types = NO_TYPES, de
         yield from _read_rest_of_string(scanner, start, value.add)
         value.close()
     elif start == "{":
-        yield from read_members(scanner, writer, {}, depth)
+        yield from read_members(scanner, writer, UNKNOWN_PARAMETERS, depth)
         writer.hold("}")
     elif start == "[":
         yield from _read_elements(scanner, writer, depth)
@@ -37,7 +37,7 @@ def read_value(scanner: Scanner, writer: JsonWriter, types: Types = NO_TYPES, de
         writer.write(_scalar((yield from scanner.run(_WORD)), types))
 
 
-def read_members(scanner: Scanner, writer: JsonWriter, types: dict[str, Types], depth: int = 0) -> Parsing[None]:
+def read_members(scanner: Scanner, writer: JsonWriter, types: ParameterTypes, depth: int = 0) -> Parsing[None]:
     """Read the rest of an object. The caller writes the closing brace, once it trusts the whole."""
     is_first = True
 
@@ -45,7 +45,7 @@ def read_members(scanner: Scanner, writer: JsonWriter, types: dict[str, Types], 
         nonlocal is_first
         writer.key(key, is_first)
         is_first = False
-        return read_value(scanner, writer, types.get(key, NO_TYPES), depth + 1)
+        return read_value(scanner, writer, types.of(key), depth + 1)
 
     writer.hold("{")
     yield from for_each_member(scanner, read_member)

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable
 
 from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink
-from headrace.frontend.tool_arguments import CONTAINERS, NO_TYPES, JsonWriter, TextValue
+from headrace.frontend.tool_arguments import CONTAINERS, JsonWriter, TextValue
 from headrace.frontend.tool_formats import MISTRAL_ID_MARKER, Tags
 from headrace.frontend.tool_json import QUOTES, for_each_member, read_members, read_string, read_value, read_whole
-from headrace.frontend.tool_schemas import Types
+from headrace.frontend.tool_schemas import UNKNOWN_PARAMETERS, Types
 from headrace.frontend.tools import NAME_CHARACTER, Tools
 
 _NAME = re.compile(NAME_CHARACTER + "*")
@@ -36,7 +36,7 @@ class CallReader:
         self._begin = begin
         self._is_marked = is_marked
         self._name = ""
-        self._types: dict[str, Types] = {}
+        self._types = UNKNOWN_PARAMETERS
         self._sink: Sink = self._begin_with
         self._writer = JsonWriter(lambda piece: self._sink(piece))
         # For a call that is all JSON.
@@ -76,7 +76,7 @@ class CallReader:
         if not name or self._name or not (self._is_marked or name in self._tools.schemas):
             raise Malformed
         self._name = name
-        self._types = self._tools.types.get(name, {})
+        self._types = self._tools.types.get(name, UNKNOWN_PARAMETERS)
 
     def _read_member(self, key: str) -> Parsing[None]:
         scanner = self._scanner
@@ -147,7 +147,7 @@ class CallReader:
             is_quoted = yield from self._read_value_opener(tags)
             self._writer.key(key, is_first)
             is_first = False
-            if (yield from self._read_tagged_value(tags, self._types.get(key, NO_TYPES), is_quoted)):
+            if (yield from self._read_tagged_value(tags, self._types.of(key), is_quoted)):
                 return True
         return False
 
@@ -155,7 +155,7 @@ class CallReader:
         """Returns whether the opener says that the value is a string."""
         opener = tags.value_opener.strip()
         is_quoted = False
-        if "%s" in opener:
+        if tags.marks_strings:
             found = yield from self._scanner.expect(opener % "true", opener % "false", ">")
             is_quoted = found == opener % "true"
         elif opener:

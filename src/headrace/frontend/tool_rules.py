@@ -63,6 +63,8 @@ class Rules:
         return terminals
 
     def _define(self, prefix: str, body: str) -> str:
-        if (prefix, body) not in self._names:
+        if (prefix, body) in self._names:
+            self.charge(len(body) // 8)  # The work of writing it again, which many references can multiply.
+        else:
             self._names[prefix, body] = self.add(f"{prefix}_{len(self._names)}", body)
         return self._names[prefix, body]

@@ -1,12 +1,13 @@
 """Reads a tool's JSON schema: the types of its parameters, under whatever names its author gave them."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from headrace.errors import UserError
-from headrace.structured_output.json_schema import resolve_pointer
+from headrace.structured_output.json_schema import Schema, resolve_pointer
 
-Schema = dict[str, Any]
 Types = frozenset[str]
+NO_TYPES: Types = frozenset()  # The schema does not say.
 
 _TYPE_NAMES = {
     str: "string",
@@ -30,6 +31,19 @@ _STANDARD_NAME = {loose: name for name, spellings in _LOOSE_NAMES.items() for lo
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _OTHER_CHILDREN = ("items", "prefixItems", "additionalProperties", *_COMBINERS)
+
+
+class ParameterTypes(NamedTuple):
+    """The JSON types that each parameter of a tool may have."""
+
+    named: dict[str, Types]
+    others: Types = NO_TYPES
+
+    def of(self, name: str) -> Types:
+        return self.named.get(name, self.others)
+
+
+UNKNOWN_PARAMETERS = ParameterTypes({})
 
 
 def with_standard_types(schema: Any) -> Any:
@@ -63,16 +77,29 @@ def type_of(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def parameter_types(schema: Schema) -> dict[str, Types]:
-    """The JSON types that each parameter may have. There are none if the schema does not say."""
+def parameter_types(schema: Schema) -> ParameterTypes:
     finder = _TypeFinder(schema)
-    referenced = resolve_pointer(schema, schema.get("$ref"))
-    types: dict[str, Types] = {}
-    for part in (schema, referenced, *_parts(schema)):
-        if isinstance(part, dict) and isinstance(properties := part.get("properties"), dict):
+    named: dict[str, Types] = {}
+    others = NO_TYPES
+    for part in _descriptions(schema):
+        if isinstance(properties := part.get("properties"), dict):
             for name, member in properties.items():
-                types[name] = finder.declared(member).union(types.get(name, ()))
-    return types
+                named[name] = finder.declared(member) | named.get(name, NO_TYPES)
+        if isinstance(member := part.get("additionalProperties"), dict):
+            others |= finder.declared(member)
+    return ParameterTypes(named, others)
+
+
+def _descriptions(root: Schema) -> Iterator[Schema]:
+    """The schemas that describe the arguments as a whole: this one, its parts, and what they refer to."""
+    seen = set()
+    stack: list[Any] = [root]
+    while stack:
+        schema = stack.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            stack += [*_parts(schema), resolve_pointer(root, schema.get("$ref"))]
 
 
 class _TypeFinder:
@@ -82,7 +109,7 @@ class _TypeFinder:
 
     def declared(self, schema: Any) -> Types:
         if isinstance(schema, bool):
-            return frozenset()
+            return NO_TYPES
         if not isinstance(schema, dict):
             raise UserError(f"a schema must be an object, not {type(schema).__name__}")
         names = schema.get("type")
@@ -100,7 +127,7 @@ class _TypeFinder:
 
     def _referenced(self, reference: str) -> Types:
         if reference not in self._by_reference:
-            self._by_reference[reference] = frozenset()  # It may refer to itself.
+            self._by_reference[reference] = NO_TYPES  # It may refer to itself.
             self._by_reference[reference] = self.declared(resolve_pointer(self._root, reference) or {})
         return self._by_reference[reference]
 

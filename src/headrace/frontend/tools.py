@@ -5,7 +5,8 @@ from typing import Any
 
 from headrace.errors import UserError
 from headrace.frontend.tool_formats import LLAMA, ToolFormat
-from headrace.frontend.tool_schemas import Schema, Types, parameter_types, with_standard_types
+from headrace.frontend.tool_schemas import ParameterTypes, parameter_types, with_standard_types
+from headrace.structured_output.json_schema import Schema
 
 MAX_TOOLS = 1024
 NAME_CHARACTER = r"[\w.:/-]"
@@ -22,7 +23,7 @@ class Tools:
         self.format = tool_format or LLAMA
         self.parallel = parallel
         self.schemas: dict[str, Schema] = {}
-        self.types: dict[str, dict[str, Types]] = {}  # by tool, then by parameter
+        self.types: dict[str, ParameterTypes] = {}
         self.strict: set[str] = set()
         self._is_format_known = tool_format is not None
         for index, tool in enumerate(tools):
