@@ -46,7 +46,7 @@ class Experts:
         norm = residual.norm
         scale = residual.scale
         # For one token the norm is cheaper inside both products than as a launch of its own.
-        if norm and (len(x) > 1 or self.exchange):
+        if norm and (len(x) > 1 or self.exchange or self._shared_mlp):
             x = ops.rms_norm(x, norm)
             norm = None
         routes = ops.route(x, norm, self.router, self.gating, step)

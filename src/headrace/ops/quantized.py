@@ -184,7 +184,8 @@ def quantize_weights(weights: Tensor, bits: int) -> Quantized:
     def rounded(scales: Tensor) -> Tensor:
         return (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-limit, limit - 1)
 
-    peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    lowest, highest = groups.aminmax(dim=-1, keepdim=True)
+    peaks = torch.where(highest > -lowest, highest, lowest)
     scales = peaks / PEAK_TARGETS[bits][0]  # It stays as it is for zeros, and for weights that are not finite.
     best_fits = torch.zeros_like(peaks)
     for target in PEAK_TARGETS[bits]:

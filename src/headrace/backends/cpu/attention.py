@@ -18,7 +18,7 @@ from headrace.backends.cpu.views import Cache, Heads, KeyTable, RmsNorm, Rope
 
 KEY_BLOCK = PANEL
 SEGMENT = 8 * KEY_BLOCK
-MAX_PARTS = 256  # segments of decodes that run as items of their own, in one step
+_PARTS = 256  # segments of decodes that can be items of their own in a step, unless one sequence can have more
 # An item's queries are its tokens times the heads of a group. They share the cost of laying out each block.
 _ITEM_QUERIES = 192
 _ITEM_VALUES = 2**16  # Wide queries are fewer, so that they stay in a core's own caches.
@@ -36,6 +36,7 @@ class WorkLists(NamedTuple):
     num_work: Ints
     merges: Ints
     num_merges: Ints
+    max_parts: int
 
 
 class PlanAttention(NamedTuple):
@@ -112,19 +113,27 @@ def item_tokens_of(queries: Queries, keys: Keys) -> int:
     return max(min(_ITEM_QUERIES, _ITEM_VALUES // keys.width) // group, 1)
 
 
-def plan_step(step: ops.Step, launcher: Launcher, requests: int, tokens: int, item_tokens: int) -> WorkLists:
+def plan_step(
+    step: ops.Step, launcher: Launcher, requests: int, tokens: int, item_tokens: int, page_size: int
+) -> WorkLists:
     """For a step's first requests. Through `step.shared`, every layer uses the same lists."""
-    return plan(launcher, step.query_starts, step.lengths[:requests], tokens=tokens, item_tokens=item_tokens)
+    lengths = step.lengths[:requests]
+    max_keys = step.page_table.shape[1] * page_size
+    return plan(launcher, step.query_starts, lengths, tokens=tokens, item_tokens=item_tokens, max_keys=max_keys)
 
 
-def plan(launcher: Launcher, query_starts: Tensor, lengths: Tensor, *, tokens: int, item_tokens: int) -> WorkLists:
+def plan(
+    launcher: Launcher, query_starts: Tensor, lengths: Tensor, *, tokens: int, item_tokens: int, max_keys: int
+) -> WorkLists:
     requests = len(lengths)
-    most_work = tokens // item_tokens + requests + 1 + MAX_PARTS  # Padding tokens count as one more request.
+    max_parts = max(-(-max_keys // SEGMENT), _PARTS)
+    most_work = tokens // item_tokens + requests + 1 + max_parts  # Padding tokens count as one more request.
     lists = WorkLists(
         work=launcher.empty(most_work, WORK_WORDS, dtype=torch.int32),
         num_work=launcher.empty(1, dtype=torch.int32),
         merges=launcher.empty(requests, MERGE_WORDS, dtype=torch.int32),
         num_merges=launcher.empty(1, dtype=torch.int32),
+        max_parts=max_parts,
     )
     arguments = PlanAttention(
         lists,
@@ -147,7 +156,7 @@ def attend(
     results = Results(
         out=launcher.empty(tokens, heads, width),
         lses=lses,
-        parts=launcher.empty(MAX_PARTS, heads, state_floats, dtype=torch.float32),
+        parts=launcher.empty(lists.max_parts, heads, state_floats, dtype=torch.float32),
         state_floats=state_floats,
         heads=heads,
         width=width,

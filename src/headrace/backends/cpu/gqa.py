@@ -75,5 +75,7 @@ def _write_and_attend(
     heads = Heads.of(_write(launcher, qkv, cache, spec, step))
     queries = Queries(heads, rotated=NO_HEADS, norm=RmsNorm.of(spec.q_norm), rope=Rope.of(spec.rope, step))
     keys = Keys(cache, KeyTable.of_pages(step), width=heads.width, value_start=heads.width)
-    lists = step.shared(plan_step, launcher, len(step.lengths), len(qkv), item_tokens_of(queries, keys))
+    lists = step.shared(
+        plan_step, launcher, len(step.lengths), len(qkv), item_tokens_of(queries, keys), cache.page_size
+    )
     return attend(launcher, queries, keys, lists, scale=spec.scale, lses=lses)

@@ -96,11 +96,11 @@ def absorbed_attention(
     queries = Queries(Heads.of(q.absorbed), rotated=Heads.of(q.rope), norm=NO_NORM, rope=NO_ROPE)
     keys = Keys(rows, KeyTable.of_pages(step), width=rows.width, value_start=0)
     if chosen is None:
-        lists = step.shared(plan_step, launcher, requests, tokens, item_tokens_of(queries, keys))
+        lists = step.shared(plan_step, launcher, requests, tokens, item_tokens_of(queries, keys), rows.page_size)
     else:
         listed = _list_chosen(launcher, chosen[:tokens])
         keys = keys._replace(table=KeyTable(listed.slots, listed.top_k, holds_slots=True))
-        lists = plan(launcher, listed.query_starts, listed.lengths, tokens=tokens, item_tokens=1)
+        lists = plan(launcher, listed.query_starts, listed.lengths, tokens=tokens, item_tokens=1, max_keys=listed.top_k)
     return attend(launcher, queries, keys, lists, scale=scale, lses=lses)
 
 

@@ -5,7 +5,7 @@ Each block of keys and values is laid out as panels in the nearest cache, and th
 
 import math
 
-from numba import boolean, types
+from numba import boolean, int64, types
 
 from headrace.backends.cpu.attention import (
     END_KEY,
@@ -14,7 +14,6 @@ from headrace.backends.cpu.attention import (
     FIRST_PART,
     FIRST_TOKEN,
     KEY_BLOCK,
-    MAX_PARTS,
     MERGE_WORDS,
     MERGED_TOKEN,
     PART,
@@ -80,12 +79,12 @@ def plan_attention(args: PlanAttention, item, thread):
         first_token = args.query_starts[request]
         if request < args.requests:
             tokens = args.query_starts[request + 1] - first_token
-            length = args.lengths[request] + 0
+            length = int64(args.lengths[request])
         else:  # Padding sees no key, so it gets zeros.
             tokens = args.tokens - first_token
             length = 0
         segments = (length + SEGMENT - 1) // SEGMENT
-        split = tokens == 1 and 1 < segments <= MAX_PARTS - parts
+        split = tokens == 1 and 1 < segments <= args.lists.max_parts - parts
         if split:
             entry = args.lists.merges + merges * MERGE_WORDS
             entry[MERGED_TOKEN] = first_token
@@ -226,7 +225,7 @@ def _next_block(args, item, first_key):
         if item == args.num_work[0] * cache.heads:
             return address_of(args.work)
         work = args.work + item // cache.heads * WORK_WORDS
-        key = work[FIRST_KEY] + 0
+        key = int64(work[FIRST_KEY])
         if key >= work[END_KEY]:
             return address_of(args.work)
     return address_of(cache.memory + key_offset(cache, args.keys.table, work[REQUEST], item % cache.heads, key))

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from numba import int64
+
 from headrace.backends.cpu.kernels.language import inlined
 
 
@@ -15,6 +17,6 @@ class Batch(NamedTuple):
 
 @inlined
 def read_batch(buffer):
-    entries = buffer[0] + 0
+    entries = int64(buffer[0])
     rows = buffer + 1
     return Batch(entries, rows, rows + entries, rows + 2 * entries, rows + 3 * entries)

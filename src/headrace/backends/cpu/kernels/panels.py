@@ -1,6 +1,6 @@
 """Reads one panel of a weight matrix, plain or in 12 bits: multiplies by it, or takes one of its rows."""
 
-from numba import types
+from numba import int64, types
 
 from headrace.backends.cpu.kernels.coded_tiles import (
     CodedPanel,
@@ -44,7 +44,7 @@ def _multiply_coded_panel(sums, left, left_rows, first_row, rows, weights, panel
     block_depth = _SHORT_CODED_BLOCK if rows <= TILE_ROWS else MAX_DEPTH
     corrections = _corrections()
     clear(corrections, block_depth * PANEL)
-    outlier = weights.coding.outlier_starts[panel] + 0
+    outlier = int64(weights.coding.outlier_starts[panel])
     for first in range(0, weights.depth, block_depth):
         depth = min(block_depth, weights.depth - first)
         coded = _coded_block(weights, panel, first, depth, corrections)
@@ -73,7 +73,7 @@ def _copy_coded_row(out, width, weights, row):
     corrections = _corrections()
     clear(corrections, CHUNK_DEPTHS * PANEL)
     restored = _restored()
-    outlier = weights.coding.outlier_starts[panel] + 0
+    outlier = int64(weights.coding.outlier_starts[panel])
     for first in range(0, width, CHUNK_DEPTHS):
         coded = _coded_block(weights, panel, first, CHUNK_DEPTHS, corrections)
         _toggle_outliers(corrections, weights.coding, panel, outlier, first, CHUNK_DEPTHS)

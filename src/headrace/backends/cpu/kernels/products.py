@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from numba import types
+from numba import int64, types
 
 from headrace.backends.cpu.kernels.language import called, inlined
 from headrace.backends.cpu.kernels.maths import silu
@@ -33,7 +33,7 @@ def staged_rows(inputs, item):
 @inlined
 def source_token(inputs, row):
     """The token of the inputs that a row takes, or -1."""
-    return inputs.sources[row] + 0 if present(inputs.sources) else row % inputs.tokens
+    return int64(inputs.sources[row]) if present(inputs.sources) else row % inputs.tokens
 
 
 @inlined
@@ -42,10 +42,10 @@ def find_item(items, index):
     panel_index = index - group_index * items.panels_per_matrix
     if present(items.groups.entries):
         group = items.groups.entries + group_index * GROUP_WORDS
-        matrix = group[MATRIX] + 0
+        matrix = int64(group[MATRIX])
         head = 0
-        first_token = group[FIRST_ROW] + 0
-        tokens = group[ROWS] + 0
+        first_token = int64(group[FIRST_ROW])
+        tokens = int64(group[ROWS])
     else:
         head = group_index // items.chunks
         matrix = head

@@ -64,7 +64,7 @@ def _strip_bytes(weights, depth):
 def _open_block(weights, panel, first, depth, scales, zeros):
     """Fills `scales` and `zeros` with those of each step, in fp32."""
     steps = divide_up(depth, weights.step)
-    group = divide_up(first + 1, weights.group) - 1
+    group = first // weights.group
     for step in range(steps):
         if first + step * weights.step >= (group + 1) * weights.group:
             group += 1
@@ -117,7 +117,7 @@ def _dequantize_row(out, width, weights, row):
             integer = (words[bit // 32 * 4 * LANES + bit % 32 // 8] >> bit % 8) & ((1 << weights.bits) - 1)
             if weights.kind == _FP4:
                 integer = FP4_INTEGERS[integer]
-            step = divide_up(column + 1, weights.step) - 1
+            step = column // weights.step
             values[column] = (integer - zeros[step * block.zeros_stride + in_panel]) * scales[step * PANEL + in_panel]
         for column in range(0, depth, LANES):
             store(out + first + column, load(values + column), depth - column)

@@ -1,7 +1,7 @@
 """Packs bf16 weights into 12 bits. `backends/cpu/twelve_bits.py` describes the format."""
 
 from llvmlite import ir
-from numba import types
+from numba import int64, types
 
 from headrace.backends.cpu.kernels.language import BFLOAT16, I8, Kernel, constant, inlined, primitive
 from headrace.backends.cpu.kernels.pointers import as_bytes, pointer_cast, stack_buffer
@@ -72,7 +72,7 @@ def encode_panels(args: EncodePanels, panel, thread):
     for row in range(PANEL):
         offsets[row] = _row_offset(args.rows, panel, row)
     table = args.coding.tables + panel * CODES
-    outlier = args.coding.outlier_starts[panel] + 0
+    outlier = int64(args.coding.outlier_starts[panel])
     transposed = _transposed()
     corrections = _corrections()
     place = 0
