@@ -43,9 +43,16 @@ def test_it_reports_the_options_and_each_ranks_memory(dry_run, monkeypatch):
     assert re.search(r"not read:[\s\w]*VLLM_USE_DEEP_GEMM", report)
     weights = float(re.search(r"weights and buffers: ([\d.]+) GiB", report)[1])
     assert weights == pytest.approx(MATRIX_BYTES / 2 / GIB, abs=0.06)
-    tokens = int(re.search(r"cache: at most ([\d,]+) tokens", report)[1].replace(",", ""))
+    tokens = int(re.search(r"cache: ([\d,]+) tokens", report)[1].replace(",", ""))
     spare_bytes = (0.9 * 20 - 0.5) * GIB - MATRIX_BYTES / 2
-    assert tokens == pytest.approx(spare_bytes / (TOKEN_BYTES / 2), rel=0.002)
+    step_bytes = spare_bytes - tokens * TOKEN_BYTES / 2
+    activation_bytes = 2 * 8192 * MLP / 2  # The MLP's, in the largest step.
+    assert activation_bytes < step_bytes < 10 * activation_bytes
+
+
+def test_a_cpu_gets_one_full_context_or_a_gibibyte(dry_run):
+    report = dry_run("--device cpu --dtype bfloat16 --hf-overrides.vocab_size 256 --hf-overrides.num_hidden_layers 1")
+    assert "on a CPU" in report and f"cache: {GIB * LAYERS // TOKEN_BYTES:,} tokens" in report
 
 
 @pytest.mark.parametrize(

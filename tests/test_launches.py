@@ -8,7 +8,7 @@ from support.cards import CARDS, checkpoint_without_data
 from support.recorded import launching_with
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.backends.triton.launch import hardware
+from headrace.backends.triton.launch import find_hardware
 from headrace.messages import Plan
 from headrace.parallel import Mesh
 from headrace.runner import Runner
@@ -19,9 +19,9 @@ SHAPES = Path(__file__).parents[1] / "benchmarks/shapes"
 @pytest.fixture(autouse=True)
 def on_an_h100(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", CARDS["H100"].driver())
-    hardware.cache_clear()
+    find_hardware.cache_clear()
     yield
-    hardware.cache_clear()
+    find_hardware.cache_clear()
 
 
 class Launches(TorchDispatchMode):

@@ -10,27 +10,23 @@ import gc
 import json
 import sys
 import tempfile
-import weakref
-from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from headrace.backends import platform
-from headrace.backends.triton.backend import TritonBackend
+from headrace.backends import Place
+from headrace.backends.counting import CountedGpu, held_bytes
+from headrace.backends.triton.counted import CountedBackend
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.parallel import ExpertExchange, Group, Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.runner import Runner
-from headrace.runner.sizing import held_bytes
-from support.cards import CARDS
-from support.recorded import NoHostAccess, QuickMode, launching_with, storage_of, tensors_in
+from support.recorded import HostAccess, NoHostAccess
 
 SHAPE = Path(__file__).parents[2] / "benchmarks/shapes/deepseek-v3.2-slice/config.json"
 WHOLE_MODEL = {
@@ -40,68 +36,18 @@ WHOLE_MODEL = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 CARD_BYTES = 139 * 2**30  # what an H200 offers to PyTorch, rounded down
-COUNT_TOKENS = ExpertExchange._count_tokens
 
 
-class Peak(QuickMode):
-    """The most bytes that the tensors made within it take at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.bytes = 0
-        self._live = {}
-
-    def dispatch(self, op, args, kwargs):
-        result = op(*args, **kwargs)
-        if op.is_view or op._schema.is_mutable:
-            return result
-        given = set(map(storage_of, tensors_in(args, kwargs)))
-        for tensor in tensors_in(result):
-            if tensor.is_meta and storage_of(tensor) not in given:
-                self._live[storage_of(tensor)] = tensor.untyped_storage().nbytes()
-                weakref.finalize(tensor.untyped_storage(), self._live.pop, storage_of(tensor), None)
-                self.bytes = max(self.bytes, sum(self._live.values()))
-        return result
-
-
-class DryGpu(platform.CudaPlatform):
-    def select(self):
-        return nullcontext()
-
-    def synchronize(self):
-        pass
-
-    def release_memory(self):
-        pass
-
-    def download(self, tensors):
-        return platform.Download([torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in tensors])
-
-    def peak_bytes(self, run):
-        with Peak() as peak:
-            run()
-        return peak.bytes
-
-    def spare_bytes(self, utilization):
-        return int(CARD_BYTES * utilization) - held_bytes()
-
-
-def crowded(exchange, addresses):
-    """The worst exchange by counts: every rank sends all its tokens here, and to as many others as it can."""
-    ranks = exchange._group.size
-    tokens, routes = addresses.shape
-    sent = [tokens * (rank < routes) for rank in range(ranks)]
-    return addresses.new_empty(sum(sent), dtype=torch.int64), sent, [tokens] * ranks
-
-
-def capture(backend, work):
-    """Run the largest and the smallest graph of each kind. Those between differ only in their numbers."""
-    for _, same_kind in groupby(sorted(work, key=lambda key: key.kind), key=lambda key: key.kind):
-        keys = list(same_kind)
-        for key in {keys[0], keys[-1]}:
-            with NoHostAccess(), patch.object(ExpertExchange, "_count_tokens", COUNT_TOKENS):
-                work[key]()
-    return dict(work)
+class CheckedBackend(CountedBackend):
+    def capture(self, work):
+        """Run the largest and the smallest graph of each kind. Those between differ only in their numbers."""
+        for _, same_kind in groupby(sorted(work, key=lambda key: key.kind), key=lambda key: key.kind):
+            keys = list(same_kind)
+            for key in {keys[0], keys[-1]}:
+                # With data, an exchange by counts would read them on the host.
+                with NoHostAccess(), patch.object(ExpertExchange, "_count_tokens", side_effect=HostAccess):
+                    work[key]()
+        return dict(work)
 
 
 def measure(options):
@@ -117,7 +63,8 @@ def measure(options):
         checkpoint = Checkpoint(EngineConfig.from_options(model=folder, **options))
     layout = ParallelConfig.of(checkpoint.options)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
-    runner = Runner(checkpoint, Mesh.connect(layout))
+    gpu = CountedGpu(Place(torch.device("meta")), CARD_BYTES)
+    runner = Runner(checkpoint, Mesh.connect(layout), backend=CheckedBackend(gpu, torch.bfloat16))
     loaded_bytes = held_bytes()
     sublayers = runner.model.sublayers
     runner.model.sublayers = sublayers[:2] + sublayers[-2:]  # Layers reuse each other's workspace.
@@ -135,16 +82,9 @@ def measure(options):
 
 
 def main(*cases):
-    triton.runtime.driver.set_active(CARDS["H100"].driver())
     gc.collect()
     gc.freeze()  # What has been imported holds no tensor, and need not be searched.
-    with (
-        patch.dict(platform._PLATFORMS, meta=DryGpu),
-        patch.object(Group, "gather_counts", lambda group, count, device: [count]),
-        patch.object(ExpertExchange, "_count_tokens", crowded),
-        patch.object(TritonBackend, "capture", capture),
-        launching_with(lambda *_, **__: None),
-    ):
+    with patch.object(Group, "gather_counts", lambda group, count, device: [count]):
         for case in cases:
             print(json.dumps(measure(json.loads(case))))
 

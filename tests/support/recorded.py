@@ -10,9 +10,8 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from headrace.backends.counting import QuickMode, storage_of, tensors_in
 from headrace.parallel import Group
 
 aten = torch.ops.aten
@@ -34,29 +33,6 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_}
 
 class HostAccess(AssertionError):
     """A capture has read or uploaded a value."""
-
-
-class QuickMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False  # Otherwise PyTorch imports its compiler, which takes seconds.
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        # In inference mode, ops such as `reshape` and `pad` arrive whole, and would hide what they allocate.
-        with self:
-            result = op.decompose(*args, **kwargs)
-        if result is NotImplemented:
-            return self.dispatch(op, args, kwargs)
-        return result
-
-
-def tensors_in(*trees):
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
-
-
-def storage_of(tensor):
-    return tensor.untyped_storage()._cdata
 
 
 @contextmanager

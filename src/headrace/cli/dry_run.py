@@ -1,5 +1,6 @@
 """`headrace serve --dry-run`: what a command would start, without its weights and without a socket."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -39,24 +40,19 @@ def dry_run(engine_options: dict[str, Any], server_config: ServerConfig, gpu_byt
 def _report_memory(checkpoint: Checkpoint, layout: ParallelConfig, gpu_bytes: int | None) -> None:
     options = checkpoint.options
     rank = size_rank(checkpoint, gpu_bytes)
-    cache = f"{_size(rank.num_pages * rank.page_bytes)} in {rank.num_pages:,} pages"
-    bound = ""
-    if not rank.is_cpu and not options.num_gpu_blocks_override:
-        bound = "at most "
-        cache += ", less the working memory of a step, which is measured at start"
     _section(
         f"Each rank ({layout.world_size} in all), in {rank.dtype} on a {'CPU' if rank.is_cpu else 'GPU'}",
         [
             f"memory that it may use: {_size(rank.allowed_bytes)}",
             f"weights and buffers: {_size(rank.loaded_bytes)}",
-            f"cache: {cache}",
+            f"cache: {_size(rank.num_pages * rank.page_bytes)} in {rank.num_pages:,} pages",
         ],
     )
     tokens = rank.num_pages * layout.context_size * options.block_size
     context = context_limit(options, wanted=rank.max_len, cache_tokens=tokens)
     _section(
         f"Each replica ({layout.dp} in all)",
-        [f"cache: {bound}{tokens:,} tokens", f"context: {bound}{context:,} tokens"],
+        [f"cache: {tokens:,} tokens", f"context: {context:,} tokens"],
     )
 
 
@@ -69,7 +65,7 @@ def _changed_fields(config: ServerConfig) -> dict[str, Any]:
 
 
 def _describe(options: dict[str, Any]) -> list[str]:
-    return [f"{name} = {msgspec.json.encode(value).decode()}" for name, value in options.items()]
+    return [f"{name} = {json.dumps(value)}" for name, value in options.items()]
 
 
 def _size(count: int) -> str:

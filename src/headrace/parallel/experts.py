@@ -85,10 +85,19 @@ class ExpertExchange:
 
     def _count_tokens(self, addresses: Tensor) -> tuple[Tensor, list[int], list[int]]:
         """The tokens to send, rank by rank, and how many go to and come from each. The host waits for these."""
+        if addresses.is_meta:
+            return self._most_crowded(addresses)
         ranks = torch.arange(self._group.size, device=addresses.device)[:, None, None]
         wanted = (addresses // self._stride == ranks).any(2)  # [ranks, tokens]
         counts = wanted.sum(1)
         return wanted.nonzero()[:, 1], counts.tolist(), self._group.all_to_all(counts).tolist()
+
+    def _most_crowded(self, addresses: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        """Without data, the worst counts: every rank sends all its tokens here, and to as many others as it can."""
+        ranks = self._group.size
+        tokens, routes = addresses.shape
+        sent = [tokens * (rank < routes) for rank in range(ranks)]
+        return addresses.new_empty(sum(sent), dtype=torch.int64), sent, [tokens] * ranks
 
 
 def _run_in_slabs(run: Callable[[Tensor], Tensor], packed: Tensor, *, like: Tensor) -> Tensor:

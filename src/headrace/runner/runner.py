@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from headrace import ops, parallel
-from headrace.backends import Graphs, Place, Work, create_backend, place_rank, platform_of
+from headrace.backends import Backend, Graphs, Place, Work, create_backend, place_rank, platform_of
 from headrace.backends.fitness import check_fitness, refusing_what_does_not_fit
 from headrace.backends.platform import Download
 from headrace.checkpoint import Checkpoint
@@ -55,7 +55,14 @@ class PendingStep:
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, mesh: parallel.Mesh | None = None, place: Place | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        mesh: parallel.Mesh | None = None,
+        place: Place | None = None,
+        *,
+        backend: Backend | None = None,
+    ) -> None:
         """Load the model. `start` makes it ready for steps."""
         options = checkpoint.options
         place = place or place_rank(options.device)
@@ -68,7 +75,7 @@ class Runner:
         if self.max_len > checkpoint.context_length:
             raise UserError(f"max_model_len is {self.max_len}, and the model's context is {checkpoint.context_length}")
         check_place(checkpoint, place)
-        self.backend = create_backend(place, self.dtype, options.kernels)
+        self.backend = backend or create_backend(place, self.dtype, options.kernels)
         self.max_tokens = options.max_num_batched_tokens or self.backend.platform.default_max_tokens
         self.max_seqs = min(options.max_num_seqs, self.max_tokens)
         self.graphs: Graphs = {}

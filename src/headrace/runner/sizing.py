@@ -1,26 +1,24 @@
-"""What a rank would hold, found by building its model on tensors without data. No weights are read."""
+"""What a rank would hold, found by loading and profiling its model on tensors without data. No weights are read."""
 
-import gc
-from collections.abc import Callable
+import importlib.util
 from contextlib import closing
 from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
-from headrace.backends import Place, Work, cgroups, place_rank, platform_of
-from headrace.backends.platform import GIB, CudaPlatform, Platform
+from headrace.backends import Backend, Place, cgroups, place_rank, platform_of
+from headrace.backends.counting import CountedCpu, CountedGpu, held_bytes
+from headrace.backends.platform import GIB, Platform
 from headrace.checkpoint import Checkpoint
-from headrace.config import EngineConfig
 from headrace.errors import UserError
-from headrace.parallel import Mesh
+from headrace.parallel.unconnected import unconnected_mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.runner.profile import CacheProfile
 from headrace.runner.runner import Runner, check_place
 
-_HOW_TO_FIT = (
-    "use more ranks, with tensor_parallel_size or enable_expert_parallel, or smaller weights, with quantization"
-)
+_META = torch.device("meta")
+_HOW_TO_FIT = "spread it over more ranks, or use smaller weights with quantization"
 
 
 class RankSize(NamedTuple):
@@ -29,7 +27,7 @@ class RankSize(NamedTuple):
     allowed_bytes: int  # the rank's share of its device
     loaded_bytes: int  # the weights, and the buffers that steps keep
     page_bytes: int
-    num_pages: int  # On a GPU this is an upper bound, since a step's working memory is measured only at start.
+    num_pages: int
     max_len: int
 
 
@@ -37,92 +35,70 @@ def size_rank(checkpoint: Checkpoint, gpu_bytes: int | None = None) -> RankSize:
     """The last rank, whose shards are the largest. It is on this machine's device, or on a GPU of `gpu_bytes`."""
     options = checkpoint.options
     layout = ParallelConfig.of(options)
-    platform = _platform_for(checkpoint, local_ranks=layout.world_size // options.nnodes, gpu_bytes=gpu_bytes)
-    dtype = str(platform.pick_dtype(options.dtype, checkpoint.config.dtype)).removeprefix("torch.")
+    platform, allowed_bytes = _counted_platform(checkpoint, layout.world_size // options.nnodes, gpu_bytes)
+    dtype = platform.pick_dtype(options.dtype, checkpoint.config.dtype)
+    dtype_name = str(dtype).removeprefix("torch.")
     without_data = replace(
         options,
         device="meta",
-        kernels="torch",
         load_format="dummy",
         skip_tokenizer_init=True,
-        dtype=dtype,
+        dtype=dtype_name,
         max_num_batched_tokens=options.max_num_batched_tokens or platform.default_max_tokens,
     )
-    mesh = Mesh.of_rank(layout, layout.world_size - 1, new_group=lambda ranks: None)
+    mesh = unconnected_mesh(layout, rank=layout.world_size - 1)
     held_before = held_bytes()
-    with closing(Runner(Checkpoint(without_data), mesh)) as runner:
+    with closing(Runner(Checkpoint(without_data), mesh, backend=_counted_backend(platform, dtype))) as runner:
         loaded_bytes = held_bytes() - held_before - runner.cache.nbytes
-        demand = _UnprofiledDemand(runner)
-        max_len = runner.max_len
-
-    allowed_bytes = _allowed_bytes(platform, options)
-    needed_bytes = loaded_bytes + (options.num_gpu_blocks_override or 1) * demand.page_bytes
-    if needed_bytes > allowed_bytes:
-        raise UserError(
-            f"the model does not fit: a rank may use {allowed_bytes / GIB:.2f} GiB, its weights take "
-            f"{loaded_bytes / GIB:.2f}, and with the cache it needs {needed_bytes / GIB:.2f}; {_HOW_TO_FIT}"
+        page_bytes = runner.cache[0].nbytes
+        needed_bytes = loaded_bytes + (options.num_gpu_blocks_override or 1) * page_bytes
+        if needed_bytes > allowed_bytes:
+            raise UserError(
+                f"the model does not fit: a rank may use {allowed_bytes / GIB:.2f} GiB, its weights take "
+                f"{loaded_bytes / GIB:.2f}, and with the cache it needs {needed_bytes / GIB:.2f}; {_HOW_TO_FIT}"
+            )
+        return RankSize(
+            is_cpu=platform.is_cpu,
+            dtype=dtype_name,
+            allowed_bytes=allowed_bytes,
+            loaded_bytes=loaded_bytes,
+            page_bytes=page_bytes,
+            num_pages=options.num_gpu_blocks_override or _count_pages(runner, platform),
+            max_len=runner.max_len,
         )
-    platform.loaded_bytes = loaded_bytes
-    return RankSize(
-        is_cpu=platform.is_cpu,
-        dtype=dtype,
-        allowed_bytes=allowed_bytes,
-        loaded_bytes=loaded_bytes,
-        page_bytes=demand.page_bytes,
-        num_pages=options.num_gpu_blocks_override or platform.count_cache_pages(demand),
-        max_len=max_len,
-    )
 
 
-def held_bytes() -> int:
-    """The bytes that this process's tensors without data stand for. Views of one storage count once."""
-    gc.collect()
-    storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor and each.is_meta]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+def _count_pages(runner: Runner, platform: Platform) -> int:
+    # Layers reuse each other's workspace, so the first and the last stand for all. The others stay held.
+    sublayers = runner.model.sublayers
+    runner.model.sublayers = sublayers[:2] + sublayers[2:][-2:]
+    with runner.backend.activate():
+        return platform.count_cache_pages(CacheProfile(runner))
 
 
-class _UnprofiledDemand(CacheProfile):
-    def working_bytes(self, peak_bytes: Callable[[Work], int]) -> int:
-        return 0
+def _counted_platform(checkpoint: Checkpoint, local_ranks: int, gpu_bytes: int | None) -> tuple[Platform, int]:
+    """A stand-in for the rank's device, and the bytes of it that the rank may use."""
+    options = checkpoint.options
+    has_fp8 = True
+    if gpu_bytes is None:
+        place = place_rank(options.device, local_rank=0, local_ranks=local_ranks)
+        check_place(checkpoint, place)
+        if platform_of(place).is_cpu:
+            return CountedCpu(place), cgroups.memory_limit() // place.sharers
+        gpu_bytes = torch.cuda.get_device_properties(place.device).total_memory
+        has_fp8 = platform_of(place).has_fp8
+    elif options.device == "cpu":
+        raise UserError("--dry-run-memory is a GPU's, so it does not apply with --device cpu")
+    sharers = local_ranks if options.device.startswith("cuda:") else 1
+    platform = CountedGpu(Place(_META, sharers), gpu_bytes, has_fp8)
+    return platform, int(gpu_bytes * options.gpu_memory_utilization / sharers)
 
 
-class _SizedCpu(Platform):
-    """Sizes a cache as if the weights were loaded."""
+def _counted_backend(platform: Platform, dtype: torch.dtype) -> Backend:
+    if not isinstance(platform, CountedGpu):  # A CPU's cache is sized without a profile run.
+        return Backend(Place(_META), dtype)
+    if importlib.util.find_spec("triton") is None:
+        raise UserError("a dry run for a GPU needs Triton, which is not installed")
+    from headrace.backends.triton.counted import CountedBackend
 
-    loaded_bytes = 0
-
-    def resident_bytes(self) -> int:
-        return super().resident_bytes() + self.loaded_bytes
-
-
-class _SizedGpu(CudaPlatform):
-    """Sizes a cache as if the weights were loaded, on a card that nothing else uses."""
-
-    loaded_bytes = 0
-
-    def __init__(self, place: Place, total_bytes: int) -> None:
-        super().__init__(place)
-        self.total_bytes = total_bytes
-
-    def spare_bytes(self, utilization: float) -> int:
-        return int(self.total_bytes * utilization) - self.loaded_bytes
-
-
-def _platform_for(checkpoint: Checkpoint, *, local_ranks: int, gpu_bytes: int | None) -> _SizedCpu | _SizedGpu:
-    device = checkpoint.options.device
-    if gpu_bytes is not None:
-        if device == "cpu":
-            raise UserError("--dry-run-memory does not apply with --device cpu")
-        sharers = local_ranks if device.startswith("cuda:") else 1
-        return _SizedGpu(Place(torch.device("cuda"), sharers, local_ranks), gpu_bytes)
-    place = place_rank(device, local_rank=0, local_ranks=local_ranks)
-    check_place(checkpoint, place)
-    if platform_of(place).is_cpu:
-        return _SizedCpu(place)
-    return _SizedGpu(place, torch.cuda.get_device_properties(place.device).total_memory)
-
-
-def _allowed_bytes(platform: _SizedCpu | _SizedGpu, options: EngineConfig) -> int:
-    if isinstance(platform, _SizedGpu):
-        return int(platform.total_bytes * options.gpu_memory_utilization / platform.place.sharers)
-    return cgroups.memory_limit() // platform.place.sharers
+    return CountedBackend(platform, dtype)

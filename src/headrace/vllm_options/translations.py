@@ -125,8 +125,10 @@ def _translate_speculation(options: Options) -> None:
     _imply(config, "spec_method or spec_tokens", **flags)
     if config.get("model") in _DRAFT_METHODS:
         config.setdefault("method", config.pop("model"))
-    if config.get("model") or config.get("method", "ngram") not in _DRAFT_METHODS:
-        raise UserError("Headrace has no draft models: speculative_config takes the method ngram or mtp, and no model")
+    if config.get("model"):
+        raise UserError("Headrace has no draft models; speculative_config takes the method ngram or mtp, and no model")
+    if config.get("method", "ngram") not in _DRAFT_METHODS:
+        raise UserError(f"Headrace does not support the speculative method {config['method']!r}; it has ngram and mtp")
     if config:
         options["speculative_config"] = config
 

@@ -39,8 +39,15 @@ class Hardware(NamedTuple):
     has_fp8: bool = True
 
 
-@cache
+_assumed: ContextVar[Hardware | None] = ContextVar("assumed", default=None)  # set by `skipping_launches`
+
+
 def hardware() -> Hardware:
+    return _assumed.get() or find_hardware()
+
+
+@cache
+def find_hardware() -> Hardware:
     if triton.knobs.runtime.interpret:
         return Hardware(has_pdl=False, num_sms=8, shared_memory=2**18)
     driver = triton.runtime.driver.active
@@ -57,6 +64,8 @@ def hardware() -> Hardware:
 
 def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
     """Run a kernel. Each takes `PDL`, and must call `wait_for_inputs` before it touches anything but weights."""
+    if _assumed.get():
+        return
     has_pdl = hardware().has_pdl
     arguments["PDL"] = has_pdl
     if has_pdl:
@@ -95,6 +104,16 @@ def compile_only(show_progress: bool = False) -> Iterator[Compilation]:
         finally:
             _compilation.reset(token)
         compilation.finish(show_progress)
+
+
+@contextmanager
+def skipping_launches(card: Hardware) -> Iterator[None]:
+    """Within this, tiles are chosen for this card, and launches do nothing. It needs no driver."""
+    token = _assumed.set(card)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
 
 
 def padded(size: int, least: int = 16) -> int:
