@@ -1,6 +1,7 @@
 """`AsyncLLM`, `LLMEngine`, and the imports of vLLM's scripts."""
 
 import asyncio
+import weakref
 from contextlib import aclosing
 
 import pytest
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 from support.reference import greedy, load
 
 from headrace import LLM, AsyncLLMEngine, LLMEngine, StructuredOutputsParams
+from headrace.distributed import cleanup_dist_env_and_memory
 from headrace.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from headrace.errors import UserError
 from headrace.inputs import TextPrompt, TokensPrompt
@@ -135,7 +137,9 @@ def test_a_stopped_engine_fails_its_requests_with_the_cause(chat_model, cause):
 def test_a_script_parses_engine_flags_and_steps_an_engine(chat_model, expected):
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(model=str(chat_model[0]))
-    args = parser.parse_args(["--dtype", "float32", "--device=cpu", "--num_gpu_blocks_override", "32"])
+    args = parser.parse_args(
+        ["--dtype", "float32", "--device=cpu", "--num_gpu_blocks_override=32", "--trust-remote-code"]
+    )
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(args))
     engine.add_request("a", PROMPTS[0], greedy(**SETTINGS))
     assert not engine.reset_prefix_cache()
@@ -148,3 +152,11 @@ def test_a_script_parses_engine_flags_and_steps_an_engine(chat_model, expected):
         assert llm.engine.num_pages == 32
         with pytest.raises(UserError, match="lora_request"):
             llm.generate("a", lora_request="an adapter")
+
+
+def test_the_clean_up_frees_a_deleted_engine(chat_model):
+    llm = LLM(chat_model[0], **OPTIONS)
+    cache = weakref.ref(llm.engine.ranks.runner.cache)
+    del llm
+    cleanup_dist_env_and_memory()
+    assert cache() is None

@@ -22,16 +22,19 @@ class EngineArgs(SimpleNamespace):
     @staticmethod
     def add_cli_args(parser: Any) -> Any:
         """Add a flag for each option. `LLM(**vars(parser.parse_args()))` takes the result."""
-        from headrace.cli.options import add_flags
+        from headrace.cli.options import add_flags, add_vllm_flags
 
         parser.add_argument("--model", help="a hub name or a folder")
         add_flags(parser, "engine options", EngineConfig)
+        add_vllm_flags(parser)
+        parser.set_defaults(seed=0)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         """The engine's options among a script's own."""
-        return cls(**{name: value for name, value in vars(args).items() if name in EngineConfig.__struct_fields__})
+        names = vars(cls.add_cli_args(argparse.ArgumentParser()).parse_args([]))
+        return cls(**{name: value for name, value in vars(args).items() if name in names and value is not None})
 
     def create_engine_config(self) -> EngineConfig:
         return EngineConfig.from_options(**{"seed": 0} | vars(self))
