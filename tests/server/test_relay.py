@@ -11,9 +11,13 @@ from aiohttp import ClientSession, web
 from aiohttp.test_utils import TestServer
 
 from headrace.router.replies import Reply
-from headrace.server.access import AllowedOrigins, ApiKeys
+from headrace.server.access import ApiKeys
+from headrace.server.config import HttpConfig
+from headrace.server.http_metrics import HttpMetrics
 from headrace.server.middleware import new_application
 from headrace.server.sending import STREAM_HEADERS, Sender, named_event
+
+pytestmark = pytest.mark.slow
 
 SAID = [{"role": "user", "content": "Hello"}]
 
@@ -39,7 +43,7 @@ def error_after(first_event, path, open_stream):
 
         decode = web.Application()
         decode.router.add_post(path, break_off)
-        front = new_application(ApiKeys([]), AllowedOrigins(set()))
+        front = new_application(HttpConfig(), ApiKeys([]), HttpMetrics(labels={}))
         front.router.add_post(path, relay)
         async with TestServer(decode) as server, TestServer(front) as router, asyncio.timeout(120):
             stream = await open_stream(str(router.make_url("/")))
