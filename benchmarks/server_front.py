@@ -1,7 +1,11 @@
-"""The front process alone, over an engine that runs no model: streaming rates, first-token time, and memory."""
+"""The front process alone, over an engine that runs no model: streaming rates, first-token time, and memory.
+
+The server logs as it does by default, to a file.
+"""
 
 import argparse
 import asyncio
+import re
 import statistics
 import sys
 import time
@@ -12,7 +16,7 @@ import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import REAL_MODEL
-from support.servers import KEY, ONE_THREAD, Server
+from support.servers import KEY, ONE_THREAD, Server, wait_until
 
 CHAT = {"messages": [{"role": "user", "content": "What is the capital of France? " * 12}], "stream": True}
 STREAMS = 256
@@ -49,6 +53,12 @@ async def read_streams(server, path, body):
         await asyncio.gather(*(read(session) for _ in range(STREAMS)))
 
 
+def wait_for_log_lines(server, path, output_len):
+    """The rate counts only if every stream was logged."""
+    line = re.compile(rf"path={path} status=200 .* output_tokens={output_len} ")
+    wait_until(lambda: len(line.findall(server.log)) >= STREAMS, seconds=10)
+
+
 def streaming(server, label, output_len):
     print(f"{STREAMS} streams, {label}")
     for path, body in long_requests(output_len).items():
@@ -61,6 +71,7 @@ def streaming(server, label, output_len):
         tokens = server.metric("vllm:generation_tokens_total") - tokens_before
         if tokens != STREAMS * output_len:
             raise SystemExit(f"{path} streamed {tokens:,.0f} tokens, not {STREAMS * output_len:,}")
+        wait_for_log_lines(server, path, output_len)
         print(f"  {path:22}{tokens / seconds:9,.0f} tokens/s, {1e6 * cpu_seconds / tokens:.1f} µs of front CPU a token")
 
 

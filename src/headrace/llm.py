@@ -103,6 +103,15 @@ class LLM:
         self, messages: list[Message], sampling_params: SamplingParams | None = None, **template_options: Any
     ) -> Generator[str, None, None]:
         """Yield one answer's text as it is made. Closing the generator stops the work."""
+        with closing(self.stream_chat_steps(messages, sampling_params, **template_options)) as steps:
+            for _, text in steps:
+                if text:
+                    yield text
+
+    def stream_chat_steps(
+        self, messages: list[Message], sampling_params: SamplingParams | None = None, **template_options: Any
+    ) -> Generator[tuple[Choice, str], None, None]:
+        """The same, as the answer so far and its new text after each step. `headrace chat` counts tokens by it."""
         params = sampling_params or self._input_processor.default_params
         if params.n != 1:
             raise UserError("stream_chat yields one answer, so n must be 1")
@@ -113,9 +122,8 @@ class LLM:
                 if choice.finish_reason == "error":
                     kind = UserError if choice.is_user_error else RuntimeError
                     raise kind(choice.error)
-                if text:
-                    yield text
-                    check_not_forked()
+                yield choice, text
+                check_not_forked()
         if not choice.finish_reason:
             raise RuntimeError("this LLM was closed before the answer ended")
 

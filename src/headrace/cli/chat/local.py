@@ -1,0 +1,27 @@
+"""A chat with a model in this process."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import msgspec
+
+from headrace.cli.chat.conversation import Messages, Piece
+from headrace.frontend.input_processor import InputProcessor
+from headrace.llm import LLM
+
+
+class LocalModel:
+    def __init__(self, llm: LLM, temperature: float) -> None:
+        self.max_model_len = llm.engine.max_model_len
+        self._llm = llm
+        self._input_processor = InputProcessor(llm.engine.checkpoint, self.max_model_len)
+        self._params = msgspec.structs.replace(llm.get_default_sampling_params(), temperature=temperature)
+
+    def count_tokens(self, messages: Messages) -> int:
+        return len(self._input_processor.chat_prompt(messages).token_ids)
+
+    def stream(self, messages: Messages, max_tokens: int) -> Generator[Piece, None, None]:
+        params = msgspec.structs.replace(self._params, max_tokens=max_tokens)
+        with closing(self._llm.stream_chat_steps(messages, params)) as steps:
+            for choice, text in steps:
+                yield Piece(text, len(choice.token_ids), choice.finish_reason)
