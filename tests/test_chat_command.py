@@ -15,6 +15,7 @@ from headrace import cli
 
 pytestmark = pytest.mark.slow
 
+LOCAL = "--dtype=float32", "--kernels=torch", "--max-model-len=128"
 PASTE = "first line\n/clear\n    third line"
 ACCEPTS_PASTES = "\x1b[?2004h"  # The editor sends this as it starts to read.
 
@@ -79,10 +80,10 @@ def test_a_paste_is_one_message_and_clear_forgets_it(scripted):
 
 
 def test_a_server_and_a_local_model_give_the_same_answer(server, chat_model, capsys):
-    flags = "-q", "hello", "--temperature=0", "--max-tokens=6"
+    flags = "--prompt", "hello", "--temperature=0", "--max-tokens=6"
     cli.main(["chat", "org/alias", "--url", server.url, "--api-key", KEY, *flags])
     remote = capsys.readouterr()
-    cli.main(["chat", str(chat_model[0]), "--dtype=float32", "--max-model-len=128", *flags])
+    cli.main(["chat", str(chat_model[0]), *LOCAL, *flags])
     local = capsys.readouterr()
     assert remote.out.strip() == local.out.strip() != ""
     assert all("[6 tokens, " in each.err and "tokens/s" in each.err for each in (remote, local))
@@ -91,7 +92,7 @@ def test_a_server_and_a_local_model_give_the_same_answer(server, chat_model, cap
 def test_old_turns_are_dropped_and_a_message_that_cannot_fit_is_refused(chat_model, monkeypatch, capsys):
     lines = ["tell me more"] * 8 + ["too long " * 2000, "and again"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
-    cli.main(["chat", str(chat_model[0]), "--dtype=float32", "--max-model-len=128", "--max-tokens=4", "--seed=0"])
+    cli.main(["chat", str(chat_model[0]), *LOCAL, "--max-tokens=4", "--seed=0"])
     notes = capsys.readouterr().err.splitlines()
     assert len([note for note in notes if re.match(r"\[\d tokens", note)]) == 9
     assert "[the context is full; oldest turns dropped: 1]" in notes and "dropped" not in notes[1]
@@ -104,7 +105,7 @@ def test_old_turns_are_dropped_and_a_message_that_cannot_fit_is_refused(chat_mod
         (["--api-key=wrong"], "answered 401: this server needs its API key"),
         ([f"--api-key={KEY}", "--model-name=other"], "serves tiny, not other"),
         ([f"--api-key={KEY}", "--dtype=float32"], "the server decides dtype"),
-        ([f"--api-key={KEY}", "-q", "too long " * 300_000], "prompt is too long"),
+        ([f"--api-key={KEY}", "--prompt", "too long " * 300_000], "prompt is too long"),
     ],
     ids=["key", "name", "engine option", "length"],
 )

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="talk to this server, such as http://127.0.0.1:8000, and load no model")
     parser.add_argument("--api-key", help="the server's key (default: $VLLM_API_KEY)")
     parser.add_argument("--model-name", help="the served name (default: the server's first)")
-    parser.add_argument("--prompt", "--quick", "-q", help="answer this and exit")
+    parser.add_argument("--prompt", "--quick", help="answer this and exit")
     parser.add_argument("--system-prompt", help="the conversation's system message")
     parser.add_argument(
         "--temperature",
