@@ -230,6 +230,23 @@ def test_weights_that_overflow_are_no_fault_of_the_kernels(tmp_path, caplog):
         assert not caplog.records
 
 
+@pytest.mark.parametrize("stage", ["run_reference", "outputs"])
+def test_a_reference_that_runs_out_of_memory_stops_neither_the_start_nor_the_check(tiny, caplog, monkeypatch, stage):
+    folder, model = tiny("qwen3")
+    method = getattr(Call, stage)
+
+    def no_room_for_the_head(call, *args, **kwargs):
+        if call.op is ops.linear and call["weight"].shape[0] == model.config.vocab_size:
+            raise torch.OutOfMemoryError
+        return method(call, *args, **kwargs)
+
+    monkeypatch.setattr(Call, stage, no_room_for_the_head)
+    with planting(gqa_attention=planted.wrong_scale), load(folder, **SMALL) as llm:
+        assert caplog.text.count("calls of linear go unchecked") == 1
+        assert blamed(caplog.text) == ["gqa_attention"]
+        assert_answers_right(llm, model)
+
+
 def judged(op, arguments, **kernels_arguments):
     """The fault of a kernel that is the reference on slightly other arguments, and the two runs."""
     before = Call.bind(op, (), arguments)

@@ -1,7 +1,9 @@
 """Runs steps in which each op's kernel is compared with its reference, on the very same arguments."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +19,8 @@ from headrace.runner.synthetic import run_step
 
 if TYPE_CHECKING:
     from headrace.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
 
 # Layers repeat each other, so one call of each kind is compared. If rounding excused an error as large as this,
 # the comparison has shown little, and the next layer's call is compared too.
@@ -37,6 +41,7 @@ class KernelCheck:
         self.faults: dict[str, str] = {}  # what is wrong, by op
         self._runner = runner
         self._comparisons: Counter[Hashable] = Counter()  # in this step
+        self._too_large: set[str] = set()  # the ops with a call that there was no room to compare
 
     def run(self, plans: Iterable[Plan]) -> None:
         """The runner must have no graphs."""
@@ -53,10 +58,13 @@ class KernelCheck:
             return kernel(*args, **kwargs)
 
         actual = Call.bind(op, args, kwargs)
-        if not actual.has_finite_inputs():  # The weights are to blame, and no choice among NaNs is the right one.
+        expected = None
+        with self._if_it_fits(op, kind):
+            if actual.has_finite_inputs():  # If not, the weights are to blame, and no choice among NaNs is right.
+                before = actual.snapshot()
+                expected = before.run_reference()
+        if expected is None:
             return kernel(*args, **kwargs)
-        before = actual.snapshot()
-        expected = before.run_reference()
         self._runner.synchronize()  # An error on the device after this is the kernel's own.
         try:
             actual.result = kernel(*args, **kwargs)
@@ -66,13 +74,25 @@ class KernelCheck:
         except Exception as error:
             self.faults[op.name] = f"failed with {describe_error(error)}"
         else:
-            self._judge(kind, before=before, actual=actual, expected=expected)
+            with self._if_it_fits(op, kind):
+                self._judge(kind, before=before, actual=actual, expected=expected)
         if op.name not in self.faults:
             return actual.result
         right = expected.written()
         for name, tensor in actual.written().items():
             tensor.copy_(right[name])
         return expected.result
+
+    @contextmanager
+    def _if_it_fits(self, op: Op, kind: Hashable) -> Iterator[None]:
+        """A reference can take gigabytes that its kernel does not, as when it dequantizes the output head."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._comparisons[kind] = _MOST_COMPARISONS
+            if op.name not in self._too_large:
+                self._too_large.add(op.name)
+                logger.warning("The largest calls of %s go unchecked, since its reference needs more memory.", op.name)
 
     def _judge(self, kind: Hashable, *, before: Call, actual: Call, expected: Call) -> None:
         name = actual.op.name
