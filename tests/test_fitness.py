@@ -98,6 +98,12 @@ def test_a_model_too_large_for_the_card_is_refused_with_the_remedies(tiny, monke
         load(tiny("llama")[0], kernels="torch")
 
 
+def test_weights_that_leave_no_room_for_a_step_are_refused_with_the_remedies(tiny, monkeypatch):
+    monkeypatch.setattr(Backend, "warm_up", Mock(side_effect=torch.OutOfMemoryError("Tried to allocate 2 GiB")))
+    with pytest.raises(UserError, match=r"lower max_num_batched_tokens.*Tried to allocate 2 GiB"):
+        load(tiny("llama")[0], kernels="torch")
+
+
 def test_a_mooncake_without_cuda_is_refused_for_a_prefill_instance_on_a_gpu(start_on, monkeypatch):
     engine = pytest.importorskip("mooncake.engine", exc_type=ImportError)
     options = {"kv_role": "kv_producer", "kv_transport": "mooncake"}

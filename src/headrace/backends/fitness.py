@@ -39,11 +39,17 @@ def check_fitness(device: torch.device, *, dtype: torch.dtype, kernels: str, fp8
 
 
 @contextmanager
-def refusing_what_does_not_fit() -> Iterator[None]:
-    """Within this, running out of GPU memory means that the model is too large for the card."""
+def refusing_what_does_not_fit(is_loaded: bool = False) -> Iterator[None]:
+    """Within this, running out of GPU memory means that the model, or else its steps, are too large for the card."""
     try:
         yield
     except torch.OutOfMemoryError as error:
+        if is_loaded:
+            raise UserError(
+                "the weights leave too little GPU memory for the steps and the cache; lower max_num_batched_tokens, "
+                "max_num_seqs or any num_gpu_blocks_override, or spread the model with tensor_parallel_size. "
+                f"PyTorch says: {error}"
+            ) from None
         raise UserError(
             "the model does not fit in the GPU's free memory; stop other programs that use it, spread the model "
             f"with tensor_parallel_size, or use 8-bit weights. PyTorch says: {error}"

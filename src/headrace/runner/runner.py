@@ -193,11 +193,12 @@ class Runner:
         platform = self.backend.platform
         self.backend.tile_choices = load_choices(self)
         self_check = SelfCheck(self)
-        self_check.prepare_kernels()
-        if self.options.tune:
-            tune(self)
-        num_pages = self._make_cache_and_graphs()
-        self_check.check_graphs()
+        with refusing_what_does_not_fit(is_loaded=True):
+            self_check.prepare_kernels()
+            if self.options.tune:
+                tune(self)
+            num_pages = self._make_cache_and_graphs()
+            self_check.check_graphs()
         return Capacity(
             num_pages=num_pages,
             max_seqs=self.max_seqs,
