@@ -90,6 +90,20 @@ def test_routed_experts_stay_packed_beside_unquantized_shared_ones(quantized, fa
         assert (gate_up if isinstance(gate_up, ops.Quantized) else gate_up.unpack()).bits == 4
 
 
+@pytest.mark.parametrize(
+    "family, name, skip",
+    [("llama3", "gptq-ordered", "^$"), ("llama", "NVFP4", "^$"), ("deepseek-v3", "awq", "shared_experts")],
+)
+def test_a_16_bit_model_decodes_packed_weights_close_to_their_reference(quantized, family, name, skip):
+    folder, model = quantized(family, name, skip=skip, **IN_GROUPS)
+    (prompt,) = random_prompts(20)
+    with load(folder, dtype="bfloat16", **CRAMPED) as llm:
+        choice = llm.generate(prompt, greedy(20, logprobs=0))[0].outputs[0]
+    ours = torch.tensor([each[token].logprob for token, each in zip(choice.token_ids, choice.logprobs)])
+    expected = reference_logprobs(model, prompt["prompt_token_ids"] + choice.token_ids)[range(19, 39), choice.token_ids]
+    assert (ours - expected).abs().median() < 0.08
+
+
 @pytest.mark.parametrize("skip, expert_parallel", [("^$", False), ("shared_experts", True)])
 def test_ranks_that_cut_through_an_activation_order(quantized, skip, expert_parallel):
     folder, model = quantized("deepseek-v2-lite", "gptq-ordered", skip=skip, **IN_GROUPS | {"q_lora_rank": None})
