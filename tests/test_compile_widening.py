@@ -34,6 +34,7 @@ def test_on_hopper_nothing_spills_and_one_token_takes_few_instructions():
         if kernel["case"] in budgets:
             assert kernel["instructions_per_weight"] <= budgets[kernel["case"]] * 2 * H200_INSTRUCTIONS_PER_BYTE
             assert kernel["in_loop"]["LDG.E.EF.128"] == kernel["constants"]["ROWS"]
+            assert not [opcode for opcode in kernel["in_loop"] if "FTZ" in opcode]  # It would flush the codes to 0.
         elif kernel["constants"].get("TOKENS", 1) > 1:
             assert "cp.async" in kernel["uses"]
             assert ("wgmma" in kernel["uses"]) == (kernel["constants"]["TOKENS"] >= 64)
