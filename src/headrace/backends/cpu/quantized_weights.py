@@ -127,14 +127,14 @@ class QuantizedPanels(Paneled):
 
     def unpack(self) -> ops.Quantized:
         stored = self.stored
-        layout = {"matrices": self.matrices, "gated": self.gated}
         strips = stored.values.transpose(0, 1).view(torch.int32)
         if self.kind is Kind.INT8:
             strips = strips ^ _SIGN_BITS
-        values = in_row_order(strips, **layout).contiguous().view(stored.values.dtype)
+        values = in_row_order(strips, matrices=self.matrices, gated=self.gated).contiguous().view(stored.values.dtype)
 
         def restore(laid_out: Tensor) -> Tensor:
-            return from_whole_panels(_groups_in_row_order(laid_out, **layout), (*self.shape[:-1], laid_out.shape[1]))
+            rows = _groups_in_row_order(laid_out, matrices=self.matrices, gated=self.gated)
+            return from_whole_panels(rows, (*self.shape[:-1], laid_out.shape[1]))
 
         return replace(
             stored,

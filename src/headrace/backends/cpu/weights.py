@@ -54,7 +54,7 @@ class Paneled(PackedMatrix):
         if isinstance(index, int):
             assert len(self.shape) == 3 and 0 <= index < len(self)
             first = index * self.panels_per_matrix
-            return self._part(first, first + self.panels_per_matrix, self.shape[1:])
+            return self._part(first, first + self.panels_per_matrix, torch.Size(self.shape[1:]))
         start, stop, step = index.indices(len(self))
         assert start == 0 and step == 1 and len(self.shape) == 2 and not self.gated
         return self._part(0, -(-stop // PANEL), torch.Size((stop, self.shape[1])))
