@@ -52,7 +52,7 @@ def refusing_what_does_not_fit(is_loaded: bool = False) -> Iterator[None]:
             ) from None
         raise UserError(
             "the model does not fit in the GPU's free memory; stop other programs that use it, spread the model "
-            f"with tensor_parallel_size, or use 8-bit weights. PyTorch says: {error}"
+            f"with tensor_parallel_size, or use quantized weights. PyTorch says: {error}"
         ) from None
 
 

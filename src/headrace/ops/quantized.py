@@ -21,6 +21,7 @@ FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2
 WEIGHT_GROUP = 32  # of `quantize_weights`
 # For each width, the integers that a group's largest weight is tried at. It gets the negative end, which is the longer.
 PEAK_TARGETS = {4: (-7.0, -7.5, -8.0, -8.5, -9.0), 8: (-127.0,)}
+LEAST_IMPORTANCE = 2.0  # A weight's error counts by its own square, plus this many of its group's mean square.
 FP8_MAX = 448
 _INT8_MAX = 127
 FP32_EXPONENT_BITS = 0x7F800000
@@ -174,7 +175,8 @@ def quantize(x: Tensor, dtype: torch.dtype, group: int) -> Quantized:
 def quantize_weights(weights: Tensor, bits: int) -> Quantized:
     """Rounds weights to int8 or int4, with a bf16 scale for each 32. An odd number of columns is padded.
 
-    A few roundings of each group are tried, each with the scale that fits it best, and the closest is kept.
+    A few roundings of each group are tried, each with the scale that fits it best, and the closest is kept. Large
+    weights count for more in the fit, since clipping them harms a model more than their squared error says.
     """
     columns = weights.shape[-1]
     stored = columns + columns % 2 if bits == 4 else columns
@@ -188,11 +190,13 @@ def quantize_weights(weights: Tensor, bits: int) -> Quantized:
     peaks = torch.where(highest > -lowest, highest, lowest)
     scales = peaks / PEAK_TARGETS[bits][0]  # It stays as it is for zeros, and for weights that are not finite.
     best_fits = torch.zeros_like(peaks)
+    squares = groups.square()
+    importance = squares + LEAST_IMPORTANCE * squares.mean(-1, keepdim=True)
     for target in PEAK_TARGETS[bits]:
         values = rounded(peaks / target)
-        products = (values * groups).sum(-1, keepdim=True)
-        fitted = products / values.square().sum(-1, keepdim=True)
-        fits = fitted * products  # The squared error is the weights' sum of squares, less this.
+        products = (importance * values * groups).sum(-1, keepdim=True)
+        fitted = products / (importance * values.square()).sum(-1, keepdim=True)
+        fits = fitted * products  # The error is a constant less this.
         scales = torch.where(fits > best_fits, fitted, scales)
         best_fits = torch.maximum(fits, best_fits)
     scales = scales.bfloat16()

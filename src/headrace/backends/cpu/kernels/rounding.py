@@ -33,7 +33,7 @@ from headrace.backends.cpu.quantized import (
 )
 from headrace.backends.cpu.quantized_weights import Kind
 from headrace.backends.cpu.target import LANES, MAX_DEPTH
-from headrace.ops.quantized import INT4_ZERO, LEAST_PEAK, PEAK_TARGETS, WEIGHT_GROUP
+from headrace.ops.quantized import INT4_ZERO, LEAST_IMPORTANCE, LEAST_PEAK, PEAK_TARGETS, WEIGHT_GROUP
 
 _INT8, _INT4, _FP4 = map(int, Kind)
 _ROUNDING = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits, in two's complement.
@@ -144,12 +144,17 @@ def _best_scale(first, second, limit, targets):
         return full(sum_of(poison))
     scale = max_of(peak / targets[0])
     best_fit = types.float32(0)
+    least_importance = sum_of(fma(first, first, second * second)) * (LEAST_IMPORTANCE / WEIGHT_GROUP)
+    first_importance = fma(first, first, least_importance)
+    second_importance = fma(second, second, least_importance)
     for target in targets:
         inverse = target / peak
         low = _rounded(first, inverse, limit)
         high = _rounded(second, inverse, limit)
-        products = sum_of(fma(low, first, high * second))
-        fitted = products / sum_of(fma(low, low, high * high))
+        weighted_low = low * first_importance
+        weighted_high = high * second_importance
+        products = sum_of(fma(weighted_low, first, weighted_high * second))
+        fitted = products / sum_of(fma(weighted_low, low, weighted_high * high))
         fit = fitted * products
         scale = fitted if fit > best_fit else scale
         best_fit = fit if fit > best_fit else best_fit
