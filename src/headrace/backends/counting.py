@@ -74,15 +74,10 @@ class Peak(QuickMode):
 class CountedGpu(CudaPlatform):
     """A card of `total_bytes` that nothing else uses. Fragments and the driver's memory are left to the margin."""
 
-    def __init__(self, place: Place, total_bytes: int, has_fp8: bool = True) -> None:
+    def __init__(self, place: Place, total_bytes: int) -> None:
         super().__init__(place)
         self._total_bytes = total_bytes
-        self._has_fp8 = has_fp8
         self._held_before = held_bytes()
-
-    @property
-    def has_fp8(self) -> bool:
-        return self._has_fp8
 
     def select(self) -> AbstractContextManager:
         return nullcontext()

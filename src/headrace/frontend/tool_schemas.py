@@ -1,10 +1,9 @@
 """Reads a tool's JSON schema: the types of its parameters, under whatever names its author gave them."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.errors import UserError
-from headrace.structured_output.json_schema import Schema, resolve_pointer
+from headrace.structured_output.json_schema import Schema, reachable, resolve_pointer
 
 Types = frozenset[str]
 NO_TYPES: Types = frozenset()  # The schema does not say.
@@ -81,25 +80,13 @@ def parameter_types(schema: Schema) -> ParameterTypes:
     finder = _TypeFinder(schema)
     named: dict[str, Types] = {}
     others = NO_TYPES
-    for part in _descriptions(schema):
+    for part in reachable(schema, _parts):  # Each of these describes the arguments as a whole.
         if isinstance(properties := part.get("properties"), dict):
             for name, member in properties.items():
                 named[name] = finder.declared(member) | named.get(name, NO_TYPES)
         if isinstance(member := part.get("additionalProperties"), dict):
             others |= finder.declared(member)
     return ParameterTypes(named, others)
-
-
-def _descriptions(root: Schema) -> Iterator[Schema]:
-    """The schemas that describe the arguments as a whole: this one, its parts, and what they refer to."""
-    seen = set()
-    stack: list[Any] = [root]
-    while stack:
-        schema = stack.pop()
-        if isinstance(schema, dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield schema
-            stack += [*_parts(schema), resolve_pointer(root, schema.get("$ref"))]
 
 
 class _TypeFinder:

@@ -79,18 +79,16 @@ def _count_pages(runner: Runner, platform: Platform) -> int:
 def _counted_platform(checkpoint: Checkpoint, local_ranks: int, gpu_bytes: int | None) -> tuple[Platform, int]:
     """A stand-in for the rank's device, and the bytes of it that the rank may use."""
     options = checkpoint.options
-    has_fp8 = True
     if gpu_bytes is None:
         place = place_rank(options.device, local_rank=0, local_ranks=local_ranks)
         check_place(checkpoint, place)
         if platform_of(place).is_cpu:
             return CountedCpu(place), cgroups.memory_limit() // place.sharers
         gpu_bytes = torch.cuda.get_device_properties(place.device).total_memory
-        has_fp8 = platform_of(place).has_fp8
     elif options.device == "cpu":
         raise UserError("--dry-run-memory is a GPU's, so it does not apply with --device cpu")
     sharers = local_ranks if options.device.startswith("cuda:") else 1
-    platform = CountedGpu(Place(_META, sharers), gpu_bytes, has_fp8)
+    platform = CountedGpu(Place(_META, sharers), gpu_bytes)
     return platform, int(gpu_bytes * options.gpu_memory_utilization / sharers)
 
 

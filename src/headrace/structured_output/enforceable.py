@@ -6,11 +6,10 @@ Subschemas are changed where they stand, since a `$ref` may point to any of them
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from headrace.errors import UserError
-from headrace.structured_output.json_schema import Schema, list_at, resolve_pointer, subschemas
+from headrace.structured_output.json_schema import Schema, list_at, reachable, resolve_pointer, subschemas
 
 ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 # llguidance refuses these, or takes them for limits where they stand beside a recursive reference.
@@ -35,7 +34,7 @@ _ON_STRINGS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum", 
 
 def make_enforceable(root: Schema) -> None:
     """Rewrite a schema in place."""
-    schemas = list(_reachable(root))
+    schemas = list(reachable(root, _children))
     references = _References(root)
     for schema in schemas:
         if branches := list_at(schema, "oneOf"):
@@ -71,16 +70,8 @@ class _References:
         return target
 
 
-def _reachable(root: Schema) -> Iterator[Schema]:
-    seen = set()
-    stack: list[Any] = [root]
-    while stack:
-        schema = stack.pop()
-        if isinstance(schema, dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield schema
-            stack += subschemas(schema)
-            stack += [schema.get("propertyNames"), resolve_pointer(root, schema.get("$ref"))]
+def _children(schema: Schema) -> list[Any]:
+    return [*subschemas(schema), schema.get("propertyNames")]
 
 
 def _drop_annotations(schema: Schema) -> None:

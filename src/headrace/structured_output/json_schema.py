@@ -7,7 +7,7 @@ Those parts stay open, and the whole is closed over all their names.
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -48,6 +48,18 @@ def close_objects(schema: Schema, close_empty: bool = False) -> Schema:
         return _Closer(schema, close_empty).run()
     except _CannotClose:
         return schema
+
+
+def reachable(root: Schema, children: Callable[[Schema], Iterable[Any]]) -> Iterator[Schema]:
+    """Each schema once: the root, and all that its `children` and references lead to."""
+    seen = set()
+    stack: list[Any] = [root]
+    while stack:
+        schema = stack.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            stack += [*children(schema), resolve_pointer(root, schema.get("$ref"))]
 
 
 def resolve_pointer(root: Schema, reference: Any) -> Any:
