@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from contextlib import aclosing
+from dataclasses import asdict, replace
 
 import pytest
 from safetensors.torch import load_file
@@ -16,6 +17,7 @@ from headrace.inputs import TextPrompt, TokensPrompt
 from headrace.sampling_params import RequestOutputKind
 from headrace.utils.argparse_utils import FlexibleArgumentParser
 from headrace.v1.engine.async_llm import AsyncLLM
+from headrace.v1.metrics.reader import Counter
 
 pytestmark = pytest.mark.slow
 
@@ -152,6 +154,43 @@ def test_a_script_parses_engine_flags_and_steps_an_engine(chat_model, expected):
         assert llm.engine.num_pages == 32
         with pytest.raises(UserError, match="lora_request"):
             llm.generate("a", lora_request="an adapter")
+
+
+def test_engine_args_is_a_dataclass_whose_defaults_contradict_no_option():
+    args = EngineArgs(
+        "model",
+        device_memory_utilization=0.5,
+        data_parallel_size=2,
+        data_parallel_size_local=1,
+        data_parallel_start_rank=1,
+        headless=True,
+        data_parallel_address="localhost",
+        data_parallel_rpc_port=1234,
+        kv_transfer_config={"kv_connector": "MooncakeConnector", "kv_role": "kv_producer"},
+    )
+    config = replace(args, max_num_seqs=3).create_engine_config()
+    assert (config.max_num_seqs, config.nnodes, config.master_port, config.seed) == (3, 2, 1234, 0)
+    assert asdict(args)["tensor_parallel_size"] == 1
+
+
+def test_metrics_add_up_over_calls_and_outlast_the_prefix_cache(chat_model):
+    drafts = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_min": 1}
+    args = EngineArgs(chat_model[0], block_size=4, speculative_config=drafts, **OPTIONS)
+    prompt = TokensPrompt(prompt_token_ids=[20] * 9)
+    params = greedy(6, logit_bias={20: 100})
+
+    def metrics():
+        return {each.name: each.value for each in llm.get_metrics() if isinstance(each, Counter)}
+
+    with LLM(**asdict(args)) as llm:
+        for _ in range(2):
+            llm.generate(prompt, params)
+        accepted = metrics()["vllm:spec_decode_num_accepted_tokens"]
+        llm.reset_prefix_cache()
+        llm.generate(prompt, params)
+        assert metrics()["vllm:spec_decode_num_accepted_tokens"] > accepted > 0
+        expected = {"vllm:prompt_tokens": 27, "vllm:generation_tokens": 18, "vllm:prefix_cache_hits": 8}
+        assert expected.items() <= metrics().items()
 
 
 def test_the_clean_up_frees_a_deleted_engine(chat_model):

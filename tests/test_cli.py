@@ -47,7 +47,7 @@ def test_a_command_imports_only_what_it_needs(command, unwanted):
     ],
 )
 def test_a_mistake_is_named_without_a_traceback(arguments, cause, monkeypatch):
-    monkeypatch.setattr("headrace.cli.serve.log_progress", lambda: None)
-    monkeypatch.setattr("headrace.cli.route.log_progress", lambda: None)
+    monkeypatch.setattr("headrace.cli.serve.start_logging", lambda: None)
+    monkeypatch.setattr("headrace.cli.route.start_logging", lambda: None)
     with pytest.raises(SystemExit, match=cause):
         cli.main(arguments)

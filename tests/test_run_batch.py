@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import shutil
 
 import pytest
 
@@ -18,10 +20,10 @@ def line(custom_id, url="/v1/chat/completions", **body):
 
 @pytest.fixture
 def run_batch(chat_model, tmp_path):
-    def run(*lines):
+    def run(*lines, more_flags=()):
         (tmp_path / "in.jsonl").write_text("\n".join(lines), encoding="utf-8")
         files = ["-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"]
-        flags = ["--model", chat_model[0], "--device", "cpu", "--served-model-name", "tiny"]
+        flags = ["--model", chat_model[0], "--device", "cpu", "--served-model-name", "tiny", *more_flags]
         cli.main(["run-batch", *map(str, files + flags)])
         return [json.loads(each) for each in (tmp_path / "out.jsonl").read_bytes().splitlines()]
 
@@ -72,6 +74,33 @@ def test_an_interrupted_batch_keeps_the_results_of_requests_that_are_unchanged(r
     assert results[1] == kept[0]
     assert [each["response"]["body"]["usage"]["completion_tokens"] for each in results] == [9, 1, 3]
     assert not partial.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_flags", [["--load-format", "dummy"], []], ids=["dummy", "saved over"])
+def test_results_of_other_weights_are_not_kept(run_batch, chat_model, tmp_path, monkeypatch, first_flags):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    folder = shutil.copytree(chat_model[0], tmp_path / "model")
+    request = line("a", max_tokens=1, **CHAT)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Results, "finish", interrupt)
+        run_batch(request, more_flags=["--model", folder, *first_flags])
+    old = json.loads((tmp_path / "out.jsonl.partial").read_bytes())
+    if not first_flags:
+        os.utime(folder / "model.safetensors")
+    assert run_batch(request, more_flags=["--model", folder]) != [old]
+
+
+@pytest.mark.parametrize("name", ["out", "out.partial"])
+def test_neither_the_output_nor_its_partial_file_may_be_the_input(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("headrace.cli.serve.start_logging", lambda: None)
+    file = tmp_path / name
+    file.write_text(line("a"))
+    with pytest.raises(SystemExit, match="overwrite the input"):
+        cli.main(["run-batch", "-i", str(file), "-o", str(tmp_path / "out"), "--model", str(tmp_path)])
+    assert file.read_text() == line("a")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

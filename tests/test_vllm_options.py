@@ -22,7 +22,7 @@ SOURCES = ("engine/arg_utils.py", "entrypoints/*/cli_args.py", "entrypoints/llm.
 def parse(monkeypatch):
     """From what follows `serve` to the options that the server would start with."""
     started = []
-    monkeypatch.setattr("headrace.cli.serve.log_progress", lambda: None)
+    monkeypatch.setattr("headrace.cli.serve.start_logging", lambda: None)
     monkeypatch.setattr("headrace.server.lifecycle.serve", lambda *configs: started.append(configs))
 
     def parse(line):

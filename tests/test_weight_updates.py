@@ -156,6 +156,20 @@ def test_a_bad_update_changes_nothing_and_a_broken_one_stops_the_engine_until_it
         assert logprobs(llm) == first
 
 
+def test_a_mapping_that_fails_part_way_must_be_sent_again_to_its_end(tiny, tmp_path):
+    folder, _ = tiny("llama")
+    new = dict(sorted(trained(tensors_of(folder)).items()))
+    norm = "model.norm.weight"  # It comes last.
+    with load(folder, **SMALL) as llm:
+        with pytest.raises(UserError, match="quantized"):
+            llm.update_weights(new | {Q: new[Q].to(torch.int8)})
+        llm.update_weights({name: each for name, each in new.items() if name != norm})
+        with pytest.raises(UserError, match=norm):
+            run(llm)
+        llm.update_weights({norm: new[norm]})
+        assert logprobs(llm) == fresh(folder, new, tmp_path / "new")
+
+
 def test_only_pages_of_the_same_weights_hit_in_the_cache_and_the_pool(tiny, tmp_path):
     folder, _ = tiny("llama")
     new = trained(tensors_of(folder))
@@ -204,6 +218,20 @@ def test_ranks_take_their_shards_of_tensors_files_and_pieces(tmp_path, monkeypat
         llm.update_weights(new)
         llm.update_weights(list(new.items())[::3])
         assert logprobs(llm) == first.outputs[0].logprobs
+
+
+def test_every_replica_takes_an_update_and_forgets_its_prefixes(tmp_path):
+    model = tiny_models.save("qwen3-moe", tmp_path)
+    prompts = random_prompts(21, 22)
+    with load(tmp_path, **SMALL | options_of({"dp": 2, "ep": True})) as llm:
+        llm.generate(prompts, greedy(2))
+        model.load_state_dict(trained(model.state_dict()))
+        pairs = list(model.state_dict().items())
+        for half in (pairs[::2], pairs[1::2]):
+            llm.update_weights(half)
+            outputs = llm.generate(prompts, greedy(2, logprobs=3))
+            assert [output.num_cached_tokens for output in outputs] == [0, 0]
+        assert_matches(model, outputs)
 
 
 class HostDriver:

@@ -31,8 +31,8 @@ class Checkpoint:
     def __init__(self, options: EngineConfig) -> None:
         self.options = options
         self.folder = Path(options.model).expanduser()
-        self._is_local = self.folder.is_dir()
-        if not self._is_local:
+        self.is_local = self.folder.is_dir()
+        if not self.is_local:
             self.folder = self._download(_SMALL_FILES)
         if not (self.folder / "config.json").exists():
             self._explain_missing_config()
@@ -147,7 +147,7 @@ class Checkpoint:
 
     def _unindexed_files(self) -> list[Path]:
         """Every weight file in the folder. Numbered shards must all be there."""
-        if not self._is_local:
+        if not self.is_local:
             self._download(["model*.safetensors"], revision=self.folder.name)
         files = [file for file in sorted(self.folder.glob("*.safetensors")) if not file.name.startswith(_NOT_WEIGHTS)]
         shard_sets = Counter(shard.groups() for file in files if (shard := _SHARD.fullmatch(file.name)))
@@ -169,7 +169,7 @@ class Checkpoint:
             raise UserError(f"{lacks}: params.json is not read, so use the model's files in transformers' format")
 
     def _fetch(self, files: list[str]) -> None:
-        if not self._is_local and not all((self.folder / file).exists() for file in files):
+        if not self.is_local and not all((self.folder / file).exists() for file in files):
             self._download(files, revision=self.folder.name)  # A snapshot is named for its commit.
 
     def _download(self, patterns: list[str], revision: str | None = None, repository: str | None = None) -> Path:

@@ -18,6 +18,7 @@ from headrace.engine.training import TrainingControls
 from headrace.errors import UserError
 from headrace.frontend.input_processor import CheckedParams, Prompt
 from headrace.frontend.local_engine import check_not_forked, is_forked, refuse_if_set, start_engine, with_tokenization
+from headrace.frontend.offline_metrics import Metric, Totals
 from headrace.frontend.output_builder import OutputBuilder, token_decoder
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import RequestOutput
@@ -47,6 +48,7 @@ class LLM:
         self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
         self._runs_lock = threading.RLock()
         self._needs_reset = False
+        self._totals = Totals(config.model)
         self._decode_token = token_decoder(engine.checkpoint.tokenizer)
 
     @classmethod
@@ -157,6 +159,10 @@ class LLM:
 
     def is_sleeping(self) -> bool:
         return self._controls.is_sleeping
+
+    def get_metrics(self) -> list[Metric]:
+        """Counters over the calls that have ended without an exception."""
+        return self._totals.snapshot()
 
     def get_tokenizer(self) -> Any:
         return self._input_processor.tokenizer.for_transformers
@@ -278,6 +284,7 @@ class LLM:
             engine.reset()
         with self._runs_lock:
             self._controls.prepare()
+        stats_before = engine.stats
         self._needs_reset = True
         live = {choice.request.id: choice for choice in choices}
         try:
@@ -300,6 +307,7 @@ class LLM:
             self._needs_reset = False
             raise
         self._needs_reset = False
+        self._totals.add(choices, stats_before, engine.stats)
 
 
 def _set_priorities(prompts: list[Prompt], priority: Priority) -> None:

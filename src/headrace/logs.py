@@ -5,10 +5,13 @@ import math
 import os
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
 from headrace.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_WAITING_LINES = 10_000
 
@@ -66,6 +69,21 @@ def stack_without_messages(error: BaseException) -> str:
         frames = "".join(traceback.format_tb(each.__traceback__))
         stacks.append(f"{type(each).__name__}\nTraceback (most recent call last):\n{frames}")
     return "which followed ".join(stacks).rstrip()
+
+
+@contextmanager
+def withholding_quotes() -> Iterator[None]:
+    """Replace an exception that may quote a request, such as a KeyError, with one that has only its type.
+
+    The faults of a device, of a connection or of memory keep their messages, which the operator needs.
+    """
+    try:
+        yield
+    except (RuntimeError, OSError, MemoryError, UserError):
+        raise
+    except Exception as error:
+        logger.error("Serving failed with %s", stack_without_messages(error))
+        raise RuntimeError(f"internal error ({type(error).__name__})") from None
 
 
 class BackgroundHandler(logging.Handler):

@@ -1,19 +1,27 @@
 """The log of a server: what a request's line holds, what it never holds, and a stderr that nobody reads."""
 
+import asyncio
 import json
 import logging
 import os
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
-from support.scripted_engine import saying
+from support.scripted_engine import ScriptedEngine, saying
 from support.servers import KEY, wait_until
 
-from headrace import logs
+from headrace import logs, wire
+from headrace.config import EngineConfig
+from headrace.engine.process import Report, run_engine
 from headrace.errors import UserError
+from headrace.messages import SchedulerStats
+from headrace.server.engine_client import EngineClient
 from headrace.server.errors import as_api_error
+from headrace.workers.protocol import Start
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -125,6 +133,37 @@ def test_a_fault_of_ours_logs_its_stack_and_not_its_message(caplog):
     except RuntimeError as error:
         assert as_api_error(error).cause == "internal error (RuntimeError)"
     assert "KeyError" in caplog.text and "test_logs.py" in caplog.text and SECRET not in caplog.text
+
+
+def quote_a_request(*_):
+    raise KeyError(SECRET)
+
+
+def test_an_engines_crash_quotes_no_request_to_the_log_or_to_the_server(chat_model, caplog, monkeypatch):
+    monkeypatch.setattr(ScriptedEngine, "step", quote_a_request)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(wire.pack(Start(EngineConfig(model=str(chat_model[0])))))
+        with pytest.raises(SystemExit):
+            run_engine(theirs, ScriptedEngine)
+        sent = ours.recv(2**16)
+    assert b"internal error (KeyError)" in sent and SECRET.encode() not in sent
+    assert "quote_a_request" in caplog.text and SECRET not in caplog.text
+
+
+def test_a_crash_on_the_engines_report_quotes_no_request_to_the_log_or_to_other_clients(caplog):
+    async def cause():
+        ours, theirs = socket.socketpair()
+        metrics = SimpleNamespace(stepped=quote_a_request)
+        client = EngineClient(SimpleNamespace(connection=ours), metrics, timeout=60)
+        with theirs, closing(client):
+            await client.connect()
+            theirs.sendall(wire.pack(Report([], SchedulerStats())))
+            return await client.failure
+
+    assert asyncio.run(cause()) == "RuntimeError: internal error (KeyError)"
+    assert "quote_a_request" in caplog.text and SECRET not in caplog.text
 
 
 def test_a_full_pipe_blocks_no_caller_and_the_dropped_lines_are_counted(monkeypatch):

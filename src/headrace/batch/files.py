@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import re
 import uuid
 from contextlib import suppress
@@ -63,6 +64,10 @@ def read_requests(path: Path) -> list[BatchRequest]:
     return requests
 
 
+def partial_path_of(output: Path) -> Path:
+    return Path(f"{output}.partial")
+
+
 class Results:
     """Each result is added to OUTPUT.partial as it ends. The same command then goes on from there."""
 
@@ -71,7 +76,7 @@ class Results:
         if output.is_dir():
             raise UserError(f"{output} is a folder, and the output must be a file")
         self._output = output
-        self.partial_path = output.with_name(output.name + ".partial")
+        self.partial_path = partial_path_of(output)
         self._ids = {request.custom_id: _result_id(request, settings) for request in requests}
         self._spans: dict[str, tuple[int, int]] = {}  # each result's start and size in the partial file, by its id
         self.num_failed = 0
@@ -116,7 +121,7 @@ class Results:
         self.partial_path.unlink()
 
     def close(self) -> None:
-        if not self._file.tell():
+        if not os.fstat(self._file.fileno()).st_size:
             self.partial_path.unlink(missing_ok=True)
         self._file.close()
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from headrace.batch.files import BatchRequest, Results, read_requests
+from headrace.batch.files import BatchRequest, Results, partial_path_of, read_requests
+from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine import Engine
 from headrace.errors import UserError
@@ -44,8 +45,9 @@ Answer = tuple[BatchRequest, int, bytes]  # with its status and its body
 
 def run_batch(input_path: Path, output_path: Path, *, options: EngineConfig, config: ServerConfig) -> None:
     requests = read_requests(input_path)
-    if output_path.exists() and output_path.samefile(input_path):
-        raise UserError(f"the output would overwrite the input, {input_path}")
+    for written in (output_path, partial_path_of(output_path)):
+        if written.exists() and written.samefile(input_path):
+            raise UserError(f"the output would overwrite the input, {input_path}")
     checkpoint = open_checkpoint(options)
     model = ServedModel(checkpoint, config)
     with closing(Results(output_path, requests, _settings(model, config))) as results:
@@ -66,9 +68,23 @@ def _settings(model: ServedModel, config: ServerConfig) -> bytes:
     """What bears on the answers. A run that has run out of memory can go on with other sizes or another layout."""
     checkpoint = model.checkpoint
     options = checkpoint.options
-    of_model = [str(checkpoint.folder.resolve()), checkpoint.raw_config, options.dtype, options.quantization]
-    of_text = [options.tokenizer, model.chat_template, options.default_chat_template_kwargs, checkpoint.generation]
-    return msgspec.json.encode([*of_model, *of_text, model.names, config.tool_call_parser, config.reasoning_parser])
+    of_model = [str(checkpoint.folder.resolve()), checkpoint.raw_config, _weight_stamps(checkpoint)]
+    precision = [options.dtype, options.quantization, options.kv_cache_dtype]
+    of_prompts = [options.tokenizer, options.tokenizer_revision, config.literal_markers]
+    of_chat = [model.chat_template, options.default_chat_template_kwargs]
+    of_replies = [checkpoint.generation, model.names, config.tool_call_parser, config.reasoning_parser]
+    return msgspec.json.encode([of_model, precision, of_prompts, of_chat, of_replies])
+
+
+def _weight_stamps(checkpoint: Checkpoint) -> list[object]:
+    """Tells apart the weights that one path has stood for, since a trainer saves over its last checkpoint."""
+    options = checkpoint.options
+    if options.load_format == "dummy":
+        return ["dummy", options.dummy_weights_seed]
+    if not checkpoint.is_local:  # The hub's folder is named after its commit.
+        return []
+    statuses = [file.stat() for file in sorted(checkpoint.weight_files())]
+    return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
 
 def _run(model: ServedModel, requests: list[BatchRequest], results: Results) -> None:

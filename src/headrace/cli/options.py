@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from msgspec import Struct, inspect
 
 from headrace.cli.spellings import any_value, flag_of, integer
-from headrace.logs import start_logging
 from headrace.vllm_options.table import OPTIONS, Missing, Supported
 from headrace.vllm_options.translations import checked
 
@@ -57,10 +56,6 @@ def given_options(args: argparse.Namespace, options: type[Struct]) -> dict[str, 
 
 def checked_options(args: argparse.Namespace, options: type[Options]) -> Options:
     return checked(given_options(args, options), options)
-
-
-def log_progress() -> None:
-    start_logging()
 
 
 class _StoreWhatFollows(argparse.Action):

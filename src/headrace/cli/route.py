@@ -2,7 +2,8 @@
 
 import argparse
 
-from headrace.cli.options import add_flags, checked_options, log_progress
+from headrace.cli.options import add_flags, checked_options
+from headrace.logs import start_logging
 from headrace.router.config import RouterConfig
 from headrace.router.lifecycle import route
 
@@ -12,5 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    log_progress()
+    start_logging()
     route(checked_options(args, RouterConfig))

@@ -5,17 +5,11 @@ import logging
 from typing import Any
 
 from headrace.cli.config_file import fill_from_file
-from headrace.cli.options import (
-    add_flags,
-    add_vllm_flags,
-    checked_options,
-    given_options,
-    given_vllm_options,
-    log_progress,
-)
+from headrace.cli.options import add_flags, add_vllm_flags, checked_options, given_options, given_vllm_options
 from headrace.cli.spellings import integer
 from headrace.config import EngineConfig
 from headrace.errors import UserError
+from headrace.logs import start_logging
 from headrace.server.config import ServerConfig
 from headrace.vllm_options import unread_variables
 
@@ -65,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
 def read_configs(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
     """Check the options, and start the log."""
     server_config = _server_config(args)
-    log_progress()
+    start_logging()
     engine_config = EngineConfig.from_options(**_engine_options(args))
     if unread := unread_variables():
         logger.warning("These variables of vLLM are not read: %s", ", ".join(unread))

@@ -1,23 +1,30 @@
 """`EngineArgs`, which holds `LLM`'s options as vLLM's scripts pass them around."""
 
 import argparse
-from types import SimpleNamespace
+from dataclasses import field, make_dataclass
 from typing import Any, Self
 
+import msgspec
+
 from headrace.config import EngineConfig
+from headrace.vllm_options.table import OPTIONS
+from headrace.vllm_options.translations import IMPLIED
 
 
-class EngineArgs(SimpleNamespace):
-    """The options are attributes. They are checked when an engine is made."""
+def _option_fields() -> list[Any]:
+    """Our options and vLLM's. One that another can set is None, since its default would count as given."""
+    own = msgspec.structs.asdict(EngineConfig(model="", seed=0))
+    defaults = dict.fromkeys(OPTIONS) | own | dict.fromkeys(IMPLIED)
+    del defaults["model"]
+    keywords = [(name, Any, field(default=value, kw_only=True)) for name, value in defaults.items()]
+    return [("model", Any, field(default=None)), *keywords]
 
-    def __init__(self, model: Any = None, **options: Any) -> None:
-        super().__init__(model=model, **options)
 
-    def __getattr__(self, name: str) -> Any:
-        """An option that was not given has its default."""
-        if name not in EngineConfig.__struct_fields__:
-            raise AttributeError(f"{type(self).__name__} has no option {name!r}")
-        return getattr(EngineConfig(model=""), name)
+_Options: Any = make_dataclass("_Options", _option_fields())
+
+
+class EngineArgs(_Options):
+    """A dataclass with a field for each option. They are checked when an engine is made."""
 
     @staticmethod
     def add_cli_args(parser: Any) -> Any:
@@ -37,7 +44,7 @@ class EngineArgs(SimpleNamespace):
         return cls(**{name: value for name, value in vars(args).items() if name in names and value is not None})
 
     def create_engine_config(self) -> EngineConfig:
-        return EngineConfig.from_options(**{"seed": 0} | vars(self))
+        return EngineConfig.from_options(**vars(self))
 
 
 AsyncEngineArgs = EngineArgs

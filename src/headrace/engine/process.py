@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine.core import Engine
+from headrace.logs import withholding_quotes
 from headrace.messages import Request, SchedulerStats, Source, Update
 from headrace.wire import ChannelClosed
 from headrace.workers import Worker
@@ -62,7 +63,7 @@ def run_engine(connection: socket.socket, make_engine: Callable[[Checkpoint], En
         checkpoint = Checkpoint(worker.receive().options)
         engine = make_engine(checkpoint)
         gc.freeze()  # Otherwise each full collection walks all of PyTorch, between two steps.
-        with suppress(ChannelClosed):
+        with suppress(ChannelClosed), withholding_quotes():
             _serve(engine, worker)
         engine.close()
 

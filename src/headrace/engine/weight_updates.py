@@ -87,6 +87,7 @@ class WeightUpdates:
         tensors = self._checked(pairs, copy=not is_collection)
         if is_collection:
             tensors = list(tensors)
+            self._doubtful.update(name for name, _ in tensors)  # A failure must not leave the later ones old.
         given = set()
         for name, tensor in tensors:
             self._doubtful.add(name)
@@ -121,13 +122,21 @@ class WeightUpdates:
             self._load(part)
 
     def _load(self, part: str) -> None:
-        """If this fails, the tensors are still held, so no step runs until it has succeeded."""
+        """If this fails, the tensors are still held or become doubtful, so no step runs until they have loaded."""
         tensors = self._held[part]
         if missing := self._parts[part] - tensors.keys():
             _check_can_merge(tensors, missing)
-        self._ranks.load_tensors(tensors)
+        try:
+            self._ranks.load_tensors(tensors)
+        except Exception:  # A bad tensor that stayed held would fail the corrected update too.
+            self._doubtful.update(tensors)
+            self._drop(part)
+            raise
         if self._folder_fingerprint:
             self._digests |= {name: _digest(tensor) for name, tensor in tensors.items()}
+        self._drop(part)
+
+    def _drop(self, part: str) -> None:
         del self._held[part]
         self._held_bytes = sum(tensor.nbytes for held in self._held.values() for tensor in held.values())
 

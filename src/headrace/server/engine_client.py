@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from headrace.engine.process import Abort, Decline, Ping, Ready, Reply, Report
+from headrace.logs import withholding_quotes
 from headrace.messages import Source, Update
 from headrace.server.errors import SHUTTING_DOWN, ApiError
 from headrace.server.generation import Generation, Sequence
@@ -84,7 +85,8 @@ class EngineClient:
         if isinstance(reply, Ready):
             self.ready.set_result(reply)
         else:
-            self._take_report(reply)
+            with withholding_quotes():  # The cause of a failure also goes to every other client.
+                self._take_report(reply)
 
     def _take_report(self, report: Report) -> None:
         now = time.monotonic()

@@ -13,6 +13,18 @@ from headrace.errors import UserError
 Options = dict[str, Any]
 Checked = TypeVar("Checked")
 
+# The options that a translation can set, and that have a default of their own.
+IMPLIED = (
+    "gpu_memory_utilization",
+    "master_addr",
+    "master_port",
+    "nnodes",
+    "node_rank",
+    "kv_transport",
+    "kv_host",
+    "kv_pool_size",
+)
+
 _OTHER_NAMES = {
     "device_memory_utilization": "gpu_memory_utilization",
     "data_parallel_address": "master_addr",

@@ -15,6 +15,7 @@ from msgspec import Struct
 from headrace.checkpoint import Checkpoint
 from headrace.control import Control, ControlResult
 from headrace.errors import UserError
+from headrace.logs import withholding_quotes
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.transfer.jobs import Job, JobResult
 from headrace.workers.protocol import Failure, Start
@@ -90,7 +91,9 @@ def run_rank(connection: socket.socket) -> None:
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)
     worker = Worker(connection, Command)
     with worker.reporting_failure(_exit):
-        _Rank(worker, worker.receive()).serve()
+        rank = _Rank(worker, worker.receive())
+        with withholding_quotes():
+            rank.serve()
 
 
 def _exit(status: int) -> NoReturn:
