@@ -126,7 +126,6 @@ def test_vllms_spellings(parse, line, wanted):
         ("m -dp 4 -dpl 3", "must divide"),
         ("m --headless", "needs node_rank"),
         ("m --kv-transfer-config.kv_connector LMCacheConnectorV1", "it has NixlConnector"),
-        ("m --kv-transfer-config.kv_connector NixlConnector", "replace kv_both"),
         ("--served-model-name a m", "needs a model"),
     ],
 )

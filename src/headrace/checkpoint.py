@@ -37,6 +37,8 @@ class Checkpoint:
         if not (self.folder / "config.json").exists():
             self._explain_missing_config()
         self.raw_config = with_overrides(self._read_json("config.json"), options.hf_overrides or {})
+        if not self.raw_config.get("quantization_config") and (self.folder / _MODELOPT_CONFIG).exists():
+            self.raw_config["quantization_config"] = self._read_modelopt_config()
         self.architecture, self.config = read_model_config(self.raw_config, options.model)
         self.generation = self._read_generation_config()
 

@@ -130,13 +130,22 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     # The prefill/decode handoff
     kv_role: Annotated[
-        Literal["kv_producer", "kv_consumer"] | None, _help("compute prompts for other instances, or decode from them")
+        Literal["kv_producer", "kv_consumer", "kv_both"] | None,
+        _help("compute prompts for other instances, decode from them, or both"),
     ] = None
     kv_transport: Annotated[Literal["nixl", "mooncake"], _help("what moves a handoff's pages")] = "nixl"
     kv_host: Annotated[str, _help("this instance's address, as the other side of a handoff reaches it")] = "127.0.0.1"
     kv_peers: Annotated[list[str] | None, _help("hosts and networks to hand off with (default: loopback)")] = None
     kv_lease_seconds: Annotated[Seconds, _help("how long a prompt's pages wait for a decode instance")] = 30.0
     kv_handoff_timeout: Annotated[Seconds, _help("seconds without progress after which a prompt is recomputed")] = 5.0
+
+    @property
+    def is_kv_producer(self) -> bool:
+        return self.kv_role in ("kv_producer", "kv_both")
+
+    @property
+    def is_kv_consumer(self) -> bool:
+        return self.kv_role in ("kv_consumer", "kv_both")
 
     @property
     def dummy_weights_seed(self) -> int:

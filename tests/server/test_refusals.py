@@ -220,7 +220,8 @@ def test_hanging_up_stops_every_choice_and_frees_its_pages(server, phase, stream
 @pytest.mark.parametrize("stream", [False, True])
 @with_and_without_overlap
 def test_a_row_whose_logits_are_nan_gets_a_500(server, stream):
-    status, message = server.refusal(COMPLETIONS, {"prompt": [[9], [POISON]], "stream": stream, "max_tokens": 1})
+    # The broken row goes first. If the other had a step to itself before it, the stream would have begun.
+    status, message = server.refusal(COMPLETIONS, {"prompt": [[POISON], [9]], "stream": stream, "max_tokens": 1})
     assert status == 500 and "not finite" in message
     server.assert_idle()
 

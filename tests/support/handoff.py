@@ -14,7 +14,8 @@ GREEDY = {"temperature": 0, "max_tokens": 5, "logprobs": 0, "ignore_eos": True, 
 def instance(folder, role, layout=None, *flags, **options):
     ranks = [f"--{NAMES[name].replace('_', '-')}={size}" for name, size in (layout or {}).items()]
     small = "--block-size=4", "--num-gpu-blocks-override=128", "--kv-handoff-timeout=30", "--skip-tokenizer-init"
-    return Server(folder, f"--kv-role=kv_{role}", *small, *ranks, *flags, **options)
+    roles = [f"--kv-role=kv_{role}"] if role else []
+    return Server(folder, *roles, *small, *ranks, *flags, **options)
 
 
 def request(length=30, **fields):

@@ -230,3 +230,15 @@ def test_another_model_is_refused_and_a_refused_request_frees_its_pages(pair, tm
         expected.check_handoff(other.ready(), decode, body, pulled=0)
         assert decode.refusal(PATH, body | {"top_p": 5, "kv_transfer_params": hold(other, body)})[0] == 400
         assert_no_pages_held(other)
+
+
+def test_instances_with_both_roles_hand_off_either_way(tiny):
+    """This is how vLLM's guides start both sides."""
+    require_module("nixl")
+    folder = tiny("llama3")[0]
+    connector = "--kv-transfer-config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+    with instance(folder, "both") as first, instance(folder, None, {}, *connector) as second:
+        expected = Expected(folder)
+        expected.check_handoff(first.ready(), second.ready(), request())
+        expected.check_handoff(second, first, request())
+        assert_no_pages_held(first, second)

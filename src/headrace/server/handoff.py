@@ -29,7 +29,7 @@ class Handoff:
     """Checks a request's `kv_transfer_params`, and turns them into the engine's terms."""
 
     def __init__(self, options: EngineConfig) -> None:
-        self._role = options.kv_role
+        self._is_consumer = options.is_kv_consumer
         self._peers = Peers(options.kv_peers)
         self._engine_id = uuid.uuid4().hex
         self.address: tuple[str, int] | None = None  # of a prefill engine's side channel, once it is ready
@@ -38,7 +38,7 @@ class Handoff:
         """The prefill instance that holds the request's pages, if it names one."""
         if not params or not params.do_remote_prefill:
             return None
-        if self._role != "kv_consumer":
+        if not self._is_consumer:
             raise UserError("kv_transfer_params.do_remote_prefill needs a server started with --kv-role kv_consumer")
         if not (params.remote_host and params.remote_port and params.remote_request_id):
             raise UserError("kv_transfer_params needs the remote_host, remote_port and remote_request_id of a prefill")

@@ -35,13 +35,14 @@ class ConnectorWorker:
                 timeout=options.kv_pool_timeout,
             )
         if options.kv_role:
+            # NIXL must not read into a GPU beside the progress thread that a producer needs.
             fills_gpu = options.kv_role == "kv_consumer" and cache.gpu is not None
             self._transport = _open_transport(options.kv_transport, host, fills_gpu=fills_gpu)
-        if options.kv_role == "kv_producer":
+        if options.is_kv_producer:
             self._transport.register(cache.address, cache.size, cache.gpu)
             name, metadata = self._transport.identify()
             self._endpoint = Endpoint(name=name, metadata=metadata, address=cache.address, gpu=cache.gpu)
-        if options.kv_role == "kv_consumer":
+        if options.is_kv_consumer:
             self._puller = Puller(
                 transport=self._transport,
                 cache=cache,

@@ -66,10 +66,10 @@ class Coordinator:
         terms = Terms(fingerprint, options.kv_transport)
         if options.kv_pool:
             self.counters |= dict.fromkeys(["pool_hit_tokens", *_LOADS, *_SAVES], 0.0)
-        if options.kv_role == "kv_consumer":
+        if options.is_kv_consumer:
             self.counters |= dict.fromkeys(["handoff_received_tokens", *_PULLS], 0.0)
             self._consumer = Consumer(terms, options.kv_handoff_timeout)
-        if options.kv_role == "kv_producer":
+        if options.is_kv_producer:
             self._producer = Producer(terms, Peers(options.kv_peers), options.kv_lease_seconds)
             self.address = self._loop.run(self._producer.listen(options.kv_host))
             self._endpoints = [self._endpoints_of(replica) for replica in range(self._parallel_config.dp)]

@@ -140,7 +140,7 @@ class MooncakeEngine:
 
 def check_transport(options: EngineConfig) -> None:
     """Refuse a transport that could not read the cache. This is quick, so it comes before the weights are loaded."""
-    if options.kv_role != "kv_producer" or options.kv_transport != "mooncake":
+    if not options.is_kv_producer or options.kv_transport != "mooncake":
         return
     if place_rank(options.device).device.type == "cuda" and not _mooncake_reaches_gpus():
         raise UserError(

@@ -198,8 +198,7 @@ def _translate_handoff(options: Options, connector: _Connector) -> None:
     _imply(options, "kv_transfer_config", kv_transport=_TRANSPORTS[connector.kv_connector])
     if connector.kv_role != "kv_both":
         _imply(options, "kv_transfer_config", kv_role=connector.kv_role)
-    if "kv_role" not in options:
-        raise UserError("an instance has one side of a handoff, so replace kv_both with kv_producer or kv_consumer")
+    options.setdefault("kv_role", "kv_both")
     if host := os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST"):
         options.setdefault("kv_host", host)
 

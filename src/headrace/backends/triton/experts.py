@@ -21,6 +21,7 @@ from headrace.backends.triton.matmul_parts import (
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
 from headrace.backends.triton.quantized import (
     Operand,
+    as_inputs,
     as_operand,
     empty_quantized,
     magnitudes,
@@ -255,11 +256,11 @@ def _run_grouped(
     is_large = num_tokens > tiles.FEW_TOKENS
     inputs = Operand(in_stored_order(x, weights.gate_up, routes.experts))
     if is_large and gate_up.takes_8_bit_inputs:
-        inputs = as_operand(quantize(x, gate_up.values.dtype, gate_up.group))
+        inputs = as_inputs(quantize(x, gate_up.values.dtype, gate_up.group))
     if inputs.scales is not None and down.takes_8_bit_inputs:
         # The SwiGLU's output is quantized tile by tile as it is made, so a whole row cannot share a scale.
         group = min(down.group, WIDEST_GROUP)
-        inner = as_operand(empty_quantized(num_routes, width, dtype=down.values.dtype, group=group, device=x.device))
+        inner = as_inputs(empty_quantized(num_routes, width, dtype=down.values.dtype, group=group, device=x.device))
     else:
         inner = Operand(x.new_empty(num_routes, width))
     outputs = x.new_empty(num_routes, hidden)

@@ -17,7 +17,7 @@ from headrace.backends.triton.matmul_parts import (
     weight_rows,
 )
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
-from headrace.backends.triton.quantized import Operand, as_operand, as_widened, quantize
+from headrace.backends.triton.quantized import Operand, as_inputs, as_operand, as_widened, quantize
 from headrace.backends.triton.stored_order import in_stored_order, is_reordered
 from headrace.backends.triton.tiles import matmul as tiles
 from headrace.backends.triton.widening import code_bits, widened_tile
@@ -179,7 +179,7 @@ def linear(
 
     inputs = Operand(in_stored_order(x, weight))
     if weights.takes_8_bit_inputs and num_tokens > tiles.FEW_TOKENS:
-        inputs = as_operand(quantize(x, weights.values.dtype, weights.group))
+        inputs = as_inputs(quantize(x, weights.values.dtype, weights.group))
     tile = _choose_tile(inputs, weights, has_residual=residual is not None)
     partials = None
     if tile.splits > 1:

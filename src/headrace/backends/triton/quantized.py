@@ -149,7 +149,7 @@ class Operand(NamedTuple):
         }
 
 
-def as_operand(matrix: Matrix | list[Matrix]) -> Operand:
+def as_operand(matrix: Matrix) -> Operand:
     if not isinstance(matrix, Quantized):
         assert isinstance(matrix, Tensor), "this back end packs no weights"
         return Operand(matrix)
@@ -157,6 +157,11 @@ def as_operand(matrix: Matrix | list[Matrix]) -> Operand:
     if matrix.is_weights_only or lacks_hardware:
         return as_widened(matrix)
     return Operand(matrix.values, matrix.scales, matrix.group)
+
+
+def as_inputs(activations: Quantized) -> Operand:
+    """Activations go to the tensor cores as they are, whatever their groups."""
+    return Operand(activations.values, activations.scales, activations.group)
 
 
 def as_widened(matrix: Quantized) -> Operand:
