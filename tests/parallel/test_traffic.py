@@ -26,7 +26,7 @@ HIDDEN, HEAD, LATENT, ROPE, INDEX_KEY, TOP_K, ROUTES = 4 * 72, 4 * 12, 4 * 40, 4
 HEADS, PAGE, DECODES, CONTEXT, NEW = 6, 4, 3, 16, 8
 
 
-def traffic(monkeypatch, folder, layout, plan):
+def traffic(monkeypatch, folder, layout, plan, **settings):
     """(collective, bytes that this rank puts in) -> calls"""
     calls = Counter()
 
@@ -47,7 +47,7 @@ def traffic(monkeypatch, folder, layout, plan):
         (mesh, "_reduce_scatter"),
     ):
         monkeypatch.setattr(owner, name, recorder(name.strip("_").removesuffix("_single")))
-    settings = {"device": "cpu", "skip_tokenizer_init": True, "block_size": PAGE, "num_gpu_blocks_override": 64}
+    settings |= {"device": "cpu", "skip_tokenizer_init": True, "block_size": PAGE, "num_gpu_blocks_override": 64}
     options = EngineConfig(model=str(folder), **settings, **options_of(layout))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ParallelConfig.of(options).world_size)
     try:
@@ -77,12 +77,12 @@ def plan_of(requests, start, count):
     )
 
 
-def per_layer(monkeypatch, tmp_path, family, layout, plan):
+def per_layer(monkeypatch, tmp_path, family, layout, plan, **settings):
     totals = []
     for layers in (2, 3):
         one_kv_head = {"num_key_value_heads": 1} if family == "llama" else {}
         tiny_models.save(family, tmp_path / str(layers), num_hidden_layers=layers, **one_kv_head)
-        totals.append(traffic(monkeypatch, tmp_path / str(layers), layout, plan))
+        totals.append(traffic(monkeypatch, tmp_path / str(layers), layout, plan, **settings))
     return sorted((totals[1] - totals[0]).elements())
 
 
@@ -129,7 +129,9 @@ def test_prompt(monkeypatch, tmp_path, family, layout, context, expected):
 
 
 def test_a_prompt_sends_each_token_at_most_once_to_each_expert_rank(monkeypatch, tmp_path):
-    calls = per_layer(monkeypatch, tmp_path, "deepseek-v3", {"dp": 2, "ep": True}, plan_of(1, 0, NEW))
+    """A prompt this short would replay a graph, whose exchange has a fixed shape."""
+    layout = {"dp": 2, "ep": True}
+    calls = per_layer(monkeypatch, tmp_path, "deepseek-v3", layout, plan_of(1, 0, NEW), enforce_eager=True)
     (counts, combined, dispatched), names = [size for _, size in calls], {name for name, _ in calls}
     assert names == {"all_to_all"} and counts == 2 * 8
     assert NEW <= dispatched / (HIDDEN + 8 * ROUTES) == combined / HIDDEN <= 2 * NEW
