@@ -6,15 +6,21 @@ BIN := .venv/bin
 export PROMPT
 VLLM := build/vllm/imports/installed build/vllm/0.26.0/installed build/vllm/0.36.0/installed
 
-.PHONY: chat test test-fast lint test-gpu gpu-report
+.PHONY: chat test test-all test-fast lint test-gpu gpu-report
 
 chat: .venv/installed
 	$(BIN)/headrace chat $(MODEL) --prompt "$$PROMPT"
 
 # The suite is written for the CPU, so it is shown no GPU. `test-gpu` is for the card.
-test test-fast: export CUDA_VISIBLE_DEVICES :=
+test test-all test-fast: export CUDA_VISIBLE_DEVICES :=
 
-test: .venv/installed $(if $(filter Linux,$(shell uname)),$(VLLM))
+test test-all: .venv/installed $(if $(filter Linux,$(shell uname)),$(VLLM))
+
+test:
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not exhaustive"
+
+# Also compiles more shapes for more cards, and interprets more families. Run it after changing a Triton kernel.
+test-all:
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # Leaves out real models, servers, extra processes and Triton's interpreter.

@@ -51,3 +51,9 @@ def test_a_mistake_is_named_without_a_traceback(arguments, cause, monkeypatch):
     monkeypatch.setattr("headrace.cli.route.start_logging", lambda: None)
     with pytest.raises(SystemExit, match=cause):
         cli.main(arguments)
+
+
+@pytest.mark.slow
+def test_the_front_the_router_and_importing_llm_leave_pytorch_unloaded():
+    modules = "headrace.llm, headrace.server.lifecycle, headrace.router.lifecycle"
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

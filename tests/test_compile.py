@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import exhaustive
 from support.cards import CARDS
 
 pytestmark = pytest.mark.slow
@@ -27,7 +28,9 @@ W8A8 = {
 }
 
 
-@pytest.mark.parametrize("shape", sorted(path.name for path in (ROOT / "benchmarks/shapes").iterdir()))
+@pytest.mark.parametrize(
+    "shape", ["qwen3-8b", "qwen3-30b-a3b", "deepseek-v2-lite", "deepseek-v3.2-slice", exhaustive("qwen3-0.6b")]
+)
 def test_every_kernel_compiles_for_hopper_at_start_up_without_spills(shape):
     compile_and_check(shape)
 
@@ -35,7 +38,7 @@ def test_every_kernel_compiles_for_hopper_at_start_up_without_spills(shape):
 @pytest.mark.parametrize(
     "shape, weights, instruction",
     [
-        ("qwen3-8b", {"quantization": "fp8"}, "e4m3.e4m3"),
+        exhaustive("qwen3-8b", {"quantization": "fp8"}, "e4m3.e4m3"),
         ("deepseek-v3.2-slice", {"config": {"quantization_config": BLOCK_FP8}}, "e4m3.e4m3"),
         ("qwen3-30b-a3b", {"config": {"quantization_config": W8A8}}, "s8.s8"),
     ],
@@ -48,7 +51,7 @@ def test_quantized_kernels_compile_too_and_large_steps_use_8_bit_tensor_cores(sh
     assert large and all({"wgmma", instruction} <= set(kernel["uses"]) for kernel in large)
 
 
-@pytest.mark.parametrize("shape, method", [("qwen3-30b-a3b", "ngram"), ("deepseek-v3.2-slice", "mtp")])
+@pytest.mark.parametrize("shape, method", [exhaustive("qwen3-30b-a3b", "ngram"), ("deepseek-v3.2-slice", "mtp")])
 def test_sharded_and_drafting_kernels_compile_too(shape, method):
     kernels = compile_and_check(
         shape,
@@ -60,19 +63,26 @@ def test_sharded_and_drafting_kernels_compile_too(shape, method):
     assert {"_merge_ranks", "_accept_drafts"} <= {kernel["name"] for kernel in kernels}
 
 
-@pytest.mark.parametrize("gpu", ["A100", "L4", "B200", "MI300X"])
-@pytest.mark.parametrize("shape, config", [("qwen3-30b-a3b", {}), ("deepseek-v3.2-slice", GLM_5_HEADS)])
+@pytest.mark.parametrize(
+    "gpu, shape, config",
+    [
+        *((gpu, "deepseek-v3.2-slice", GLM_5_HEADS) for gpu in ("A100", "L4", "B200", "MI300X")),
+        *((gpu, "qwen3-30b-a3b", {}) for gpu in ("A100", "L4", "B200")),
+        exhaustive("MI300X", "qwen3-30b-a3b", {}),
+    ],
+)
 def test_the_kernels_compile_for_other_cards_and_fit_them(gpu, shape, config):
     compile_to_fit(shape, gpu, config=config)
 
 
-@pytest.mark.parametrize("gpu", ["L4", "B200"])
+@pytest.mark.parametrize("gpu", ["L4", exhaustive("B200")])
 def test_fp8_kernels_fit_the_other_cards_that_have_fp8(gpu):
     compile_to_fit("qwen3-30b-a3b", gpu, quantization="fp8", kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize(
-    "shape, options", [("qwen3-30b-a3b", {}), ("deepseek-v3.2-slice", {"config": {"quantization_config": BLOCK_FP8}})]
+    "shape, options",
+    [("qwen3-30b-a3b", {}), exhaustive("deepseek-v3.2-slice", {"config": {"quantization_config": BLOCK_FP8}})],
 )
 def test_no_candidate_for_tuning_has_a_hazard(shape, options):
     """Tuning compares its winners with the references, but a hazard may spoil only one run in many."""

@@ -152,7 +152,9 @@ cpu_kernels(cpu_targets()[0]).rms_norm(torch.ones(1, 24, dtype=torch.bfloat16), 
 @pytest.mark.slow
 def test_ctrl_c_interrupts_generation_and_the_engine_goes_on(tiny):
     program = f"""
+import signal
 from support.reference import greedy, load, random_prompts
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A suite that runs in the background ignores it.
 llm = load({str(tiny("llama")[0])!r})
 try:
     print("ready", flush=True)

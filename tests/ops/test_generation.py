@@ -1,7 +1,7 @@
 """Whole generations through the kernels, against transformers."""
 
 import pytest
-from support import real_widths
+from support import exhaustive, real_widths
 from support.reference import assert_matches, greedy, load, poison_cache, random_prompts, tokens_of
 from support.steps import DEVICE
 
@@ -11,7 +11,14 @@ SMALL = {"block_size": 3, "max_num_batched_tokens": 11, "max_num_seqs": 4, "max_
 
 
 @pytest.mark.parametrize(
-    "family", ["llama3", "qwen3-moe", "granite-moe", "deepseek-v2-lite", "deepseek-v3", "deepseek-v3.2", "glm-5"]
+    "family",
+    [
+        "llama3",
+        "qwen3-moe",
+        "deepseek-v2-lite",
+        "glm-5",
+        *map(exhaustive, ["granite-moe", "deepseek-v3", "deepseek-v3.2"]),
+    ],
 )
 def test_chunks_prefix_hits_and_preemption(tiny, family):
     folder, model = tiny(family)

@@ -82,8 +82,13 @@ def foreign_build(name):
     with (folder / "lock").open("a") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         if not (folder / "done").exists():
+            target = Target.parse(name)
+            units = library.UNITS + library.QUANTIZED_UNITS * target.multiplies_integers
             command = [sys.executable, "-m", "support.foreign_kernels", folder]
-            subprocess.run(command, env=compiler.compiler_environment(Target.parse(name)), check=True)
+            # Two at once, since the suite's other worker is probably waiting for the lock.
+            environment = compiler.compiler_environment(target)
+            compilers = [subprocess.Popen([*command, *units[half::2]], env=environment) for half in range(2)]
+            assert [process.wait() for process in compilers] == [0, 0]
             (folder / "done").touch()
     return folder
 

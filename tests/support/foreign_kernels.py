@@ -12,7 +12,6 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from headrace.backends.cpu import compiler
-from headrace.backends.cpu.library import QUANTIZED_UNITS, UNITS
 from headrace.backends.cpu.target import PLAIN, Target, host_isas, target_machine
 
 SPELLED_INSTRUCTIONS = """
@@ -71,12 +70,11 @@ def spelled_instructions():
     return re.sub(r"EVERY_OTHER\((\d+), (\d)\)", every_other, SPELLED_INSTRUCTIONS)
 
 
-def main(folder):
-    target = Target.parse(os.environ[compiler.TARGET_VARIABLE])
-    isa = target.isa
+def main(folder, *units):
+    isa = Target.parse(os.environ[compiler.TARGET_VARIABLE]).isa
     foreign = target_machine(isa, "aarch64-unknown-linux-gnu" if isa is PLAIN else "x86_64-unknown-linux-gnu")
     host = target_machine(isa if isa in host_isas() else host_isas()[0])
-    for unit in UNITS + QUANTIZED_UNITS * target.multiplies_integers:
+    for unit in units:
         module = compiler.translate(unit)
         ir = str(module)
         compiler.optimize(module, foreign)

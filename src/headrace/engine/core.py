@@ -13,7 +13,6 @@ from headrace.engine.wakeup import Wakeup
 from headrace.errors import UserError
 from headrace.messages import Masks, Plan, Request, SchedulerStats, Source, Update
 from headrace.parallel_config import ParallelConfig
-from headrace.quantization import choose_format
 from headrace.scheduler import Replicas, Scheduler
 from headrace.structured_output.manager import StructuredOutputManager
 from headrace.transfer.coordinator import Coordinator
@@ -54,7 +53,10 @@ class Engine:
         self.checkpoint = checkpoint
         self.parallel_config = ParallelConfig.of(options)
         self.parallel_config.check(checkpoint.config, options.nnodes)
-        choose_format(checkpoint)  # refuses an unknown one before anything downloads the weights
+        if options.quantization or checkpoint.config.quantization_config:
+            from headrace.quantization import choose_format  # It imports PyTorch, which a server's front must not.
+
+            choose_format(checkpoint)  # refuses an unknown one before anything downloads the weights
         fingerprint = None
         if options.kv_pool or options.kv_role:
             fingerprint = Fingerprint(checkpoint)
