@@ -4,6 +4,7 @@ from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_
 from headrace.ops.cache_rows import fp8_row_bytes
 from headrace.ops.communication import communicate
 from headrace.ops.context import WHOLE_CONTEXT, Context
+from headrace.ops.delta_net import DeltaNetInputs, DeltaNetShape, DeltaNetWeights, gated_delta_net
 from headrace.ops.dispatch import NO_KERNELS, KernelTable, using_kernels
 from headrace.ops.drafts import accept_drafts, propose_ngrams, rebase_entries
 from headrace.ops.experts import ExpertWeights, run_experts
@@ -51,6 +52,9 @@ __all__ = [
     "WIDEST_GROUP",
     "Absorbed",
     "Context",
+    "DeltaNetInputs",
+    "DeltaNetShape",
+    "DeltaNetWeights",
     "ExpertWeights",
     "Gating",
     "GqaSpec",
@@ -75,6 +79,7 @@ __all__ = [
     "dequantize",
     "expanded_attention",
     "fp8_row_bytes",
+    "gated_delta_net",
     "gqa_attention",
     "gqa_decode_part",
     "gqa_write",
