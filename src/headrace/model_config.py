@@ -4,6 +4,7 @@ The names are transformers', which is not imported: that alone takes seconds.
 """
 
 import sys
+from itertools import product
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -19,12 +20,17 @@ Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
+# These stand beside the other settings of RoPE or among them, and outlive a change of the scaling.
+_ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
+# A file with a vision model nests its text model's settings, but for these.
+_OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
 _SYNONYMS = (_ROPE_KEYS, _EXPERT_COUNT_KEYS, ("dtype", "torch_dtype"), ("indexer_types", "index_topk_pattern"))
 
 
 class RopeConfig(Struct, kw_only=True):
     rope_type: str
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive
     original_max_position_embeddings: Size
     # Llama 3
@@ -59,13 +65,17 @@ class ModelConfig(Struct, kw_only=True):
     # `read_model_config` works these out if the file does not give them.
     num_key_value_heads: Count = 0
     head_dim: Count = 0
+    rotary_dim: Count = 0  # RoPE turns this many of a head's first values.
     rope: RopeConfig
+    norm_weight_offset: float = 0.0  # Gemma and Qwen3-Next scale by 1 + weight.
 
     # Sliding windows
     sliding_window: Count | None = None
     use_sliding_window: bool = True
     max_window_layers: Count = 0  # Layers from this one on have the window.
     layer_types: list[str] | None = None
+    sliding_window_pattern: Count = 0  # The last of every so many layers has no window.
+    local_rope: RopeConfig | None = None  # for the sliding layers, if they have their own
 
     # Granite
     embedding_multiplier: float = 1.0
@@ -106,7 +116,10 @@ class ModelConfig(Struct, kw_only=True):
     index_skip_topk_offset: int = 2
 
     def __post_init__(self) -> None:
-        for name in ("mlp_layer_types", "indexer_types"):
+        names = ["mlp_layer_types", "indexer_types"]
+        if self.layer_types and set(self.layer_types) != {"full_attention"}:
+            names.append("layer_types")
+        for name in names:
             by_layer = getattr(self, name)
             if by_layer and len(by_layer) < self.num_hidden_layers:
                 raise ValueError(f"{name} has {len(by_layer)} entries for {self.num_hidden_layers} layers")
@@ -114,7 +127,7 @@ class ModelConfig(Struct, kw_only=True):
     @property
     def context_length(self) -> int:
         rope = self.rope
-        if rope.rope_type == "linear":
+        if rope.rope_type == "linear" and not self.local_rope:  # Gemma 3 states the stretched length.
             return int(self.max_position_embeddings * rope.factor)
         if rope.rope_type == "yarn":
             return max(self.max_position_embeddings, int(rope.original_max_position_embeddings * rope.factor))
@@ -123,11 +136,21 @@ class ModelConfig(Struct, kw_only=True):
     @property
     def window(self) -> int | None:
         """The sliding window, if any layer has one."""
+        return self.sliding_window if any(map(self.is_sliding, range(self.num_hidden_layers))) else None
+
+    def is_sliding(self, layer: int) -> bool:
+        if not (self.sliding_window and self.use_sliding_window):
+            return False
         if self.layer_types:
-            slides = "sliding_attention" in self.layer_types
-        else:
-            slides = self.max_window_layers < self.num_hidden_layers
-        return self.sliding_window if slides and self.use_sliding_window else None
+            return self.layer_types[layer : layer + 1] == ["sliding_attention"]
+        if self.sliding_window_pattern:
+            return (layer + 1) % self.sliding_window_pattern != 0
+        return layer >= self.max_window_layers
+
+    def layer_window(self, layer: int, max_len: int) -> int:
+        """A layer's window, or 0 if it sees every token of sequences that are at most `max_len` long."""
+        window = self.sliding_window or 0
+        return window if self.is_sliding(layer) and window < max_len else 0
 
     def has_experts(self, layer: int) -> bool:
         if self.mlp_layer_types:
@@ -200,40 +223,99 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
 }
 
+# Models that also take images, with the architecture of the text model that is served from each.
+TEXT_MODELS: dict[str, str] = {
+    "KimiK25ForConditionalGeneration": "DeepseekV3ForCausalLM",
+}
+
 
 def with_overrides(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The contents of a config.json with these keys replaced, whichever of a setting's names each side uses."""
+    """The text model's part of a config.json, with these keys replaced. They too may be under `text_config`."""
+    nested = _nested_settings(overrides)
+    overrides = {key: value for key, value in overrides.items() if key != "text_config"}
+    return _replaced(_text_settings(raw), _split_rope(nested | overrides))
+
+
+def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
+    """The text model's settings, laid out as in the file of a model that has no other part."""
+    if nested := _nested_settings(raw):
+        outer = _without_nulls({key: raw.get(key) for key in _OUTER_KEYS})
+        raw = _replaced(nested, outer) | {key: raw.get(key) for key in ("architectures", "model_type")}
+    return _split_rope(raw)
+
+
+def _nested_settings(raw: dict[str, Any]) -> dict[str, Any]:
+    nested = raw.get("text_config") or {}
+    if not isinstance(nested, dict):
+        raise UserError("text_config must be a JSON object")
+    return nested
+
+
+def _split_rope(values: dict[str, Any]) -> dict[str, Any]:
+    """RoPE's settings by layer type, as a key for each type."""
+    by_type = values.get("rope_parameters")
+    if not isinstance(by_type, dict) or by_type.keys().isdisjoint(("full_attention", "sliding_attention")):
+        return values
+    return values | {
+        "rope_parameters": by_type.get("full_attention") or {},
+        "local_rope_parameters": by_type.get("sliding_attention") or {},
+    }
+
+
+def _replaced(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The settings with these keys replaced, whichever of a setting's names each side uses."""
     values = dict(raw)
     for names in _SYNONYMS:
         if not overrides.keys().isdisjoint(names):
             values = {key: value for key, value in values.items() if key not in names}
     values |= overrides
-    if overrides.keys().isdisjoint(("rope_theta", *_ROPE_KEYS)):
-        return values
-    # The base stands beside the other settings of RoPE or among them, and outlives a change of the scaling.
-    for key in _ROPE_KEYS:
-        if isinstance(raw.get(key), dict) and "rope_theta" in raw[key]:
-            values["rope_theta"] = overrides.get("rope_theta", raw[key]["rope_theta"])
+    for name, key in product(_ROPE_BASICS, _ROPE_KEYS):
+        is_touched = not overrides.keys().isdisjoint((name, *_ROPE_KEYS))
+        if is_touched and isinstance(raw.get(key), dict) and name in raw[key]:
+            values[name] = overrides.get(name, raw[key][name])
             if key in values and key not in overrides:
-                values[key] = raw[key] | {"rope_theta": values["rope_theta"]}
+                values[key] = values[key] | {name: values[name]}
     return values
 
 
 def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig]:
     """The architecture and the configuration, from the contents of `model`'s config.json."""
     architecture = _architecture(raw)
-    values = _without_nulls(ARCHITECTURES[architecture] | raw)
+    defaults = ARCHITECTURES[architecture]
+    raw = _text_settings(raw)
+    values = _without_nulls(defaults | raw)
     values |= _from_other_keys(_without_nulls(raw))
     if architecture == "Qwen3MoeForCausalLM":  # Its configs have this key, and its window covers every layer anyway.
         values.pop("max_window_layers", None)
     try:
         values["rope"] = _rope_values(values)
+        values["local_rope"] = _local_rope_values(values, defaults)
         config = msgspec.convert(values, ModelConfig, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"config.json of {model} is not valid: {error}".replace("`$.", "`")) from None
     config.num_key_value_heads = config.num_key_value_heads or config.num_attention_heads
     config.head_dim = config.qk_rope_head_dim or config.head_dim or config.hidden_size // config.num_attention_heads
+    config.rotary_dim = _rotary_dim(config, defaults)
+    config.rope.partial_rotary_factor = config.rotary_dim / max(config.head_dim, 1)
     return architecture, config
+
+
+def _rotary_dim(config: ModelConfig, defaults: dict[str, Any]) -> int:
+    """A family that can rotate only part of a head has `partial_rotary_factor` among its defaults."""
+    factor = config.rope.partial_rotary_factor
+    if "partial_rotary_factor" not in defaults:
+        if factor != 1:
+            raise UserError("partial_rotary_factor is not supported for this architecture")
+        return config.head_dim
+    width = int(config.head_dim * factor)
+    if factor == 1:
+        width = config.rotary_dim or width
+    if width % 2 or not 0 < width <= config.head_dim:
+        raise UserError(
+            f"partial_rotary_factor or rotary_dim gives RoPE {width} of a head's {config.head_dim} values; "
+            "that must be an even number of them"
+        )
+    return width
 
 
 def _architecture(raw: dict[str, Any]) -> str:
@@ -241,19 +323,26 @@ def _architecture(raw: dict[str, Any]) -> str:
     named = raw.get("architectures")
     if named and isinstance(named, list):
         given = str(named[0])
-        wanted = given.removeprefix("FSDP")
+        wanted = [given.removeprefix("FSDP")]
     else:
-        given = str(raw.get("model_type", "(none given)"))
-        wanted = given.replace("_", "") + "ForCausalLM"
-    for architecture in ARCHITECTURES:
-        if architecture.lower() == wanted.lower():
+        given = str(raw.get("model_type") or "(none given)")
+        wanted = [given.removesuffix("_text") + "ForCausalLM", given + "ForConditionalGeneration"]
+    served = {name: name for name in ARCHITECTURES} | TEXT_MODELS
+    for name, architecture in served.items():
+        if _letters(name) in map(_letters, wanted):
             return architecture
-    raise UserError(f"the architecture {given} is not supported; these are: {', '.join(ARCHITECTURES)}")
+    raise UserError(f"the architecture {given} is not supported; these are: {', '.join(served)}")
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
 
 
 def _from_other_keys(raw: dict[str, Any]) -> dict[str, Any]:
     """The values that a file gives under an older name, or under its family's own."""
     values = {"dtype": raw.get("dtype", raw.get("torch_dtype"))}
+    if "hidden_activation" in raw:
+        values["hidden_act"] = raw["hidden_activation"]
     if counts := [raw[key] for key in _EXPERT_COUNT_KEYS if key in raw]:
         values["num_experts"] = counts[0]
     pattern = raw.get("index_topk_pattern")
@@ -268,13 +357,11 @@ def _rope_values(values: dict[str, Any]) -> dict[str, Any]:
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise msgspec.ValidationError("rope_parameters must be one object for all the layers")
-    rope: dict[str, Any] = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
+    rope: dict[str, Any] = {key: values[key] for key in _ROPE_BASICS if key in values}
     rope |= _without_nulls(given)
     rope_type = rope.setdefault("rope_type", rope.get("type", "default"))
     if rope_type not in _ROPE_TYPES:
         raise UserError(f"the RoPE type {rope_type!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError("partial_rotary_factor is not supported")
 
     trained = values.get("max_position_embeddings")
     original = values.get("original_max_position_embeddings", rope.get("original_max_position_embeddings", trained))
@@ -284,6 +371,20 @@ def _rope_values(values: dict[str, Any]) -> dict[str, Any]:
     elif rope_type == "yarn" and "factor" not in rope:
         rope["factor"] = msgspec.convert(trained, Size) / msgspec.convert(original, Size)
     return rope
+
+
+def _local_rope_values(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any] | None:
+    """A family whose sliding layers have their own RoPE has `rope_local_base_freq` among its defaults."""
+    if "rope_local_base_freq" not in defaults:
+        if "local_rope_parameters" in values:
+            raise msgspec.ValidationError("rope_parameters must be one object for all the layers")
+        return None
+    local = {
+        "rope_theta": values.get("rope_local_base_freq"),
+        "rope_parameters": values.get("local_rope_parameters"),
+        "max_position_embeddings": values.get("max_position_embeddings"),
+    }
+    return _rope_values(_without_nulls(local))
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.control import ControlResult
 from headrace.errors import UserError
+from headrace.models.names import is_outside_text_model, text_model_name
 
 TIED_NAMES = ("model.embed_tokens.weight", "lm_head.weight")
 # What DDP, FSDP, activation checkpointing and torch.compile add to names.
@@ -32,7 +33,7 @@ class TensorNames:
     def translate(self, item: Any) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors that one of a trainer's pairs stands for. An unused one stands for none."""
         given, whole = _checked_pair(item)
-        for name, tensor in _as_saved(_unwrapped(given), whole):
+        for name, tensor in _as_saved(text_model_name(_unwrapped(given)), whole):
             if self._is_unused(name):
                 continue
             for own_name in self.own_names(name):
@@ -59,7 +60,7 @@ class TensorNames:
             return False
         layer = _LAYER.match(name)
         is_in_predictor = layer is not None and int(layer[1]) == self._num_layers
-        return is_in_predictor or name.endswith(".inv_freq")
+        return is_in_predictor or is_outside_text_model(name) or name.endswith(".inv_freq")
 
 
 def check_tied(one: Tensor, other: Tensor) -> None:

@@ -8,10 +8,10 @@ from torch import Tensor
 from headrace.model_config import ModelConfig, RopeConfig
 
 
-def rope_table(config: ModelConfig, max_len: int, device: torch.device) -> Tensor:
-    """[positions, cos | sin] in fp32."""
-    rope = config.rope
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+def rope_table(config: ModelConfig, max_len: int, device: torch.device, *, rope: RopeConfig | None = None) -> Tensor:
+    """[positions, cos | sin] in fp32, as wide as the rotated part of a head. `rope` replaces the config's own."""
+    rope = rope or config.rope
+    exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32) / config.rotary_dim
     frequencies = 1 / rope.rope_theta**exponents
     frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretched_share(rope, frequencies))
     positions = torch.arange(max_len, dtype=torch.float32, device=device)

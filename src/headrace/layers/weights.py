@@ -30,6 +30,7 @@ class Weights:
     mesh: Mesh
     fp8_cache: bool
     on_layer_loaded: Callable[[], None]
+    norm_weight_offset: float = 0.0
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> Self:
@@ -56,7 +57,11 @@ class Weights:
         return out
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.take(f"{name}.weight", width), float(eps))
+        """An RMSNorm. Where the model adds 1 to the weight, the sum stays in fp32: 16 bits would lose small ones."""
+        if not self.norm_weight_offset:
+            return Norm(self.take(f"{name}.weight", width), float(eps))
+        weight = self.take(f"{name}.weight", width, dtype=torch.float32)
+        return Norm(weight.add_(self.norm_weight_offset), float(eps))
 
     def cache_field(self, heads: int, *parts: int, rest: int = 0) -> CacheField:
         """For each token and head: `parts`, which an FP8 cache rounds with a scale each, and then `rest` values."""

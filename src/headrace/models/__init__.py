@@ -11,7 +11,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
-from headrace.model_config import ModelConfig
+from headrace.model_config import ARCHITECTURES, ModelConfig
 from headrace.models import deepseek, llama
 from headrace.models.decoder import Decoder
 from headrace.models.reload import ModelWeights
@@ -45,7 +45,7 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh
     config = checkpoint.config
     options = checkpoint.options
     needs_predictor = options.speculative_config is not None and options.speculative_config.method != "ngram"
-    _check_supported(config, max_len=max_len, needs_predictor=needs_predictor)
+    _check_supported(checkpoint, max_len=max_len, needs_predictor=needs_predictor)
     make_format = choose_format(checkpoint)  # A format is refused before any weights are downloaded.
     source = LoggedSource(open_weights(checkpoint, backend.device))
     if needs_predictor and options.load_format != "dummy":
@@ -59,6 +59,7 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh
             mesh=mesh,
             fp8_cache=options.kv_cache_dtype != "auto",
             on_layer_loaded=lambda: None,
+            norm_weight_offset=config.norm_weight_offset,
         )
 
     with progress_bar("Loading", config.num_hidden_layers, mesh.world.rank == 0) as advance:
@@ -79,12 +80,14 @@ def _check_has_predictor(source: WeightSource, config: ModelConfig) -> None:
         )
 
 
-def _check_supported(config: ModelConfig, *, max_len: int, needs_predictor: bool) -> None:
+def _check_supported(checkpoint: Checkpoint, *, max_len: int, needs_predictor: bool) -> None:
+    config = checkpoint.config
+    defaults = ARCHITECTURES[checkpoint.architecture]
     if config.hidden_act not in ("silu", "swish"):
         raise UserError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
-    if config.window and config.window < max_len:
+    if config.window and config.window < max_len and "sliding_window" not in defaults:
         raise UserError(
-            "sliding_window attention is not supported; "
+            f"sliding_window attention is not supported for {checkpoint.architecture}; "
             f"with max_model_len={config.window} or less the window never slides"
         )
     if needs_predictor and not config.kv_lora_rank:

@@ -13,6 +13,7 @@ from torch import Tensor
 from headrace.backends.copies import copy_from_host
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
+from headrace.models.names import text_model_name
 from headrace.models.read_ahead import ReadAhead
 from headrace.parallel import Shard
 from headrace.quantization import WeightSource
@@ -33,13 +34,14 @@ class FileWeights:
     def __init__(self, files: dict[Path, set[str]]) -> None:
         """Each file comes with the tensors that the index assigns to it."""
         self._paths = _locate_tensors(files)
+        self._stored_names = {text_model_name(name): name for name in self._paths}
         self._read_ahead = ReadAhead(self._paths)
         self._file: Any = None
         self._file_path: Path | None = None
         self._values_read = 0  # from `_file`
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._stored_names
 
     def shape_of(self, name: str) -> list[int]:
         return self._stored(name).get_shape()
@@ -52,7 +54,7 @@ class FileWeights:
         if not out.numel():
             return
         rows, *others = shards
-        self._read_ahead.follow(name, rows)
+        self._read_ahead.follow(self._stored_names[name], rows)
         columns = [slice(shard.start, shard.stop) for shard in others]
         row_values = math.prod(shape[1:])
         first = rows.start
@@ -64,18 +66,18 @@ class FileWeights:
             self._values_read += len(part) * row_values
 
     def read_whole(self, name: str) -> Tensor:
-        return self._file_of(name).get_tensor(name)
+        return self._file_of(name).get_tensor(self._stored_names[name])
 
     def type_name(self, name: str) -> str:
         return self._stored(name).get_dtype()
 
     def _stored(self, name: str) -> Any:
-        return self._file_of(name).get_slice(name)
+        return self._file_of(name).get_slice(self._stored_names[name])
 
     def _file_of(self, name: str) -> Any:
-        if name not in self._paths:
+        if name not in self:
             raise UserError(f"the checkpoint lacks the tensor {name}")
-        path = self._paths[name]
+        path = self._paths[self._stored_names[name]]
         if path != self._file_path or self._values_read >= MAPPED_VALUES:
             self._file = _open(path)
             self._file_path = path

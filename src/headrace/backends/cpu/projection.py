@@ -104,7 +104,7 @@ def project(launcher: Launcher, inputs: Inputs, weight: Paneled, outputs: Output
 
 
 def rms_norm(launcher: Launcher, x: Tensor, norm: ops.Norm) -> Tensor:
-    if x.dim() != 2 or not launcher.reads(x, norm.weight, norm.bias):
+    if x.dim() != 2 or not launcher.reads(x, RmsNorm.of(norm).weight, norm.bias):
         return launcher.fall_back(ops.rms_norm, x, norm)
     out = launcher.empty(*x.shape)
     launcher.launch(AddRmsNorm(out, total=None, x=Heads.of(x), residual=NO_HEADS, norm=RmsNorm.of(norm)), len(x))
@@ -112,7 +112,7 @@ def rms_norm(launcher: Launcher, x: Tensor, norm: ops.Norm) -> Tensor:
 
 
 def add_rms_norm(launcher: Launcher, x: Tensor, residual: Tensor, norm: ops.Norm) -> tuple[Tensor, Tensor]:
-    if x.dim() != 2 or not launcher.reads(x, residual, norm.weight, norm.bias):
+    if x.dim() != 2 or not launcher.reads(x, residual, RmsNorm.of(norm).weight, norm.bias):
         return launcher.fall_back(ops.add_rms_norm, x, residual, norm)
     assert residual.shape == x.shape
     out = launcher.empty(*x.shape)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from headrace import ops
@@ -32,18 +33,23 @@ NO_HEADS = Heads(None, 0, 0, 0, 0)
 
 
 class RmsNorm(NamedTuple):
-    """Without a weight, there is no norm."""
+    """Its weight is of the model's dtype, or else in fp32. With neither, there is no norm."""
 
     weight: Elements
+    float_weight: Floats
     eps: float
     bias: Elements
 
     @classmethod
     def of(cls, norm: ops.Norm | None) -> "RmsNorm":
-        return cls(*norm) if norm else NO_NORM
+        if not norm:
+            return NO_NORM
+        if norm.weight.dtype is torch.float32:
+            return cls(weight=None, float_weight=norm.weight, eps=norm.eps, bias=norm.bias)
+        return cls(weight=norm.weight, float_weight=None, eps=norm.eps, bias=norm.bias)
 
 
-NO_NORM = RmsNorm(None, 0.0, None)
+NO_NORM = RmsNorm(weight=None, float_weight=None, eps=0.0, bias=None)
 
 
 class Rope(NamedTuple):

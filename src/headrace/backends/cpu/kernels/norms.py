@@ -9,7 +9,7 @@ from headrace.backends.cpu.target import LANES
 @called
 def norm_factor(x, width, norm):
     """The inverse of the row's RMS, or 1 if there is no norm."""
-    if not present(norm.weight):
+    if not (present(norm.weight) or present(norm.float_weight)):
         return 1.0
     squares = full(0.0)
     for column in range(0, width, LANES):
@@ -23,6 +23,8 @@ def load_normed(x, column, count, factor, norm):
     values = load(x + column, count)
     if present(norm.weight):
         values = values * factor * load(norm.weight + column, count)
+    elif present(norm.float_weight):
+        values = values * factor * load(norm.float_weight + column, count)
     if present(norm.bias):
         values += load(norm.bias + column, count)
     return values
