@@ -256,7 +256,12 @@ def judged(op, arguments, **kernels_arguments):
 
 
 @pytest.mark.parametrize(
-    "gating", [ops.Gating(4), ops.Gating(4, sigmoid=True, renormalize=True, groups=8, top_groups=3)]
+    "gating",
+    [
+        ops.Gating(4),
+        ops.Gating(4, sigmoid=True, renormalize=True, groups=8, top_groups=3),
+        ops.Gating(4, renormalize=True, shared=1, gates_shared=True, logit_bias=torch.linspace(-2, 2, 64)),
+    ],
 )
 def test_near_ties_between_experts_are_no_fault(gating):
     torch.manual_seed(0)

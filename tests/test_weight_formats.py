@@ -224,7 +224,7 @@ def test_a_checkpoint_that_quantizes_only_its_cache_is_read_as_it_is(tmp_path):
         ("gptq", lambda config: config.update(checkpoint_format="marlin"), "'marlin'"),
         ("gptq", lambda config: config.update(is_marlin_format=True), "is_marlin_format"),
         ("gptq", lambda config: config.update(dynamic={"+:.*mlp": {"bits": 8}}), "dynamic gives"),
-        ("gptq", lambda config: config.update(quant_method="mxfp4"), "'mxfp4'"),
+        ("gptq", lambda config: config.update(quant_method="quark"), "'quark'"),
         ("awq", lambda config: config.update(version="gemv"), "'gemv'"),
         ("awq", lambda config: config.update(backend="llm-awq"), "'llm-awq'"),
         ("modelopt-nvfp4", lambda config: config.update(quant_algo="NVFP4_AWQ"), "'NVFP4_AWQ'"),

@@ -28,7 +28,7 @@ Seconds = Annotated[float, Meta(gt=0, le=3600)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 # The first three are applied at load. The rest are vLLM's names for what a checkpoint may be.
 Quantization = Literal[
-    "fp8", "int8", "int4", "compressed-tensors", "modelopt", "modelopt_fp4",
+    "fp8", "int8", "int4", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4", "gpt_oss_mxfp4",
     "awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin",
 ]  # fmt: skip
 DType = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]

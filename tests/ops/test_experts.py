@@ -7,7 +7,7 @@ from headrace import ops
 HIDDEN, WIDTH, EXPERTS = 72, 20, 12
 
 
-def gatings():
+def gatings(dtype):
     # Every biased score is negative, so a dropped group masked with 0 would win.
     bias = randn(EXPERTS, scale=0.3) - 3
     return [
@@ -15,13 +15,14 @@ def gatings():
         ops.Gating(2, renormalize=True, shared=2),
         ops.Gating(3, factor=1.5, groups=3, top_groups=2),
         ops.Gating(4, sigmoid=True, renormalize=True, factor=2.5, bias=bias, groups=3, top_groups=2, shared=1),
+        ops.Gating(4, renormalize=True, shared=2, gates_shared=True, logit_bias=randn(EXPERTS, dtype=dtype)),
     ]
 
 
-@pytest.mark.parametrize("which", range(4))
+@pytest.mark.parametrize("which", range(5))
 def test_route(kernels, which):
     dtype = kernels.dtype
-    batch, gating = Batch([(0, 6)]), gatings()[which]
+    batch, gating = Batch([(0, 6)]), gatings(dtype)[which]
     x, router = randn(9, HIDDEN, dtype=dtype), randn(EXPERTS, HIDDEN, dtype=dtype, scale=0.2)
     x[4], x[5] = 0, torch.nan  # All scores tie in one row, and are broken in the next.
     routes = kernels.route(x, None, kernels.pack(router), gating, batch.kernel_step(padded=True, kernels=kernels))
@@ -30,6 +31,34 @@ def test_route(kernels, which):
     assert_close(routes.weights[:5], expected.weights)
     assert routes.experts[5].min() >= 0 and routes.experts[5, : gating.top_k].max() < EXPERTS
     assert (routes.experts[6:] == -1).all()
+
+
+def test_route_over_hundreds_of_experts(kernels):
+    batch = Batch([(0, 2)])
+    gating = ops.Gating(10, renormalize=True, shared=1, gates_shared=True)
+    x = randn(2, 16, dtype=kernels.dtype)
+    router = randn(513, 16, dtype=kernels.dtype, scale=0.3)
+    routes = kernels.route(x, None, kernels.pack(router), gating, batch.kernel_step(padded=False, kernels=kernels))
+    expected = ops.route.reference(x, None, router, gating, batch.step())
+    assert torch.equal(routes.experts, expected.experts)
+    assert_close(routes.weights, expected.weights)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_experts_with_biases_and_clamps(kernels, tokens):
+    dtype = kernels.dtype
+    weights = ops.ExpertWeights(
+        gate_up=randn(4, 2 * WIDTH, HIDDEN, dtype=dtype, scale=HIDDEN**-0.5),
+        down=randn(4, HIDDEN, WIDTH, dtype=dtype, scale=WIDTH**-0.5),
+        gate_up_bias=randn(4, 2 * WIDTH, dtype=dtype),
+        down_bias=randn(4, HIDDEN, dtype=dtype),
+        activation=ops.Activation(slope=1.702, limit=0.8, up_offset=1.0),
+    )
+    packed = weights._replace(gate_up=kernels.pack(weights.gate_up, gated=True), down=kernels.pack(weights.down))
+    experts = torch.tensor([[3, -1, 1], [0, 3, 2]], dtype=torch.int32, device=DEVICE).repeat(tokens, 1)[:tokens]
+    x = randn(tokens, HIDDEN, dtype=dtype)
+    rest = (ops.Routes(experts, torch.rand(tokens, 3, device=DEVICE)), 0.7, x)
+    assert_close(kernels.run_experts(x, None, packed, *rest), ops.run_experts.reference(x, None, weights, *rest))
 
 
 @pytest.mark.parametrize("tokens, crowded", [(1, False), (2, False), (21, False), (70, True), (240, True)])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support.steps import DEVICE, assert_accurate, assert_close, randn
 
 from headrace import ops
@@ -63,6 +64,34 @@ def test_swiglu_of_extreme_gates(kernels):
     x = torch.ones(1, 1, dtype=kernels.dtype, device=DEVICE)
     actual = kernels.linear(x, kernels.pack(weight, True), gated=True)
     assert_close(actual, ops.linear.reference(x, weight, gated=True))
+
+
+def clamped_swiglu(gate, up):
+    gate = gate.clamp(max=2)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-2, 2) + 1)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize(
+    "activation, definition",
+    [
+        (ops.GEGLU, lambda gate, up: F.gelu(gate, approximate="tanh") * up),
+        (ops.Activation(slope=1.702, limit=2.0, up_offset=1.0), clamped_swiglu),
+    ],
+    ids=["geglu", "clamped"],
+)
+def test_other_activations_keep_their_definitions_and_a_nan(kernels, activation, definition, tokens):
+    gates = torch.tensor([-9000, -20, -2.5, -1, 0, 0.5, 1.5, 3, 9000, torch.nan, 1], device=DEVICE)
+    ups = torch.tensor([1, 3, -5, 0.5, 2, -3, 1.5, 4, 0.25, 1, torch.nan], device=DEVICE)
+    weight = torch.cat([gates, ups])[:, None].to(kernels.dtype)
+    x = torch.ones(tokens, 1, dtype=kernels.dtype, device=DEVICE)
+    expected = definition(*weight[:, 0].float().chunk(2)).to(kernels.dtype).expand(tokens, -1)
+    for actual in (
+        kernels.linear(x, kernels.pack(weight, True), gated=True, activation=activation),
+        ops.linear.reference(x, weight, gated=True, activation=activation),
+    ):
+        assert_close(actual[:, :-2], expected[:, :-2])
+        assert actual[:, -2:].isnan().all()
 
 
 @pytest.mark.parametrize("biased", [False, True])

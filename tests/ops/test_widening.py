@@ -120,7 +120,7 @@ def test_run_experts(name, tokens):
     """Some routes go to no expert, and expert 3 gets none."""
     hidden = 32 if tokens == 1 else 96
     weights = ops.ExpertWeights(matrix(name, 4, 64, hidden), matrix(name, 4, hidden, 32))
-    for stack in weights:
+    for stack in weights.gate_up, weights.down:
         stack.scales[3] = torch.nan
     experts = torch.tensor([[2, -1, 0], [1, 0, 2]], dtype=torch.int32, device=DEVICE).repeat(tokens, 1)[:tokens]
     routes = ops.Routes(experts, torch.rand(tokens, 3, device=DEVICE))

@@ -13,11 +13,17 @@ from headrace.layers.weights import Dim, Weights, as_shard
 class Linear:
     weight: ops.Matrix
     bias: Tensor | None
-    gated: bool  # whether the outputs are a gate and an up projection, joined by SwiGLU
+    activation: ops.Activation | None  # With one, the outputs are a gate and an up projection, which it joins.
 
     @classmethod
     def load(
-        cls, weights: Weights, outputs: dict[str, Dim], inputs: Dim, *, bias: bool = False, gated: bool = False
+        cls,
+        weights: Weights,
+        outputs: dict[str, Dim],
+        inputs: Dim,
+        *,
+        bias: bool = False,
+        activation: ops.Activation | None = None,
     ) -> Self:
         """One layer whose outputs are those of the checkpoint's named layers, side by side."""
         matrix = weights.matrix({f"{name}.weight": dim for name, dim in outputs.items()}, inputs)
@@ -25,7 +31,7 @@ class Linear:
         # Ranks that split the inputs sum their results, so only the first adds the bias.
         if bias and as_shard(inputs).start == 0:
             biases = weights.stack({f"{name}.bias": dim for name, dim in outputs.items()})
-        return cls(weights.backend.pack_weight(matrix, gated=gated), biases, gated)
+        return cls(weights.backend.pack_weight(matrix, gated=activation is not None), biases, activation)
 
     def __call__(
         self,
@@ -38,5 +44,13 @@ class Linear:
     ) -> Tensor:
         """`residual + scale * layer(norm(x))`"""
         return ops.linear(
-            x, self.weight, self.bias, norm=norm, gated=self.gated, scale=scale, residual=residual, out=out
+            x,
+            self.weight,
+            self.bias,
+            norm=norm,
+            gated=self.activation is not None,
+            activation=self.activation or ops.SWIGLU,
+            scale=scale,
+            residual=residual,
+            out=out,
         )

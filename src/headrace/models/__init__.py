@@ -9,6 +9,7 @@ from torch import Tensor
 from headrace.backends import Backend
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
+from headrace.layers.mlp import activation_of
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.model_config import ARCHITECTURES, ModelConfig
@@ -83,8 +84,7 @@ def _check_has_predictor(source: WeightSource, config: ModelConfig) -> None:
 def _check_supported(checkpoint: Checkpoint, *, max_len: int, needs_predictor: bool) -> None:
     config = checkpoint.config
     defaults = ARCHITECTURES[checkpoint.architecture]
-    if config.hidden_act not in ("silu", "swish"):
-        raise UserError(f"hidden_act {config.hidden_act!r} is not supported; only silu is")
+    activation_of(config)  # It refuses the others before any weights are downloaded.
     if config.window and config.window < max_len and "sliding_window" not in defaults:
         raise UserError(
             f"sliding_window attention is not supported for {checkpoint.architecture}; "

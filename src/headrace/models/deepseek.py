@@ -9,7 +9,7 @@ from headrace.errors import UserError
 from headrace.layers.experts import Experts
 from headrace.layers.indexer import Indexer
 from headrace.layers.latent_attention import LatentAttention
-from headrace.layers.mlp import GatedMlp
+from headrace.layers.mlp import GatedMlp, activation_of
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.models.block import Block
@@ -70,6 +70,11 @@ def build(
             return Block(attention, GatedMlp(weights / "mlp", config))
         routing = gating(weights / "mlp.gate", config)
         router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
-        return Block(attention, Experts(weights / "mlp", router, routing, width=config.moe_intermediate_size))
+        return Block(
+            attention,
+            Experts(
+                weights / "mlp", router, routing, width=config.moe_intermediate_size, activation=activation_of(config)
+            ),
+        )
 
     return Decoder(weights, config, block)

@@ -7,7 +7,7 @@ from torch import Tensor
 from headrace.layers.attention import Attention
 from headrace.layers.expert_layouts import STACKED
 from headrace.layers.experts import Experts
-from headrace.layers.mlp import GatedMlp
+from headrace.layers.mlp import GatedMlp, activation_of
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.models.block import Block, Sublayer
@@ -24,14 +24,23 @@ def qwen_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
         return dense_mlp(weights, config, layer)
     gating = Gating(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
     router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
-    return Experts(weights / "mlp", router, gating, width=config.moe_intermediate_size)
+    return Experts(
+        weights / "mlp", router, gating, width=config.moe_intermediate_size, activation=activation_of(config)
+    )
 
 
 def granite_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
     # A softmax over the chosen logits equals the whole softmax, renormalized over the chosen.
     gating = Gating(config.num_experts_per_tok, renormalize=True)
     router = weights.take("block_sparse_moe.router.layer.weight", config.num_experts, config.hidden_size)
-    return Experts(weights / "block_sparse_moe", router, gating, width=config.intermediate_size, layout=STACKED)
+    return Experts(
+        weights / "block_sparse_moe",
+        router,
+        gating,
+        width=config.intermediate_size,
+        layout=STACKED,
+        activation=activation_of(config),
+    )
 
 
 def build(

@@ -1,5 +1,6 @@
 """Every tensor computation, as a signature and a plain PyTorch reference. Back ends supply the kernels."""
 
+from headrace.ops.activation import GEGLU, SWIGLU, Activation
 from headrace.ops.attention import GqaSpec, gqa_attention, gqa_decode_part, gqa_write
 from headrace.ops.cache_rows import fp8_row_bytes
 from headrace.ops.communication import communicate
@@ -43,14 +44,17 @@ from headrace.ops.transpose import transpose_kv_cache_by_block
 __all__ = [
     "FP4_VALUES",
     "FP8",
+    "GEGLU",
     "INT4_ZERO",
     "NARROWEST_GROUP",
     "NO_KERNELS",
+    "SWIGLU",
     "WEIGHT_GROUP",
     "WHOLE_CONTEXT",
     "WHOLE_ROW",
     "WIDEST_GROUP",
     "Absorbed",
+    "Activation",
     "Context",
     "DeltaNetInputs",
     "DeltaNetShape",

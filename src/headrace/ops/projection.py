@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.ops.activation import SWIGLU, Activation, apply_gate
 from headrace.ops.dispatch import Op
 from headrace.ops.norm import Norm, rms_norm
 from headrace.ops.packed import PackedMatrix
@@ -18,13 +19,14 @@ def linear(
     *,
     norm: Norm | None = None,
     gated: bool = False,
+    activation: Activation = SWIGLU,
     scale: float = 1.0,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`residual + scale * activation(norm(x) @ weight.T + bias)` for x of [tokens, in].
 
-    With `gated`, the weight is gate rows then up rows, and the activation is SwiGLU. `out` may be `residual`.
+    Only a `gated` weight, which is gate rows then up rows, has the activation. `out` may be `residual`.
     A back end with 8-bit arithmetic may quantize the input of a quantized weight. The reference never does.
     """
     if norm:
@@ -32,7 +34,7 @@ def linear(
     y = F.linear(x, dequantize(weight, x.dtype), bias)
     if gated:
         gate, up = y.chunk(2, dim=-1)
-        y = F.silu(gate) * up
+        y = apply_gate(gate, up, activation)
     y = scale * y
     if residual is not None:
         y = residual + y

@@ -21,6 +21,12 @@ class Gating(NamedTuple):
     groups: int = 1
     top_groups: int = 1  # A group ranks by its best score, or under sigmoid by the sum of its best two.
     shared: int = 0  # experts that every token takes at weight 1, numbered after the routed ones
+    gates_shared: bool = False  # Their weight is then the sigmoid of one more logit, from the router's last row.
+    logit_bias: Tensor | None = None  # in the model's dtype, for each row of the router
+
+    def count_routed(self, router: Matrix) -> int:
+        """The experts that a token chooses among."""
+        return len(router) - self.gates_shared
 
 
 class Routes(NamedTuple):
@@ -35,7 +41,11 @@ def route(x: Tensor, norm: Norm | None, router: Matrix, gating: Gating, step: St
     if norm:
         x = rms_norm(x, norm)
     logits = F.linear(x.float(), dequantize(router, x.dtype).float())
-    scores = logits.sigmoid() if gating.sigmoid else logits.softmax(1)
+    if gating.logit_bias is not None:
+        logits += gating.logit_bias
+    num_experts = gating.count_routed(router)
+    routed = logits[:, :num_experts]
+    scores = routed.sigmoid() if gating.sigmoid else routed.softmax(1)
 
     biased = scores
     if gating.bias is not None:
@@ -49,10 +59,13 @@ def route(x: Tensor, norm: Norm | None, router: Matrix, gating: Gating, step: St
         weights /= weights.sum(1, keepdim=True) + 1e-20
     weights *= gating.factor
 
-    shared = len(router) + torch.arange(gating.shared, device=x.device)
+    shared = num_experts + torch.arange(gating.shared, device=x.device)
+    shared_weights = weights.new_ones(len(x), gating.shared)
+    if gating.gates_shared:
+        shared_weights *= logits[:, num_experts:].sigmoid()
     return Routes(
         experts=torch.cat([experts, shared.expand(len(x), -1)], dim=1).int(),
-        weights=F.pad(weights, (0, gating.shared), value=1.0),
+        weights=torch.cat([weights, shared_weights], dim=1),
     )
 
 

@@ -9,7 +9,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.quantization.declared import Storage, read_quantization_config
 from headrace.quantization.eight_bit import Prequantized, QuantizeAtLoad
-from headrace.quantization.formats import Scheme, Unquantized, WeightFormat, WeightSource
+from headrace.quantization.formats import QuantizedFormat, Scheme, Unquantized, WeightFormat, WeightSource
 from headrace.quantization.rounding import DummyGroups, IntegersAtLoad
 
 MakeFormat = Callable[[WeightSource, Backend], WeightFormat]
@@ -21,6 +21,7 @@ _METHOD_OF_ALIAS = {
     "awq_marlin": "awq",
     "auto_gptq": "gptq",
     "gptq_marlin": "gptq",
+    "gpt_oss_mxfp4": "mxfp4",
     "modelopt_fp4": "modelopt",
 }
 
@@ -57,4 +58,7 @@ def _stored_format(storage: Storage | None, *, is_dummy: bool) -> MakeFormat:
 
 
 def _integers_at_load(make_stored: MakeFormat, source: WeightSource, backend: Backend, *, bits: int) -> WeightFormat:
-    return IntegersAtLoad(make_stored(source, backend).for_tensors(), bits=bits)
+    stored = make_stored(source, backend)
+    if isinstance(stored, QuantizedFormat) and stored.scheme.is_experts_only:
+        return IntegersAtLoad(stored.for_tensors(), bits=bits, kept=stored)
+    return IntegersAtLoad(stored.for_tensors(), bits=bits)

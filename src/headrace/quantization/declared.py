@@ -31,11 +31,11 @@ class Storage(NamedTuple):
 def read_quantization_config(declared: Any, model: str) -> Storage | None:
     """How the weights are stored, or None if they are not quantized."""
     try:
-        return msgspec.convert(declared, _Fp8 | _CompressedTensors | _Gptq | _Awq | _ModelOpt).storage()
+        return msgspec.convert(declared, _Fp8 | _CompressedTensors | _Gptq | _Awq | _ModelOpt | _Mxfp4).storage()
     except (msgspec.ValidationError, UserError) as error:
         raise UserError(
             f"the quantization_config of {model} is not supported: {error}. Headrace loads FP8, 4-bit and 8-bit "
-            "integers, MXFP4 and NVFP4, with the quant_method fp8, compressed-tensors, gptq, awq or modelopt"
+            "integers, MXFP4 and NVFP4, with the quant_method fp8, compressed-tensors, gptq, awq, modelopt or mxfp4"
         ) from None
 
 
@@ -194,6 +194,11 @@ class _Awq(Struct, tag_field="quant_method", tag="awq"):
         if self.backend == "llm-awq":
             raise UserError("the backend is 'llm-awq'")
         return Storage(readers.Awq, Scheme(torch.uint8, block_columns=_block_columns(self.group_size), has_zeros=True))
+
+
+class _Mxfp4(Struct, tag_field="quant_method", tag="mxfp4"):
+    def storage(self) -> Storage:
+        return Storage(readers.Mxfp4Blocks, _MXFP4._replace(is_experts_only=True))
 
 
 class _ModelOpt(Struct, tag_field="quant_method", tag="modelopt"):

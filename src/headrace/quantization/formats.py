@@ -1,10 +1,11 @@
 """The interface of a way to store weights. Layers use a format through `Weights`, and never ask which it is."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -45,6 +46,7 @@ class Scheme(NamedTuple):
     is_fp4: bool = False
     has_order: bool = False  # whether a block's columns are scattered over the row
     is_weights_only: bool = False  # for FP8 and int8 in bytes, whose inputs may otherwise be quantized
+    is_experts_only: bool = False  # whether the scheme leaves every other layer unquantized
 
     @property
     def bits(self) -> int:
@@ -63,6 +65,15 @@ class WeightFormat(ABC):
     def __init__(self, source: WeightSource, backend: Backend) -> None:
         self.source = source
         self.backend = backend
+
+    def viewing(self, view: Callable[[WeightSource], WeightSource]) -> Self:
+        """The same format, which reads from `view(source)`."""
+        viewer = copy.copy(self)
+        viewer.source = view(self.source)
+        for name, inner in vars(self).items():
+            if isinstance(inner, WeightFormat):  # It reads on this one's behalf.
+                setattr(viewer, name, inner.viewing(view))
+        return viewer
 
     def for_matrices(self, names: Sequence[str]) -> "WeightFormat":
         """The format for these linear layers, which are to run as one matrix."""
@@ -99,7 +110,7 @@ class QuantizedFormat(WeightFormat):
 
     def holds(self, name: str) -> bool:
         """Whether this weight is among the quantized ones. The tensors decide that, not the config's lists."""
-        return True
+        return ".experts." in name or not self.scheme.is_experts_only
 
     def for_matrices(self, names: Sequence[str]) -> WeightFormat:
         return self if all(map(self.holds, names)) else self.for_tensors()

@@ -151,7 +151,24 @@ class Mxfp4(_Fp4Reader):
 
     def _read(self, name: str, region: Region) -> Stored:
         exponents = self._read_scales(name, region, torch.uint8)
-        return Stored(self._read_values(name, region), exponents.view(torch.float8_e8m0fnu).float())
+        return Stored(self._read_values(name, region), _powers_of_two(exponents))
+
+
+class Mxfp4Blocks(GroupedFormat):
+    """gpt-oss's MXFP4. Its tensors have a suffix after the unquantized name, and each block's bytes are a dimension."""
+
+    def holds(self, name: str) -> bool:
+        return f"{name}_blocks" in self.source
+
+    def _scale_dtype(self, name: str) -> torch.dtype:
+        return torch.bfloat16
+
+    def _read(self, name: str, region: Region) -> Stored:
+        shards = [*region.outer, region.rows, region.blocks]
+        block_bytes = Shard.all_of(self.scheme.block_columns // 2)
+        values = self._read_part(f"{name}_blocks", [*shards, block_bytes], torch.uint8)
+        exponents = self._read_part(f"{name}_scales", shards, torch.uint8)
+        return Stored(values.flatten(-2), _powers_of_two(exponents))
 
 
 class Nvfp4(_Fp4Reader):
@@ -187,6 +204,10 @@ def _beside(name: str, word: str) -> str:
 def _containers(codes: Shard, capacity: int) -> Shard:
     """The words or bytes in which these codes lie."""
     return Shard(codes.start // capacity, -(-codes.stop // capacity), -(-codes.whole // capacity))
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
 
 
 def _centered(codes: Tensor) -> Tensor:

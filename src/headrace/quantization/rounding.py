@@ -1,9 +1,11 @@
 """Formats that round their weights as they read them."""
 
+from collections.abc import Sequence
+
 import torch
 
 from headrace import ops
-from headrace.quantization.formats import Scheme, Unquantized, WeightFormat, bands_of
+from headrace.quantization.formats import QuantizedFormat, Scheme, Unquantized, WeightFormat, bands_of
 from headrace.quantization.grouped import GroupedFormat, Region, Stored
 
 _DUMMY_STEP = 2.0**-7  # Dummy weights reach about 7 of these, so they fit 4 bits.
@@ -12,11 +14,17 @@ _DUMMY_STEP = 2.0**-7  # Dummy weights reach about 7 of these, so they fit 4 bit
 class IntegersAtLoad(GroupedFormat):
     """Rounds matrices to int8 or int4. Groups are those of the whole matrix, so every layout runs the same weights."""
 
-    def __init__(self, stored: WeightFormat, *, bits: int) -> None:
-        """`stored` reads the checkpoint's tensors in the model's dtype."""
+    def __init__(self, stored: WeightFormat, *, bits: int, kept: QuantizedFormat | None = None) -> None:
+        """`stored` reads the checkpoint's tensors in the model's dtype. Matrices that `kept` holds stay as they are."""
         scheme = Scheme(torch.uint8 if bits == 4 else torch.int8, block_columns=ops.WEIGHT_GROUP)
         super().__init__(stored.source, stored.backend, scheme)
         self._stored = stored
+        self._kept = kept
+
+    def for_matrices(self, names: Sequence[str]) -> WeightFormat:
+        if self._kept and all(map(self._kept.holds, names)):
+            return self._kept
+        return self
 
     def for_tensors(self) -> WeightFormat:
         return self._stored

@@ -19,7 +19,7 @@ SCORES, BIASED, GROUP_SCORES, BEST_GROUPS, SCRATCH_ROWS = range(5)
 
 
 class Gating(NamedTuple):
-    """The fields of `ops.Gating`."""
+    """The fields of `ops.Gating`, but for the logits' bias, which their product adds."""
 
     top_k: int
     sigmoid: bool
@@ -29,6 +29,7 @@ class Gating(NamedTuple):
     groups: int
     top_groups: int
     shared: int
+    gates_shared: bool
 
 
 class ChooseRoutes(NamedTuple):
@@ -71,11 +72,11 @@ class CombineExperts(NamedTuple):
 def route(
     launcher: Launcher, x: Tensor, norm: ops.Norm | None, router: ops.Matrix, gating: ops.Gating, step: ops.Step
 ) -> ops.Routes:
-    if not (isinstance(router, Paneled) and launcher.reads(x)):
+    if not (isinstance(router, Paneled) and launcher.reads(x, gating.logit_bias)):
         return launcher.fall_back(ops.route, x, norm, router, gating, step)
     assert len(x) == len(step.slots)
     logits = launcher.empty(len(x), len(router), dtype=torch.float32)
-    project(launcher, Inputs.of(_normed(launcher, x, norm)), router, Outputs.of(logits))
+    project(launcher, Inputs.of(_normed(launcher, x, norm)), router, Outputs.of(logits, bias=gating.logit_bias))
 
     shape = (len(x), gating.top_k + gating.shared)
     routes = ops.Routes(launcher.empty(*shape, dtype=torch.int32), launcher.empty(*shape, dtype=torch.float32))
@@ -84,8 +85,8 @@ def route(
         experts=routes.experts,
         weights=routes.weights,
         logits=logits,
-        num_experts=len(router),
-        gating=Gating(**gating._asdict()),
+        num_experts=gating.count_routed(router),
+        gating=Gating(*(getattr(gating, field) for field in Gating._fields)),
         slots=step.slots,
         scratch=launcher.empty(launcher.threads, SCRATCH_ROWS, scratch_stride, dtype=torch.float32),
         scratch_stride=scratch_stride,
@@ -103,8 +104,10 @@ def run_experts(
     scale: float,
     residual: Tensor | None,
 ) -> Tensor:
-    gate_up, down = weights
-    if not (isinstance(gate_up, Paneled) and isinstance(down, Paneled) and launcher.reads(x, residual)):
+    gate_up = weights.gate_up
+    down = weights.down
+    readable = launcher.reads(x, residual, weights.gate_up_bias, weights.down_bias)
+    if not (isinstance(gate_up, Paneled) and isinstance(down, Paneled) and readable):
         return launcher.fall_back(ops.run_experts, x, norm, weights, routes, scale, residual)
     tokens, routes_per_token = routes.experts.shape
     num_routes = tokens * routes_per_token
@@ -130,9 +133,10 @@ def run_experts(
 
     inner = launcher.empty(num_routes, width)
     inputs = Inputs.of(_normed(launcher, x, norm), sources=grouping.sources)
-    project(launcher, inputs, gate_up, Outputs.of(inner), groups)
+    activated = Outputs.of(inner, bias=weights.gate_up_bias, activation=weights.activation)
+    project(launcher, inputs, gate_up, activated, groups)
     outputs = launcher.empty(num_routes, hidden)
-    project(launcher, Inputs.of(inner), down, Outputs.of(outputs), groups)
+    project(launcher, Inputs.of(inner), down, Outputs.of(outputs, bias=weights.down_bias), groups)
 
     out = launcher.empty(tokens, hidden)
     combine = CombineExperts(

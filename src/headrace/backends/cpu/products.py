@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace import ops
 from headrace.backends.cpu.arguments import Elements, Floats, Ints
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.views import NO_HEADS, NO_NORM, Heads, RmsNorm
@@ -56,19 +57,35 @@ class Outputs(NamedTuple):
 
     out: Heads
     float_out: Floats  # takes the place of `out.first`
-    bias: Elements
+    bias: Elements  # a row for each matrix of a stack
+    activation: ops.Activation  # of a gated product
+    is_swiglu: bool
     scale: float
     residual: Heads
 
     @classmethod
     def of(
-        cls, out: Tensor, *, bias: Tensor | None = None, scale: float = 1.0, residual: Tensor | None = None
+        cls,
+        out: Tensor,
+        *,
+        bias: Tensor | None = None,
+        activation: ops.Activation = ops.SWIGLU,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
     ) -> "Outputs":
         """`out` may be fp32, whatever the model's dtype."""
-        added = NO_HEADS if residual is None else Heads.of(residual)
+        outputs = cls(
+            Heads.of(out),
+            float_out=None,
+            bias=bias,
+            activation=activation,
+            is_swiglu=activation == ops.SWIGLU,
+            scale=scale,
+            residual=NO_HEADS if residual is None else Heads.of(residual),
+        )
         if out.dtype is torch.float32:
-            return cls(Heads.of(out)._replace(first=None), float_out=out, bias=bias, scale=scale, residual=added)
-        return cls(Heads.of(out), float_out=None, bias=bias, scale=scale, residual=added)
+            return outputs._replace(out=outputs.out._replace(first=None), float_out=out)
+        return outputs
 
 
 class Items(NamedTuple):

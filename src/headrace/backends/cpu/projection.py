@@ -58,6 +58,7 @@ def linear(
     *,
     norm: ops.Norm | None = None,
     gated: bool = False,
+    activation: ops.Activation = ops.SWIGLU,
     scale: float = 1.0,
     residual: Tensor | None = None,
     out: Tensor | None = None,
@@ -66,12 +67,22 @@ def linear(
     readable = launcher.reads(x, bias, rms_norm.weight, rms_norm.bias, residual, out)
     if not (isinstance(weight, Paneled) and weight.gated == gated and readable):
         return launcher.fall_back(
-            ops.linear, x, weight, bias, norm=norm, gated=gated, scale=scale, residual=residual, out=out
+            ops.linear,
+            x,
+            weight,
+            bias,
+            norm=norm,
+            gated=gated,
+            activation=activation,
+            scale=scale,
+            residual=residual,
+            out=out,
         )
     if out is None:
         out = launcher.empty(len(x), len(weight) // 2 if gated else len(weight))
     assert len(out) == len(x) and (residual is None or residual.shape == out.shape)
-    project(launcher, Inputs.of(x, norm=rms_norm), weight, Outputs.of(out, bias=bias, scale=scale, residual=residual))
+    outputs = Outputs.of(out, bias=bias, activation=activation, scale=scale, residual=residual)
+    project(launcher, Inputs.of(x, norm=rms_norm), weight, outputs)
     return out
 
 

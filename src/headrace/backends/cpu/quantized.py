@@ -1,6 +1,6 @@
 """Launches the kernels on quantized weights.
 
-Inputs are rounded to integers, with a scale for each 32 of a token's columns (16 for FP4). That depends on the token
+Inputs are rounded to integers, with a scale for each 32 of a token's columns (16 for NVFP4). That depends on the token
 alone, so results stay the same in any batch.
 """
 

@@ -26,12 +26,19 @@ class Kind(IntEnum):
     INT8 = 0
     INT4 = 1
     FP4 = 2
+    MXFP4 = 3  # FP4 whose groups are wide enough for the longer step
 
     @classmethod
     def of(cls, matrix: ops.Quantized) -> "Kind":
         if matrix.bits == 8:
             return cls.INT8
-        return cls.FP4 if matrix.is_fp4 else cls.INT4
+        if not matrix.is_fp4:
+            return cls.INT4
+        return cls.FP4 if matrix.group % cls.MXFP4.step else cls.MXFP4
+
+    @property
+    def is_fp4(self) -> bool:
+        return self in (Kind.FP4, Kind.MXFP4)
 
     @property
     def bits(self) -> int:
@@ -80,7 +87,7 @@ class QuantizedPanels(Paneled):
         self.stored = stored
         self.kind = Kind.of(stored)
         self._stored_columns = stored_columns
-        common_zero = {Kind.INT8: 128, Kind.INT4: ops.INT4_ZERO if stored.zeros is None else 0, Kind.FP4: FP4_ZERO}
+        common_zero = {Kind.INT8: 128, Kind.INT4: ops.INT4_ZERO if stored.zeros is None else 0}
         self.panels = IntegerPanels(
             strips=stored.values,
             strip_stride=stored.values.stride(1),
@@ -93,7 +100,7 @@ class QuantizedPanels(Paneled):
             zeros=stored.zeros,
             group=stored.group,
             groups=stored.scales.shape[1],
-            common_zero=common_zero[self.kind],
+            common_zero=FP4_ZERO if stored.is_fp4 else common_zero[self.kind],
             unit=FP4_UNIT if stored.is_fp4 else 1.0,
         )
 

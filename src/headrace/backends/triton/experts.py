@@ -43,11 +43,11 @@ _COMBINE_BLOCK = 1024
 
 @triton.jit
 def _one_token_up(
-    x, norm_weight, weight, scales, zeros, experts, out, eps,
+    x, norm_weight, weight, scales, zeros, bias, experts, out, eps,
     N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The norm, and ROWS of one route's gate and up rows with their SwiGLU."""
+    """The norm, and ROWS of one route's gate and up rows with their activation."""
     wait_for_inputs(PDL)
     tile = tl.program_id(0)
     route = tl.program_id(1)
@@ -57,7 +57,7 @@ def _one_token_up(
         block = first_block(weight, scales, zeros, rows, K, GROUP, CODE, BLOCK_K)
         token = x + route * X_STRIDE
         y = vector_product(token, norm_weight, eps, weight, scales, zeros, rows, block, K, GROUP, CODE, BLOCK_K)
-        result, column = activate(y, tile, GATED=True)
+        result, column = activate(y, tile, bias, rows, ACTIVATION)
         tl.store(out + route * N + column[None, :], result, (column < N)[None, :])
 
 
@@ -82,7 +82,7 @@ def _plain_down_products(
 
 @triton.jit
 def _one_token_down(
-    x, weight, scales, zeros, experts, route_weights, residual, out, scale,
+    x, weight, scales, zeros, bias, experts, route_weights, residual, out, scale,
     N: tl.constexpr, K: tl.constexpr, ROUTES: tl.constexpr, ROUTE_BLOCK: tl.constexpr,
     ROWS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -99,6 +99,9 @@ def _one_token_down(
         inputs = x + tl.minimum(route, ROUTES - 1) * K
         outputs = widened_vector_product(inputs, None, 0.0, weight, scales, zeros, rows, runs, K, GROUP, CODE, BLOCK_K)
         outputs = tl.where((expert >= 0)[:, None], outputs, 0.0)  # Such a route's input was never written.
+    if bias is not None:
+        live = (expert >= 0)[:, None] & (column < N)[None, :]
+        outputs += tl.load(bias + expert[:, None] * N + column[None, :], live, other=0.0).to(tl.float32)
     outputs *= tl.load(route_weights + route, expert >= 0, other=0.0)[:, None]
     y = scale * tl.sum(outputs, 0)
     if residual is not None:
@@ -108,9 +111,9 @@ def _one_token_down(
 
 @triton.jit
 def _grouped_matmul(
-    x, x_scales, weight, scales, zeros, order, counts, out, out_scales,
+    x, x_scales, weight, scales, zeros, bias, order, counts, out, out_scales,
     X_GROUP: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, STAGES: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
     ROUTES_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -118,6 +121,7 @@ def _grouped_matmul(
 
     With `out_scales` the output is quantized, and each tile of it is one group.
     """
+    GATED: tl.constexpr = ACTIVATION is not None
     HEIGHT: tl.constexpr = 2 * N if GATED else N
     WEIGHT_TILES: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     wait_for_inputs(PDL)
@@ -143,7 +147,7 @@ def _grouped_matmul(
             K=K, DEPTH=K, X_STRIDE=K, X_GROUP=X_GROUP, GROUP=GROUP, CODE=CODE,
             BLOCK_K=BLOCK_K, STAGES=STAGES, WEIGHTS_FIRST=WEIGHTS_FIRST,
         )  # fmt: skip
-        result, column = activate(y, tile, GATED)
+        result, column = activate(y, tile, bias, rows, ACTIVATION)
         if out_scales is not None:  # Columns past the end repeat the last, so they leave the peak as it is.
             scale = row_scales(magnitudes(result), out.dtype.element_ty)
             tl.store(out_scales + route * WEIGHT_TILES + tile, scale, token < count)
@@ -176,7 +180,7 @@ def _combine(
 def run_experts(
     x: Tensor, norm: Norm | None, weights: ExpertWeights, routes: Routes, scale: float, residual: Tensor | None
 ) -> Tensor:
-    is_vector = len(x) == 1 and all(as_operand(matrix).has_whole_runs for matrix in weights)
+    is_vector = len(x) == 1 and all(as_operand(matrix).has_whole_runs for matrix in (weights.gate_up, weights.down))
     run = _run_one_token if is_vector else _run_grouped
     return run(x, norm, weights=weights, routes=routes, scale=float(scale), residual=residual)
 
@@ -204,10 +208,12 @@ def _run_one_token(
         x=x,
         **fused_norm_arguments(norm),
         **gate_up.as_weight(),
+        bias=weights.gate_up_bias,
         experts=routes.experts,
         out=inner,
         N=width,
         X_STRIDE=x.stride(0) if len(x) > 1 else 0,
+        ACTIVATION=tuple(weights.activation),
         ROWS=tile.rows,
         BLOCK_K=tile.block_k,
         num_warps=tile.num_warps,
@@ -225,6 +231,7 @@ def _run_one_token(
         (cdiv(hidden, tile.rows),),
         x=in_stored_order(inner, weights.down, routes.experts),
         **down.as_weight(),
+        bias=weights.down_bias,
         experts=routes.experts,
         route_weights=routes.weights,
         residual=residual,
@@ -258,15 +265,17 @@ def _run_grouped(
     if is_large and gate_up.takes_8_bit_inputs:
         inputs = as_inputs(quantize(x, gate_up.values.dtype, gate_up.group))
     if inputs.scales is not None and down.takes_8_bit_inputs:
-        # The SwiGLU's output is quantized tile by tile as it is made, so a whole row cannot share a scale.
+        # The activation's output is quantized tile by tile as it is made, so a whole row cannot share a scale.
         group = min(down.group, WIDEST_GROUP)
         inner = as_inputs(empty_quantized(num_routes, width, dtype=down.values.dtype, group=group, device=x.device))
     else:
         inner = Operand(x.new_empty(num_routes, width))
     outputs = x.new_empty(num_routes, hidden)
-    _multiply(inputs, gate_up, sorted_routes, out=inner, gated=True)
+    _multiply(
+        inputs, gate_up, sorted_routes, out=inner, bias=weights.gate_up_bias, activation=tuple(weights.activation)
+    )
     inner = inner._replace(values=in_stored_order(inner.values, weights.down, routes.experts))
-    _multiply(inner, down, sorted_routes, out=Operand(outputs), gated=False)
+    _multiply(inner, down, sorted_routes, out=Operand(outputs), bias=weights.down_bias)
 
     out = x.new_empty(num_tokens, hidden)
     launch(
@@ -285,7 +294,15 @@ def _run_grouped(
     return out
 
 
-def _multiply(x: Operand, weights: Operand, routes: SortedRoutes, *, out: Operand, gated: bool) -> None:
+def _multiply(
+    x: Operand,
+    weights: Operand,
+    routes: SortedRoutes,
+    *,
+    out: Operand,
+    bias: Tensor | None,
+    activation: tuple[float, ...] | None = None,
+) -> None:
     """Fill a row of `out` for each route. `x` has a row for each token, or for each route."""
     num_experts, height, _ = weights.values.shape
     k = weights.columns
@@ -311,13 +328,14 @@ def _multiply(x: Operand, weights: Operand, routes: SortedRoutes, *, out: Operan
         x=x.values,
         x_scales=x.scales,
         **weights.as_weight(),
+        bias=bias,
         order=routes.order,
         counts=routes.counts,
         out=out.values,
         out_scales=out.scales,
         X_GROUP=x.group,
         N=n,
-        GATED=gated,
+        ACTIVATION=activation,
         ROUTES_PER_ROW=num_routes // len(x.values),
         EXPERTS=num_experts,
         EXPERT_BLOCK=padded(num_experts),

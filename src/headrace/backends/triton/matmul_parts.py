@@ -11,6 +11,7 @@ from headrace.backends.triton.tiles.matmul import MatmulTile
 from headrace.backends.triton.widening import stream_runs, widened_product, widened_vector_product
 
 _CACHE_LINE = tl.constexpr(128)  # bytes
+_INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -25,11 +26,32 @@ def weight_rows(tile, N: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
-def activate(y, tile, GATED: tl.constexpr):
-    """[tokens, weight rows] -> the outputs, and their column numbers."""
-    if GATED:
+def apply_gate(gate, up, ACTIVATION: tl.constexpr):
+    """ACTIVATION is the tuple of an `ops.Activation`. Terms that it lacks are not compiled."""
+    SLOPE: tl.constexpr = ACTIVATION[0]
+    CUBIC: tl.constexpr = ACTIVATION[1]
+    LIMIT: tl.constexpr = ACTIVATION[2]
+    UP_OFFSET: tl.constexpr = ACTIVATION[3]
+    if LIMIT < _INF:
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    if CUBIC != 0:
+        logit = gate * (SLOPE + CUBIC * gate * gate)
+    else:
+        logit = gate * SLOPE
+    return gate * tl.sigmoid(logit) * up
+
+
+@triton.jit
+def activate(y, tile, bias, rows, ACTIVATION: tl.constexpr):
+    """[tokens, weight rows] -> the outputs, and their column numbers. Only a gated product has an ACTIVATION."""
+    if bias is not None:
+        y += tl.load(bias + rows).to(tl.float32)[None, :]
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
+        result = apply_gate(gate, up, ACTIVATION)
     else:
         result = y
     return result, tile * result.shape[1] + tl.arange(0, result.shape[1])

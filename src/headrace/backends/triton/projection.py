@@ -1,4 +1,4 @@
-"""Matrix products with their norm, SwiGLU and residual fused in, and row look-ups."""
+"""Matrix products with their norm, activation and residual fused in, and row look-ups."""
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.matmul_parts import (
     activate,
+    apply_gate,
     first_block,
     prefetch_weights,
     product_arguments,
@@ -22,6 +23,7 @@ from headrace.backends.triton.stored_order import in_stored_order, is_reordered
 from headrace.backends.triton.tiles import matmul as tiles
 from headrace.backends.triton.widening import code_bits, widened_tile
 from headrace.ops import projection
+from headrace.ops.activation import SWIGLU, Activation
 from headrace.ops.norm import Norm
 from headrace.ops.quantized import Matrix, Quantized
 
@@ -33,12 +35,11 @@ _LOOK_UP_BLOCK = 1024
 @triton.jit
 def _store_outputs(
     y, tile, token, num_tokens, bias, residual, out, scale,
-    N: tl.constexpr, OUT_STRIDE: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+    N: tl.constexpr, OUT_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, IN_PLACE: tl.constexpr,
 ):  # fmt: skip
-    """All that follows a tile's products: the bias, SwiGLU, scale and residual."""
-    if bias is not None:
-        y += tl.load(bias + weight_rows(tile, N, y.shape[1], GATED)).to(tl.float32)[None, :]
-    result, column = activate(y, tile, GATED)
+    """All that follows a tile's products: the bias, activation, scale and residual."""
+    rows = weight_rows(tile, N, y.shape[1], GATED=ACTIVATION is not None)
+    result, column = activate(y, tile, bias, rows, ACTIVATION)
     live = (token < num_tokens)[:, None] & (column < N)[None, :]
     result *= scale
     if residual is not None:
@@ -53,7 +54,7 @@ def _store_outputs(
 def _linear(
     x, x_scales, weight, scales, zeros, bias, norm_weight, residual, out, partials, eps, scale, num_tokens,
     N: tl.constexpr, K: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    X_GROUP: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+    X_GROUP: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, ACTIVATION: tl.constexpr, IN_PLACE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr, PREFETCH_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -61,7 +62,7 @@ def _linear(
 
     Several splits leave their products in `partials`, for `_sum_splits`.
     """
-    HEIGHT: tl.constexpr = 2 * N if GATED else N
+    HEIGHT: tl.constexpr = N if ACTIVATION is None else 2 * N
     DEPTH: tl.constexpr = K // SPLITS
     tile = tl.program_id(0)
     token_tile = tl.program_id(1)
@@ -69,7 +70,7 @@ def _linear(
     if x_scales is not None:  # With many tokens, programs that run together should share both their inputs.
         token_tile, tile = tl.swizzle2d(token_tile, tile, tl.num_programs(1), tl.num_programs(0), 16)
     token = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    rows = weight_rows(tile, N, ROWS, GATED)
+    rows = weight_rows(tile, N, ROWS, GATED=ACTIVATION is not None)
 
     if TOKENS == 1:
         block = first_block(weight, scales, zeros, rows, K, GROUP, CODE, BLOCK_K)
@@ -88,7 +89,7 @@ def _linear(
         )  # fmt: skip
 
     if SPLITS == 1:
-        _store_outputs(y, tile, token, num_tokens, bias, residual, out, scale, N, OUT_STRIDE, GATED, IN_PLACE)
+        _store_outputs(y, tile, token, num_tokens, bias, residual, out, scale, N, OUT_STRIDE, ACTIVATION, IN_PLACE)
     else:
         lane = tile * ROWS + tl.arange(0, ROWS)
         at = (token[:, None] * SPLITS + split) * HEIGHT + lane[None, :]
@@ -98,11 +99,11 @@ def _linear(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _sum_splits(
     partials, bias, residual, out, scale, num_tokens,
-    N: tl.constexpr, OUT_STRIDE: tl.constexpr, GATED: tl.constexpr, IN_PLACE: tl.constexpr,
+    N: tl.constexpr, OUT_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, IN_PLACE: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program finishes BLOCK of one token's products."""
-    HEIGHT: tl.constexpr = 2 * N if GATED else N
+    HEIGHT: tl.constexpr = N if ACTIVATION is None else 2 * N
     wait_for_inputs(PDL)
     tile = tl.program_id(0)
     token = tl.program_id(1).to(tl.int64) + tl.arange(0, 1)
@@ -110,17 +111,21 @@ def _sum_splits(
     y = tl.zeros((1, BLOCK), tl.float32)
     for split in tl.static_range(SPLITS):
         y += tl.load(partials + (token[:, None] * SPLITS + split) * HEIGHT + lane, lane < HEIGHT, other=0.0)
-    _store_outputs(y, tile, token, num_tokens, bias, residual, out, scale, N, OUT_STRIDE, GATED, IN_PLACE)
+    _store_outputs(y, tile, token, num_tokens, bias, residual, out, scale, N, OUT_STRIDE, ACTIVATION, IN_PLACE)
 
 
 @triton.jit
-def _swiglu(x, out, N: tl.constexpr, OUT_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _swiglu(
+    x, out,
+    N: tl.constexpr, OUT_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """SwiGLU, or another gated activation, after cuBLAS."""
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + token * 2 * N + column, column < N).to(tl.float32)
     up = tl.load(x + token * 2 * N + N + column, column < N).to(tl.float32)
-    tl.store(out + token * OUT_STRIDE + column, gate * tl.sigmoid(gate) * up, column < N)
+    tl.store(out + token * OUT_STRIDE + column, apply_gate(gate, up, ACTIVATION), column < N)
 
 
 @triton.jit
@@ -156,6 +161,7 @@ def linear(
     *,
     norm: Norm | None = None,
     gated: bool = False,
+    activation: Activation = SWIGLU,
     scale: float = 1.0,
     residual: Tensor | None = None,
     out: Tensor | None = None,
@@ -164,6 +170,7 @@ def linear(
     rows = len(weight)
     weights = as_operand(weight)
     n = rows // 2 if gated else rows
+    constants = tuple(activation) if gated else None
     is_vector = num_tokens == 1 and weights.has_whole_runs
     # Only the kernel for one token has a norm inside.
     if norm and (not is_vector or norm.bias is not None or is_reordered(weight)):
@@ -173,7 +180,7 @@ def linear(
         out = x.new_empty(num_tokens, n)
     if isinstance(weight, Tensor) and tiles.prefers_cublas(num_tokens, weight.nbytes):
         if out.dtype == x.dtype:
-            return _cublas_linear(x, weight, bias, gated=gated, scale=scale, residual=residual, out=out)
+            return _cublas_linear(x, weight, bias, activation=constants, scale=scale, residual=residual, out=out)
         if bias is None and residual is None and not gated and scale == 1:  # A router's logits are in fp32.
             return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
 
@@ -193,7 +200,7 @@ def linear(
         "num_tokens": num_tokens,
         "N": n,
         "OUT_STRIDE": out.stride(0),
-        "GATED": gated,
+        "ACTIVATION": constants,
         "IN_PLACE": out is residual,
         "SPLITS": tile.splits,
     }
@@ -241,16 +248,32 @@ def _choose_tile(inputs: Operand, weights: Operand, *, has_residual: bool) -> ti
 
 
 def _cublas_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool, scale: float, residual: Tensor | None, out: Tensor
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    activation: tuple[float, ...] | None,
+    scale: float,
+    residual: Tensor | None,
+    out: Tensor,
 ) -> Tensor:
-    if residual is not None and bias is None and not gated:
+    if residual is not None and bias is None and not activation:
         # cuBLAS adds to its output, so PyTorch first copies the residual there, unless that is `out` already.
         return torch.addmm(residual, x, weight.T, alpha=scale, out=out)
     y = torch.empty_like(out) if out is residual else out
-    if gated:
+    if activation:
         num_tokens, n = out.shape
         grid = (num_tokens, cdiv(n, _SWIGLU_BLOCK))
-        launch(_swiglu, grid, x=F.linear(x, weight, bias), out=y, N=n, OUT_STRIDE=y.stride(0), BLOCK=_SWIGLU_BLOCK)
+        launch(
+            _swiglu,
+            grid,
+            x=F.linear(x, weight, bias),
+            out=y,
+            N=n,
+            OUT_STRIDE=y.stride(0),
+            ACTIVATION=activation,
+            BLOCK=_SWIGLU_BLOCK,
+        )
     elif bias is not None:
         torch.addmm(bias, x, weight.T, out=y)
     else:

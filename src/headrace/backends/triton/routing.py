@@ -35,9 +35,17 @@ def _keep_best_groups(
 
 
 @triton.jit
+def _load_logits(logits, logit_bias, rows, live):
+    values = tl.load(logits + rows, live, other=-_INF)
+    if logit_bias is not None:
+        values += tl.load(logit_bias + rows, live, other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
 def _route(
-    logits, bias, slots, experts, weights, factor,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
+    logits, logit_bias, bias, slots, experts, weights, factor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, GATES_SHARED: tl.constexpr,
     SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr, GROUP_BLOCK: tl.constexpr, ROUTE_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -46,7 +54,8 @@ def _route(
     token = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, BLOCK)
     route = tl.arange(0, ROUTE_BLOCK)
-    scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=-_INF)
+    logits += token * (EXPERTS + 1 if GATES_SHARED else EXPERTS)
+    scores = _load_logits(logits, logit_bias, expert, expert < EXPERTS)
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -71,18 +80,22 @@ def _route(
     if RENORMALIZE:
         route_weights /= tl.sum(route_weights) + 1e-20
 
+    shared_weight = 1.0
+    if GATES_SHARED:
+        shared_weight = tl.sigmoid(_load_logits(logits, logit_bias, EXPERTS, live=True))
+
     at = token * (TOP_K + SHARED) + route
     live = route < TOP_K + SHARED
     # A graph's padding tokens go to no expert.
     tl.store(experts + at, tl.where(tl.load(slots + token) != -1, route_experts, -1), live)
-    tl.store(weights + at, tl.where(route < TOP_K, route_weights * factor, 1.0), live)
+    tl.store(weights + at, tl.where(route < TOP_K, route_weights * factor, shared_weight), live)
 
 
 def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: Step) -> Routes:
     num_tokens = len(x)
-    num_experts = len(router)
+    num_experts = gating.count_routed(router)
     routes_per_token = gating.top_k + gating.shared
-    logits = linear(x, router, norm=norm, out=x.new_empty(num_tokens, num_experts, dtype=torch.float32))
+    logits = linear(x, router, norm=norm, out=x.new_empty(num_tokens, len(router), dtype=torch.float32))
     routes = Routes(
         experts=x.new_empty(num_tokens, routes_per_token, dtype=torch.int32),
         weights=x.new_empty(num_tokens, routes_per_token, dtype=torch.float32),
@@ -91,6 +104,7 @@ def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: St
         _route,
         (num_tokens,),
         logits=logits,
+        logit_bias=gating.logit_bias,
         bias=gating.bias,
         slots=step.slots,
         experts=routes.experts,
@@ -99,6 +113,7 @@ def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: St
         EXPERTS=num_experts,
         TOP_K=gating.top_k,
         SHARED=gating.shared,
+        GATES_SHARED=gating.gates_shared,
         SIGMOID=gating.sigmoid,
         RENORMALIZE=gating.renormalize,
         GROUPS=gating.groups,

@@ -57,7 +57,7 @@ def _sampling(before: Call, actual: Call, expected: Call) -> str | None:
 def _routes(before: Call, actual: Call, expected: Call) -> str | None:
     """With the scores nudged toward the kernel's experts, the reference must choose and weigh them alike."""
     gating = before["gating"]
-    num_experts = before["router"].shape[0]
+    num_experts = gating.count_routed(before["router"])
     experts = actual.result.experts
     if experts.min() < 0 or experts.max() >= num_experts + gating.shared:
         return "it chose an expert that does not exist"
@@ -69,7 +69,8 @@ def _routes(before: Call, actual: Call, expected: Call) -> str | None:
     def is_chosen(routes: ops.Routes) -> Tensor:
         return by_expert(routes, torch.ones_like(routes.weights))
 
-    every_expert = before.run_reference(gating=ops.Gating(top_k=num_experts, sigmoid=gating.sigmoid)).result
+    plain_scores = gating._replace(top_k=num_experts, renormalize=False, factor=1.0, groups=1, top_groups=1)
+    every_expert = before.run_reference(gating=plain_scores).result
     scores = by_expert(every_expert, every_expert.weights)
     ours = is_chosen(actual.result)
     bias = (TOLERANCE * scores * (ours - is_chosen(expected.result)))[:, :num_experts]

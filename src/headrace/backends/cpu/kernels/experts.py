@@ -16,7 +16,7 @@ from headrace.backends.cpu.kernels.language import Kernel, inlined
 from headrace.backends.cpu.kernels.maths import LOG2_E, exp2, sigmoid
 from headrace.backends.cpu.kernels.pointers import as_ints, head_of, present
 from headrace.backends.cpu.kernels.scores import keep_top, peak_of, sort_best_first, widen_logits
-from headrace.backends.cpu.kernels.vectors import fma, full, load, store, sum_of
+from headrace.backends.cpu.kernels.vectors import fma, full, load, max_of, store, sum_of
 from headrace.backends.cpu.products import FIRST_ROW, GROUP_WORDS, MATRIX, MAX_ITEM_TOKENS, ROWS
 from headrace.backends.cpu.target import LANES
 
@@ -37,7 +37,8 @@ def choose_routes(args: ChooseRoutes, token, thread):
     scratch = args.scratch + thread * SCRATCH_ROWS * args.scratch_stride
     scores = scratch + SCORES * args.scratch_stride
     biased = scratch + BIASED * args.scratch_stride
-    widen_logits(scores, args.logits + token * count, count)
+    logits = args.logits + token * (count + gating.gates_shared)
+    widen_logits(scores, logits, count)
     _activate(scores, count, gating)
     widen_logits(biased, scores, count)
     if present(gating.bias):
@@ -57,9 +58,12 @@ def choose_routes(args: ChooseRoutes, token, thread):
         factor /= total
     for route in range(gating.top_k):
         weights[route] = scores[experts[route]] * factor
+    shared_weight = 1.0
+    if gating.gates_shared:
+        shared_weight = max_of(sigmoid(full(logits[count])))
     for shared in range(gating.shared):
         experts[gating.top_k + shared] = count + shared
-        weights[gating.top_k + shared] = 1
+        weights[gating.top_k + shared] = shared_weight
 
 
 @inlined

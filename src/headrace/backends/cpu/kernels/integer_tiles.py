@@ -5,6 +5,7 @@ the float sums in order of depth. So a sum does not depend on the other rows.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -81,7 +82,7 @@ def _right_sides(emit, kind, words):
         return [emit.and_(pairs, constant(_PAIRS, 255)), emit.lshr(pairs, constant(_PAIRS, 8))]
     both = emit.bitcast(words, _BYTES)
     halves = [emit.and_(both, constant(_BYTES, 15)), emit.lshr(both, constant(_BYTES, 4))]
-    return [_fp4_integers(emit, codes) for codes in halves] if kind is Kind.FP4 else halves
+    return [_fp4_integers(emit, codes) for codes in halves] if kind.is_fp4 else halves
 
 
 def _fp4_integers(emit, codes):
@@ -92,7 +93,7 @@ def _fp4_integers(emit, codes):
 
 
 def _add_products(emit, kind, total, right, left):
-    """`total` is None at first. Without VNNI, 4-bit products are summed in 16 bits, which a step cannot overflow."""
+    """`total` is None at first. Without VNNI, 4-bit products are summed in 16 bits."""
     if _HAS_VNNI:
         operands = [emit.bitcast(each, _WORDS) for each in (right, left)]
         return emit.call_named("llvm.x86.avx512.vpdpbusd.512", _WORDS, total or _WORDS(None), *operands)
@@ -104,6 +105,19 @@ def _add_products(emit, kind, total, right, left):
         return products
     # The empty assembly keeps LLVM from regrouping the sum, which would hold every product in a register at once.
     return emit.asm(ir.FunctionType(total.type, [total.type]), "", "=x,0", [emit.add(total, products)], True)
+
+
+def _runs_of_words(kind: Kind) -> list[range]:
+    """A step's words, in runs whose sums cannot overflow. In 16 bits there is room for only 16 depths of FP4."""
+    words = kind.step * kind.bits // 32
+    length = 2 if kind.is_fp4 and not _HAS_VNNI else words
+    return [range(first, first + length) for first in range(0, words, length)]
+
+
+def _as_words(emit, total):
+    if total.type == _PAIRS:
+        return emit.call_named("llvm.x86.avx2.pmadd.wd", _WORDS, total, constant(_PAIRS, 1))
+    return total
 
 
 def _step_adder(kind: Kind, rows: int) -> Callable:
@@ -118,22 +132,23 @@ def _step_adder(kind: Kind, rows: int) -> Callable:
         def register_at(pointer, index, kind_of_register):
             return emit.at(pointer.ir, 4 * _LANES * index, kind_of_register)
 
-        totals = {}
-        input_offset = 0
-        for word in range(kind.step * kind.bits // 32):
-            loaded = [
-                emit.load(register_at(strip, word * len(registers) + each, _WORDS), align=4) for each in registers
-            ]
-            for rights in zip(*(_right_sides(emit, kind, words) for words in loaded)):
-                for row in range(rows):
-                    left = splat(inputs, row, input_offset, I32)
-                    for register, right in enumerate(rights):
-                        totals[row, register] = _add_products(emit, kind, totals.get((row, register)), right, left)
-                input_offset += 4
+        def sum_run(run):
+            totals = {}
+            for word in run:
+                loaded = [
+                    emit.load(register_at(strip, word * len(registers) + each, _WORDS), align=4) for each in registers
+                ]
+                sides = [_right_sides(emit, kind, words) for words in loaded]
+                for side, rights in enumerate(zip(*sides), start=word * len(sides[0])):
+                    for row in range(rows):
+                        left = splat(inputs, row, 4 * side, I32)
+                        for register, right in enumerate(rights):
+                            totals[row, register] = _add_products(emit, kind, totals.get((row, register)), right, left)
+            return totals
 
-        for (row, register), total in totals.items():
-            if total.type == _PAIRS:
-                total = emit.call_named("llvm.x86.avx2.pmadd.wd", _WORDS, total, constant(_PAIRS, 1))
+        runs = [sum_run(run) for run in _runs_of_words(kind)]
+        for row, register in runs[0]:
+            total = reduce(emit.add, [_as_words(emit, totals[row, register]) for totals in runs])
             zero = emit.load(register_at(zeros, register, _FLOATS), align=4)
             scale = emit.load(register_at(scales, register, _FLOATS), align=4)
             centred = emit_fma(

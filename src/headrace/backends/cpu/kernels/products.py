@@ -6,9 +6,9 @@ from typing import NamedTuple
 from numba import int64, types
 
 from headrace.backends.cpu.kernels.language import called, inlined
-from headrace.backends.cpu.kernels.maths import silu
+from headrace.backends.cpu.kernels.maths import sigmoid, silu
 from headrace.backends.cpu.kernels.pointers import head_of, present, stack_buffer
-from headrace.backends.cpu.kernels.vectors import full, load, store
+from headrace.backends.cpu.kernels.vectors import fma, full, load, maximum, store, where
 from headrace.backends.cpu.products import FIRST_ROW, GROUP_WORDS, MATRIX, MAX_ITEM_TOKENS, ROWS, STAGED_ROWS
 from headrace.backends.cpu.target import LANES, PANEL
 
@@ -17,6 +17,7 @@ _GATES = PANEL // 2  # in a gated panel
 
 
 class Item(NamedTuple):
+    matrix: int
     panel: int  # among those of the whole stack
     first_output: int
     head: int
@@ -54,30 +55,40 @@ def find_item(items, index):
         tokens = (chunk + 1) * items.tokens // items.chunks - first_token
     panel = matrix * items.panels_per_matrix + panel_index
     first_output = panel_index * (_GATES if items.gated else PANEL)
-    return Item(panel, first_output, head, first_token, tokens, head * items.tokens + first_token)
+    return Item(matrix, panel, first_output, head, first_token, tokens, head * items.tokens + first_token)
 
 
 @inlined
 def write_outputs(outputs, sums, item, gated):
     columns = min(_GATES if gated else PANEL, outputs.out.width - item.first_output)
+    biases = outputs.bias + item.matrix * outputs.out.width * (2 if gated else 1)
     for row in range(item.tokens):
         for column in range(0, columns, LANES):
-            values = _activate(outputs, sums + row * PANEL + column, item.first_output + column, gated)
+            values = _activate(outputs, sums + row * PANEL + column, biases, item.first_output + column, gated)
             _write(outputs, values, item.first_token + row, item.head, item.first_output + column)
 
 
 @inlined
-def _activate(outputs, sums, output, gated):
+def _activate(outputs, sums, biases, output, gated):
     count = outputs.out.width - output
     values = load(sums)
     if present(outputs.bias):
-        values += load(outputs.bias + output, count)
+        values += load(biases + output, count)
     if gated:
         up = load(sums + _GATES)
         if present(outputs.bias):
-            up += load(outputs.bias + outputs.out.width + output, count)
-        values = silu(values) * up
+            up += load(biases + outputs.out.width + output, count)
+        values = silu(values) * up if outputs.is_swiglu else _apply_gate(values, up, outputs.activation)
     return values * outputs.scale
+
+
+@inlined
+def _apply_gate(gate, up, activation):
+    """The clamps keep a NaN."""
+    limit = activation.limit
+    gate = where(gate > limit, limit, gate)
+    up = maximum(-limit, where(up > limit, limit, up))
+    return gate * sigmoid(gate * fma(gate * activation.cubic, gate, activation.slope)) * (up + activation.up_offset)
 
 
 @inlined

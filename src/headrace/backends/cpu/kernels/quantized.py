@@ -22,8 +22,8 @@ from headrace.backends.cpu.quantized import ROUNDED_BYTES, ProjectQuantized, Tak
 from headrace.backends.cpu.quantized_weights import FP4_INTEGERS, Kind
 from headrace.backends.cpu.target import LANES, MAX_DEPTH, PANEL
 
-_INT8, _INT4, _FP4 = map(int, Kind)
-_multiply_int8, _multiply_int4, _multiply_fp4 = map(integer_multiplier, Kind)
+_INT8, _INT4, _FP4, _MXFP4 = map(int, Kind)
+_multiply_int8, _multiply_int4, _multiply_fp4, _multiply_mxfp4 = map(integer_multiplier, Kind)
 _FETCH_DISTANCE = 1536  # Few rows are bound by memory, which is fastest when it is asked only so many bytes ahead.
 _step_floats = stack_buffer(types.float32, MAX_DEPTH // LANES * PANEL)
 _as_bfloat16 = pointer_cast(BFLOAT16)
@@ -50,6 +50,8 @@ def project_quantized(args: ProjectQuantized, index, thread):
             _multiply_int8(*arguments)
         elif weights.kind == _INT4:
             _multiply_int4(*arguments)
+        elif weights.kind == _MXFP4:
+            _multiply_mxfp4(*arguments)
         else:
             _multiply_fp4(*arguments)
     write_outputs(args.outputs, sums, item, args.items.gated)
@@ -115,7 +117,7 @@ def _dequantize_row(out, width, weights, row):
         for column in range(depth):
             bit = column * weights.bits
             integer = (words[bit // 32 * 4 * LANES + bit % 32 // 8] >> bit % 8) & ((1 << weights.bits) - 1)
-            if weights.kind == _FP4:
+            if weights.kind in (_FP4, _MXFP4):
                 integer = FP4_INTEGERS[integer]
             step = column // weights.step
             values[column] = (integer - zeros[step * block.zeros_stride + in_panel]) * scales[step * PANEL + in_panel]

@@ -35,7 +35,8 @@ from headrace.backends.cpu.quantized_weights import Kind
 from headrace.backends.cpu.target import LANES, MAX_DEPTH
 from headrace.ops.quantized import INT4_ZERO, LEAST_IMPORTANCE, LEAST_PEAK, PEAK_TARGETS, WEIGHT_GROUP
 
-_INT8, _INT4, _FP4 = map(int, Kind)
+_INT8 = int(Kind.INT8)
+_FP4 = int(Kind.FP4)
 _ROUNDING = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits, in two's complement.
 _INT4_TARGETS = PEAK_TARGETS[4]
 _INT8_TARGETS = PEAK_TARGETS[8]
@@ -70,7 +71,7 @@ def _row_rounder(kind: Kind) -> Callable:
     return round_row
 
 
-_round_for_int8, _round_for_int4, _round_for_fp4 = map(_row_rounder, Kind)
+_round_for_int8, _round_for_int4, _round_for_fp4 = map(_row_rounder, (Kind.INT8, Kind.INT4, Kind.FP4))
 
 
 @Kernel
@@ -90,10 +91,10 @@ def round_inputs(args: RoundInputs, item, thread):
         arguments = (args.rounded + row * ROUNDED_BYTES, block_stride, values, args.weights.depth)
         if args.weights.kind == _INT8:
             _round_for_int8(*arguments)
-        elif args.weights.kind == _INT4:
-            _round_for_int4(*arguments)
-        else:
+        elif args.weights.kind == _FP4:
             _round_for_fp4(*arguments)
+        else:  # MXFP4 has the step of int4.
+            _round_for_int4(*arguments)
 
 
 @inlined
