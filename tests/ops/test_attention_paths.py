@@ -39,13 +39,13 @@ def written_cache(batch, width, dtype=BF16):
     return cache
 
 
-def check_gqa(requests, *, fp8=False):
+def check_gqa(requests, *, width=32, fp8=False):
     batch = Batch(requests, page_size=64)
-    spec = ops.GqaSpec(3, 0.2, rope_table(max(batch.lengths), 32))
-    qkv = randn(batch.shape.tokens, 5 * 32, dtype=BF16)
-    cache = batch.cache(1, 64, BF16)
+    spec = ops.GqaSpec(3, 0.2, rope_table(max(batch.lengths), width))
+    qkv = randn(batch.shape.tokens, 5 * width, dtype=BF16)
+    cache = batch.cache(1, 2 * width, BF16)
     if fp8:
-        cache = to_fp8(cache, 32, 32)
+        cache = to_fp8(cache, width, width)
     expected = ops.gqa_attention.reference(qkv, cache.clone(), spec, batch.step())
     assert_close(KERNELS["gqa_attention"](qkv, cache, spec, batch.kernel_step()), expected)
 
@@ -99,6 +99,7 @@ CHECKS = {
     tiles.GQA_DECODE: lambda: check_gqa([(300, 1)]),
     tiles.GQA_PREFILL: lambda: check_gqa([(250, 12)]),
     tiles.GQA_PREFILL_FP8: lambda: check_gqa([(150, 9)], fp8=True),
+    tiles.GQA_PREFILL_256: lambda: check_gqa([(70, 12)], width=256),
     tiles.MLA_ABSORBED_SHORT: lambda: check_absorbed([(150, 1)]),
     tiles.MLA_ABSORBED_TALL: lambda: check_absorbed([(100, 30)]),
     tiles.MLA_ABSORBED_TALL_FP8: lambda: check_absorbed([(100, 9)], fp8=True),

@@ -10,6 +10,7 @@ from headrace.ops.dispatch import NO_KERNELS, KernelTable, using_kernels
 from headrace.ops.drafts import accept_drafts, propose_ngrams, rebase_entries
 from headrace.ops.experts import ExpertWeights, run_experts
 from headrace.ops.indexer import IndexerSpec, index_preprocess, lightning_index
+from headrace.ops.joint_norm import JointNorm, joint_qk_norm, qk_mean_squares
 from headrace.ops.logprobs import Logprobs, token_logprobs
 from headrace.ops.merge import merge_parts
 from headrace.ops.mla_absorbed import Absorbed, absorbed_attention, choose_absorbed
@@ -63,6 +64,7 @@ __all__ = [
     "Gating",
     "GqaSpec",
     "IndexerSpec",
+    "JointNorm",
     "KernelTable",
     "Logprobs",
     "Matrix",
@@ -90,6 +92,7 @@ __all__ = [
     "head_linear",
     "index_preprocess",
     "join_rows",
+    "joint_qk_norm",
     "lightning_index",
     "linear",
     "map_rows",
@@ -97,6 +100,7 @@ __all__ = [
     "mla_preprocess",
     "pack_codes",
     "propose_ngrams",
+    "qk_mean_squares",
     "quantize",
     "quantize_weights",
     "rebase_entries",

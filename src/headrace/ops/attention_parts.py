@@ -21,8 +21,15 @@ def query_tiles(tokens: slice, scores_per_query: int) -> Iterator[slice]:
         yield slice(first, min(first + size, tokens.stop))
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, *, scale: float, position: int) -> tuple[Tensor, Tensor]:
-    """Causal attention in fp32, in which query i sees the keys up to `position + i`.
+def first_visible(position: int, window: int) -> int:
+    """The first key that the query at this position sees. A window of 0 has no limit."""
+    return max(position - window + 1, 0) if window else 0
+
+
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, *, scale: float, position: int, window: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Causal attention in fp32, in which query i sees the keys up to `position + i`, or the last `window` of them.
 
     `q` is [tokens, heads, width], and `keys` and `values` are [length, KV heads, width]. Returns the output and
     the log-sum-exps, [tokens, heads]. A query that sees no key gets a log-sum-exp of -inf, and any output.
@@ -35,13 +42,17 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, *, scale: float, position: i
     out = values.new_empty(num_tokens, num_heads, values.shape[2])
     lses = values.new_empty(num_tokens, num_heads)
     for tile in query_tiles(slice(0, num_tokens), num_heads * length):
-        visible = min(max(position + tile.stop, 0), length)
+        first_key = first_visible(position + tile.start, window)
+        visible = slice(first_key, min(max(position + tile.stop, 0), length))
         query_positions = position + torch.arange(tile.start, tile.stop, device=q.device)
-        is_future = torch.arange(visible, device=q.device) > query_positions[:, None]
+        distances = query_positions[:, None] - torch.arange(visible.start, visible.stop, device=q.device)
+        is_hidden = distances < 0
+        if window:
+            is_hidden |= distances >= window
         # t: query, s: key, h: KV head, g: query head within its group, d: width
-        scores = torch.einsum("thgd,shd->hgts", q[tile].float() * scale, keys[:visible])
-        scores.masked_fill_(is_future, -torch.inf)
-        out[tile] = torch.einsum("hgts,shd->thgd", scores.softmax(-1), values[:visible]).flatten(1, 2)
+        scores = torch.einsum("thgd,shd->hgts", q[tile].float() * scale, keys[visible])
+        scores.masked_fill_(is_hidden, -torch.inf)
+        out[tile] = torch.einsum("hgts,shd->thgd", scores.softmax(-1), values[visible]).flatten(1, 2)
         lses[tile] = scores.logsumexp(-1).flatten(0, 1).T
     return out, lses
 
@@ -59,10 +70,10 @@ def read_spans(step: Step) -> list[Span]:
     return spans
 
 
-def context_slots(cache: Tensor, step: Step, span: Span) -> Tensor:
-    """The slots of a request's keys, in order of position."""
+def context_slots(cache: Tensor, step: Step, span: Span, first_key: int = 0) -> Tensor:
+    """The slots of a request's keys from `first_key` on, in order of position."""
     page_size = cache.shape[2]
-    positions = torch.arange(span.end, dtype=torch.int32, device=cache.device)
+    positions = torch.arange(first_key, span.end, dtype=torch.int32, device=cache.device)
     return step.page_table[span.request, positions // page_size] * page_size + positions % page_size
 
 

@@ -2,7 +2,8 @@
 
 Keys are taken in blocks, and blocks in segments, both counted from a sequence's start. Each segment gets a softmax of
 its own, and segments are merged in order. So a token's result is the same whether it is a decode, whose segments
-may go to different threads, or part of a prefill.
+may go to different threads, or part of a prefill. Under a sliding window, blocks and segments that lie wholly behind
+the window are skipped, which changes no bit.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from headrace import ops
 from headrace.backends.cpu.arguments import Elements, Floats, Ints
 from headrace.backends.cpu.launcher import Launcher
 from headrace.backends.cpu.target import LANES, LEFT_STRIDE, MAX_DEPTH, PANEL, round_up
-from headrace.backends.cpu.views import Cache, Heads, KeyTable, RmsNorm, Rope
+from headrace.backends.cpu.views import NO_HEADS, Cache, Heads, KeyTable, RmsNorm, Rope
 
 KEY_BLOCK = PANEL
 SEGMENT = 8 * KEY_BLOCK
@@ -22,6 +23,7 @@ _PARTS = 256  # segments of decodes that can be items of their own in a step, un
 # An item's queries are its tokens times the heads of a group. They share the cost of laying out each block.
 _ITEM_QUERIES = 192
 _ITEM_VALUES = 2**16  # Wide queries are fewer, so that they stay in a core's own caches.
+NO_WINDOW = 2**30  # stands for a window that holds every key
 
 # An entry of the work list. PART is where the result goes if it is one segment of a decode, and otherwise -1.
 REQUEST, FIRST_TOKEN, TOKENS, VISIBLE_KEYS, FIRST_KEY, END_KEY, PART, WORK_WORDS = range(8)
@@ -48,6 +50,7 @@ class PlanAttention(NamedTuple):
     requests: int
     tokens: int
     item_tokens: int
+    window: int
 
 
 class Queries(NamedTuple):
@@ -66,11 +69,14 @@ class Keys(NamedTuple):
     table: KeyTable
     width: int
     value_start: int
+    window: int = NO_WINDOW
 
 
 class Results(NamedTuple):
     out: Elements  # [tokens, heads, width]
     lses: Floats
+    sinks: Floats  # for each head, the score of one more key, whose value is 0
+    gates: Heads  # whose sigmoids scale the output
     parts: Floats  # the running softmax of each head, in each segment that is an item of its own
     state_floats: int
     heads: int
@@ -114,16 +120,31 @@ def item_tokens_of(queries: Queries, keys: Keys) -> int:
 
 
 def plan_step(
-    step: ops.Step, launcher: Launcher, requests: int, tokens: int, item_tokens: int, page_size: int
+    step: ops.Step,
+    launcher: Launcher,
+    requests: int,
+    tokens: int,
+    item_tokens: int,
+    page_size: int,
+    window: int = NO_WINDOW,
 ) -> WorkLists:
     """For a step's first requests. Through `step.shared`, every layer uses the same lists."""
     lengths = step.lengths[:requests]
     max_keys = step.page_table.shape[1] * page_size
-    return plan(launcher, step.query_starts, lengths, tokens=tokens, item_tokens=item_tokens, max_keys=max_keys)
+    return plan(
+        launcher, step.query_starts, lengths, tokens=tokens, item_tokens=item_tokens, max_keys=max_keys, window=window
+    )
 
 
 def plan(
-    launcher: Launcher, query_starts: Tensor, lengths: Tensor, *, tokens: int, item_tokens: int, max_keys: int
+    launcher: Launcher,
+    query_starts: Tensor,
+    lengths: Tensor,
+    *,
+    tokens: int,
+    item_tokens: int,
+    max_keys: int,
+    window: int = NO_WINDOW,
 ) -> WorkLists:
     requests = len(lengths)
     max_parts = max(-(-max_keys // SEGMENT), _PARTS)
@@ -142,13 +163,22 @@ def plan(
         requests=requests,
         tokens=tokens,
         item_tokens=item_tokens,
+        window=window,
     )
     launcher.launch(arguments)
     return lists
 
 
 def attend(
-    launcher: Launcher, queries: Queries, keys: Keys, lists: WorkLists, *, scale: float, lses: Tensor | None
+    launcher: Launcher,
+    queries: Queries,
+    keys: Keys,
+    lists: WorkLists,
+    *,
+    scale: float,
+    lses: Tensor | None,
+    sinks: Tensor | None = None,
+    gates: Heads = NO_HEADS,
 ) -> Tensor:
     """[tokens, heads, width]. A value is as wide as `queries.heads`."""
     tokens, heads, width = queries.heads.first.shape
@@ -156,6 +186,8 @@ def attend(
     results = Results(
         out=launcher.empty(tokens, heads, width),
         lses=lses,
+        sinks=sinks,
+        gates=gates,
         parts=launcher.empty(lists.max_parts, heads, state_floats, dtype=torch.float32),
         state_floats=state_floats,
         heads=heads,

@@ -1,4 +1,7 @@
-"""Paged grouped-query attention, with QK-norm, RoPE and the cache write fused in."""
+"""Paged grouped-query attention, with QK-norm, RoPE, the cache write, sinks and the output gate fused in.
+
+A token's row of `qkv` has QKV_WIDTH columns. Its queries are QUERY_STRIDE apart, and its keys and values follow them.
+"""
 
 from typing import Any
 
@@ -8,7 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.backends.triton.attention_parts import (
+    LN_2,
     LOG2_E,
+    add_sinks,
     load_columns,
     slot_offset,
     start_softmax,
@@ -34,45 +39,48 @@ from headrace.backends.triton.split_kv import (
     item_keys,
     item_queries,
     item_rope_position,
+    item_split,
     plan_work,
 )
 from headrace.backends.triton.split_results import allocate_results, finish_item, merge_splits
 from headrace.backends.triton.tiles import attention as tiles
-from headrace.ops.attention import GqaSpec
+from headrace.ops.attention import GqaHeads, GqaSpec
 from headrace.ops.step import Step
 
 
 @triton.jit
-def _load_heads(starts, live, norm_weight, angles, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """All that `_rotate` needs for the heads at the pointers `starts`. RoPE mixes each value with a partner.
+def _load_heads(starts, live, norm_weight, angles, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr):
+    """All that `_rotate` needs for the heads at the pointers `starts`.
 
+    RoPE mixes each of the first ROTARY values with a partner, and turns the others by an angle of 0.
     Nothing here waits for a load, so a caller can have several of these in flight together.
     """
-    HALF: tl.constexpr = WIDTH // 2
+    HALF: tl.constexpr = ROTARY // 2
     # Every tensor has the heads' shape, so that none has to change its layout through shared memory.
     d = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (starts.shape[0], BLOCK))
-    partner = (d + HALF) % WIDTH
+    partner = (d + HALF) % ROTARY
     mask = live[:, None] & (d < WIDTH)
+    turns = live[:, None] & (d < ROTARY)
     x = tl.load(starts[:, None] + d, mask, other=0.0)
-    y = tl.load(starts[:, None] + partner, mask, other=0.0)
-    cos = tl.load(angles + d % HALF, mask, other=0.0)
-    sin = tl.load(angles + HALF + d % HALF, mask, other=0.0)
+    y = tl.load(starts[:, None] + partner, turns, other=0.0)
+    cos = tl.load(angles + d % HALF, turns, other=1.0)
+    sin = tl.load(angles + HALF + d % HALF, turns, other=0.0)
     x_weight = 1.0
     y_weight = 1.0
     if norm_weight is not None:
         x_weight = tl.load(norm_weight + d, mask, other=0.0)
-        y_weight = tl.load(norm_weight + partner, mask, other=0.0)
+        y_weight = tl.load(norm_weight + partner, turns, other=0.0)
     return x, y, cos, sin, x_weight, y_weight
 
 
 @triton.jit
-def _rotate(heads, norm_weight, eps, WIDTH: tl.constexpr):
+def _rotate(heads, norm_weight, eps, WIDTH: tl.constexpr, ROTARY: tl.constexpr):
     """RMSNorm if it has a weight, and then RoPE, on what `_load_heads` returned."""
     x, y, cos, sin, x_weight, y_weight = heads
     x = x.to(tl.float32)
     y = y.to(tl.float32)
     d = tl.arange(0, x.shape[1])[None, :]
-    rotated = x * x_weight * cos + y * y_weight * tl.where(d < WIDTH // 2, -sin, sin)
+    rotated = x * x_weight * cos + y * y_weight * tl.where(d < ROTARY // 2, -sin, sin)
     if norm_weight is not None:
         rotated *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
     return rotated
@@ -80,20 +88,20 @@ def _rotate(heads, norm_weight, eps, WIDTH: tl.constexpr):
 
 @triton.jit
 def _load_token(
-    token_qkv, kv_head, k_norm_weight, angles,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    token_keys, kv_head, k_norm_weight, angles,
+    KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One token's keys, as `_load_heads` gives them, and its values, for a vector of heads."""
     live = kv_head < KV_HEADS
-    key_rows = token_qkv + (HEADS + kv_head) * WIDTH
-    keys = _load_heads(key_rows, live, k_norm_weight, angles, WIDTH, BLOCK)
+    key_rows = token_keys + kv_head * WIDTH
+    keys = _load_heads(key_rows, live, k_norm_weight, angles, WIDTH, ROTARY, BLOCK)
     return keys, load_columns(key_rows + KV_HEADS * WIDTH, live, WIDTH, BLOCK)
 
 
 @triton.jit
-def _cache_token(destination, live, keys, values, k_norm_weight, eps, WIDTH: tl.constexpr):
+def _cache_token(destination, live, keys, values, k_norm_weight, eps, WIDTH: tl.constexpr, ROTARY: tl.constexpr):
     """Write what `_load_token` returned to the pointers `destination`."""
-    store_part(destination, live, _rotate(keys, k_norm_weight, eps, WIDTH), 0, WIDTH)
+    store_part(destination, live, _rotate(keys, k_norm_weight, eps, WIDTH, ROTARY), 0, WIDTH)
     store_part(destination, live, values.to(tl.float32), 1, WIDTH)
 
 
@@ -101,6 +109,7 @@ def _cache_token(destination, live, keys, values, k_norm_weight, eps, WIDTH: tl.
 def _rotate_and_cache(
     qkv, queries, cache, rope, q_norm_weight, k_norm_weight, eps, positions, slots,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ROTARY: tl.constexpr, QUERY_STRIDE: tl.constexpr, QKV_WIDTH: tl.constexpr,
     ROW: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -109,36 +118,42 @@ def _rotate_and_cache(
     token = tl.program_id(0).to(tl.int64)
     d = tl.arange(0, BLOCK)[None, :]
     slot = tl.load(slots + token)
-    angles = rope + tl.load(positions + token) * WIDTH
-    token_qkv = qkv + token * (HEADS + 2 * KV_HEADS) * WIDTH
+    angles = rope + tl.load(positions + token) * ROTARY
+    token_qkv = qkv + token * QKV_WIDTH
+    token_keys = token_qkv + HEADS * QUERY_STRIDE
     if slot >= 0:
         if queries is not None:
             for first in tl.static_range(0, HEADS, ROWS):
                 head = first + tl.arange(0, ROWS)
-                heads = _load_heads(token_qkv + head * WIDTH, head < HEADS, q_norm_weight, angles, WIDTH, BLOCK)
-                q = _rotate(heads, q_norm_weight, eps, WIDTH)
+                starts = token_qkv + head * QUERY_STRIDE
+                heads = _load_heads(starts, head < HEADS, q_norm_weight, angles, WIDTH, ROTARY, BLOCK)
+                q = _rotate(heads, q_norm_weight, eps, WIDTH, ROTARY)
                 pointers = queries + (token * HEADS + head[:, None]) * WIDTH + d
                 tl.store(pointers, q, (head < HEADS)[:, None] & (d < WIDTH))
         for first in tl.static_range(0, KV_HEADS, ROWS):
             head = first + tl.arange(0, ROWS)
             destination = cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW) + head.to(tl.int64) * HEAD_STRIDE
-            keys, values = _load_token(token_qkv, head, k_norm_weight, angles, HEADS, KV_HEADS, WIDTH, BLOCK)
-            _cache_token(destination, head < KV_HEADS, keys, values, k_norm_weight, eps, WIDTH)
+            keys, values = _load_token(token_keys, head, k_norm_weight, angles, KV_HEADS, WIDTH, ROTARY, BLOCK)
+            _cache_token(destination, head < KV_HEADS, keys, values, k_norm_weight, eps, WIDTH, ROTARY)
 
 
 @triton.jit
 def _attend_keys(
-    row_max, row_sum, acc, q, q_scales, last_visible, cache, pages, page, start, stop, end, scale,
+    row_max, row_sum, acc, q, q_scales, visible, cache, pages, page, start, stop, end, scale,
     WIDTH: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr,
+    KEYS: tl.constexpr, WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Add the keys from `start` to `stop` to the softmax. Without MASKED they are whole tiles that every query sees.
 
     Each tile's `page` is read a turn early, up to the item's `end`, so the loads of keys never wait for it.
+    `visible` has the first key that any query sees, and the first and the last that each one sees.
     """
+    first_key, first_visible, last_visible = visible
     for first in range(start, stop, KEYS):
         position = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
         live = position < stop if MASKED else tl.full((KEYS,), True, tl.int1)
+        if MASKED and WINDOW > 0:
+            live &= position >= first_key  # The pages of earlier keys may be gone.
         rows = tile_pointers(cache, page, first, KEYS, PAGE, PAGE_STRIDE, ROW)
         page = tile_pages(pages, first + KEYS, end, KEYS, PAGE)
         keys = load_unscaled(rows, live, q.dtype, 0, WIDTH, q.shape[1])
@@ -149,16 +164,20 @@ def _attend_keys(
             scores *= q_scales[:, None] * part_scales(rows, live, 0)[None, :]
             value_scales = part_scales(rows, live, 1)
         if MASKED:
-            scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
+            is_seen = position[None, :] <= last_visible[:, None]
+            if WINDOW > 0:
+                is_seen &= position[None, :] >= first_visible[:, None]
+            scores = tl.where(is_seen, scores, -float("inf"))
         row_max, row_sum, acc = update_softmax(row_max, row_sum, acc, scores, scale, values, value_scales)
     return row_max, row_sum, acc, page
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _gqa_attention(
-    source, cache, rope, q_norm_weight, k_norm_weight, eps, slots,
+    source, cache, rope, q_norm_weight, k_norm_weight, eps, slots, sinks, gates,
     out, out_lses, partials, partial_lses, items, arrivals, page_table, table_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ROTARY: tl.constexpr, QUERY_STRIDE: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, ROW: tl.constexpr,
     DECODE: tl.constexpr, ROWS: tl.constexpr, LIVE_ROWS: tl.constexpr, KEYS: tl.constexpr,
     PDL: tl.constexpr,
@@ -173,7 +192,7 @@ def _gqa_attention(
     kv_head = tl.program_id(0) % KV_HEADS
     tokens, request, first_token, position = item_queries(item)
     start, end = item_keys(item, KEYS)
-    angles = rope + item_rope_position(item) * WIDTH
+    angles = rope + item_rope_position(item) * ROTARY
     if tokens > 0:
         token, head, live = tile_rows(tl.arange(0, ROWS), kv_head, tokens, GROUP, HEADS)
         pages = page_table + request * table_stride
@@ -181,16 +200,17 @@ def _gqa_attention(
         # The item gives the address of every load before the keys', so they can be in flight together.
         page = tile_pages(pages, start, end, KEYS, PAGE)
         if DECODE:
-            token_qkv = source + first_token * (HEADS + 2 * KV_HEADS) * WIDTH
+            token_qkv = source + first_token * QKV_WIDTH
+            token_keys = token_qkv + HEADS * QUERY_STRIDE
             # Were it not volatile, ptxas would move this load down to its use.
             slot = tl.load(slots + first_token, volatile=True) + tl.zeros((1,), tl.int32)
-            heads = _load_heads(token_qkv + head * WIDTH, live, q_norm_weight, angles, WIDTH, BLOCK)
+            heads = _load_heads(token_qkv + head * QUERY_STRIDE, live, q_norm_weight, angles, WIDTH, ROTARY, BLOCK)
             own_head = kv_head + tl.zeros((1,), tl.int32)
-            keys, values = _load_token(token_qkv, own_head, k_norm_weight, angles, HEADS, KV_HEADS, WIDTH, BLOCK)
+            keys, values = _load_token(token_keys, own_head, k_norm_weight, angles, KV_HEADS, WIDTH, ROTARY, BLOCK)
             destination = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW)
             writes = (end > position) & (slot >= 0)  # Only the last split holds the new key.
-            _cache_token(destination, writes, keys, values, k_norm_weight, eps, WIDTH)
-            q = _rotate(heads, q_norm_weight, eps, WIDTH).to(source.dtype.element_ty)
+            _cache_token(destination, writes, keys, values, k_norm_weight, eps, WIDTH, ROTARY)
+            q = _rotate(heads, q_norm_weight, eps, WIDTH, ROTARY).to(source.dtype.element_ty)
             tl.debug_barrier()  # The loop reads that key back.
         else:
             q = load_columns(source + ((first_token + token) * HEADS + head) * WIDTH, live, WIDTH, BLOCK)
@@ -199,18 +219,36 @@ def _gqa_attention(
             q, q_scales = queries_for_fp8(q)
 
         row_max, row_sum, acc = start_softmax(ROWS, BLOCK)
-        last_visible = tl.minimum(position + token, end - 1)
+        first_key = position - WINDOW + 1
+        visible = (first_key, first_key + token, tl.minimum(position + token, end - 1))
         if not DECODE:
             unmasked_end = tl.maximum(tl.minimum(position + 1, end) // KEYS * KEYS, start)
+            if WINDOW > 0:  # The last query's window starts later than the first one's.
+                unmasked_start = tl.cdiv(tl.maximum(first_key + tokens - 1, start), KEYS) * KEYS
+                unmasked_start = tl.minimum(unmasked_start, unmasked_end)
+                row_max, row_sum, acc, page = _attend_keys(
+                    row_max, row_sum, acc, q, q_scales, visible, head_cache, pages, page,
+                    start, unmasked_start, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, WINDOW, MASKED=True,
+                )  # fmt: skip
+                start = unmasked_start
             row_max, row_sum, acc, page = _attend_keys(
-                row_max, row_sum, acc, q, q_scales, last_visible, head_cache, pages, page,
-                start, unmasked_end, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, MASKED=False,
+                row_max, row_sum, acc, q, q_scales, visible, head_cache, pages, page,
+                start, unmasked_end, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, WINDOW, MASKED=False,
             )  # fmt: skip
             start = unmasked_end
         row_max, row_sum, acc, page = _attend_keys(
-            row_max, row_sum, acc, q, q_scales, last_visible, head_cache, pages, page,
-            start, end, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, MASKED=True,
+            row_max, row_sum, acc, q, q_scales, visible, head_cache, pages, page,
+            start, end, end, scale, WIDTH, ROW, PAGE, PAGE_STRIDE, KEYS, WINDOW, MASKED=True,
         )  # fmt: skip
+
+        if sinks is not None:  # They count once, in the first split.
+            split, _, _ = item_split(item)
+            sink_scores = tl.load(sinks + head, live & (split == 0), other=-float("inf")) / LN_2
+            row_max, row_sum, acc = add_sinks(row_max, row_sum, acc, sink_scores)
+        if gates is not None:  # The merge is a weighted sum, so each split can be gated on its own.
+            gate_rows = gates + (first_token + token) * QKV_WIDTH + head * QUERY_STRIDE
+            gate = load_columns(gate_rows, live, WIDTH, BLOCK)
+            acc *= tl.sigmoid(gate.to(tl.float32)).to(gate.dtype)
         finish_item(
             out, out_lses, partials, partial_lses, arrivals, item, kv_head, row_max, row_sum, acc,
             GROUP, HEADS, WIDTH, LIVE_ROWS,
@@ -218,21 +256,21 @@ def _gqa_attention(
 
 
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
-    out = qkv.new_empty(len(qkv), spec.heads, spec.rope.shape[1])
+    out = qkv.new_empty(spec.split(qkv, cache).queries.shape)
     if step.shape.prefills:
         # A prefill's tokens read each other's keys, so those are written in a launch of their own.
         queries = torch.empty_like(out)
         gqa_write(qkv, cache, spec, step, queries=queries)
-        _attend(queries, cache, spec, step, decode=False, out=out)
+        _attend(qkv, cache, spec, step, out=out, queries=queries)
     if step.shape.decodes:
-        _attend(qkv, cache, spec, step, decode=True, out=out)
+        _attend(qkv, cache, spec, step, out=out)
     return out.flatten(1)
 
 
 def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tuple[Tensor, Tensor]:
-    out = qkv.new_empty(len(qkv), spec.heads, spec.rope.shape[1])
+    out = qkv.new_empty(spec.split(qkv, cache).queries.shape)
     lses = qkv.new_full(out.shape[:2], -torch.inf, dtype=torch.float32)
-    _attend(qkv, cache, spec, step, decode=True, out=out, lses=lses)
+    _attend(qkv, cache, spec, step, out=out, lses=lses)
     return out, lses
 
 
@@ -244,25 +282,36 @@ def gqa_write(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step, queries: Te
         queries=queries,
         positions=step.positions,
         slots=step.slots,
-        **_layer_arguments(cache, spec),
+        **_layer_arguments(spec.split(qkv, cache), cache, spec),
         ROWS=8,
     )
 
 
 def _attend(
-    source: Tensor, cache: Tensor, spec: GqaSpec, step: Step, *, decode: bool, out: Tensor, lses: Tensor | None = None
+    qkv: Tensor,
+    cache: Tensor,
+    spec: GqaSpec,
+    step: Step,
+    *,
+    out: Tensor,
+    lses: Tensor | None = None,
+    queries: Tensor | None = None,
 ) -> None:
-    """Launch attention for the step's decodes, or for its prefills."""
+    """Launch attention for the step's decodes, or for its prefills if their rotated `queries` are given."""
+    decode = queries is None
+    heads = spec.split(qkv, cache)
     slots = step.slots
     if step.has_drafts:  # Entries read each other's keys, so those go first, and the decodes then write nothing.
-        gqa_write(source, cache, spec, step)
+        gqa_write(qkv, cache, spec, step)
         slots = step.shared(_no_slots)
 
     kv_heads = cache.shape[1]
     group = spec.heads // kv_heads
-    block = padded(spec.rope.shape[1])
-    head_bytes = block * source.itemsize
-    tile = tiles.gqa_tile(decode=decode, heads_per_kv_head=group, head_bytes=head_bytes, is_fp8=is_fp8(cache))
+    block = padded(heads.width)
+    head_bytes = block * qkv.itemsize
+    tile = tiles.gqa_tile(
+        decode=decode, heads_per_kv_head=group, width=block, itemsize=qkv.itemsize, is_fp8=is_fp8(cache)
+    )
     live_rows = padded(group, least=1) if decode else tile.rows
     split = SplitKV(
         min_query_len=1 if decode else 2,
@@ -272,21 +321,25 @@ def _attend(
         head_tiles=kv_heads,
         target_items=max(tile.programs_per_sm * hardware().num_sms // kv_heads, 1),
         min_split_keys=tile.min_split_keys,
+        window=spec.window or UNBOUNDED,
     )
     work = step.shared(plan_work, split)
     results = allocate_results(out, lses, split, live_rows=live_rows)
     launch(
         _gqa_attention,
         (len(work.items) * kv_heads,),
-        source=source,
+        source=qkv if decode else queries,
         slots=slots,
+        sinks=spec.sinks,
+        gates=heads.gates,
         **results._asdict(),
         items=work.items,
         arrivals=None if tile.merges_apart else work.arrivals,
         page_table=step.page_table,
         table_stride=step.page_table.stride(0),
         scale=spec.scale * LOG2_E,
-        **_layer_arguments(cache, spec),
+        **_layer_arguments(heads, cache, spec),
+        WINDOW=spec.window,
         DECODE=decode,
         ROWS=tile.rows,
         LIVE_ROWS=live_rows,
@@ -298,9 +351,9 @@ def _attend(
         merge_splits(results, work, group=group)
 
 
-def _layer_arguments(cache: Tensor, spec: GqaSpec) -> dict[str, Any]:
+def _layer_arguments(heads: GqaHeads, cache: Tensor, spec: GqaSpec) -> dict[str, Any]:
     """What both kernels need to know about a layer."""
-    width = spec.rope.shape[1]
+    query_stride = 2 * heads.width if spec.output_gate else heads.width
     arguments: dict[str, Any] = {
         "cache": cache,
         "rope": spec.rope,
@@ -309,8 +362,11 @@ def _layer_arguments(cache: Tensor, spec: GqaSpec) -> dict[str, Any]:
         "eps": 0.0,
         "HEADS": spec.heads,
         "KV_HEADS": cache.shape[1],
-        "WIDTH": width,
-        "BLOCK": padded(width),
+        "WIDTH": heads.width,
+        "BLOCK": padded(heads.width),
+        "ROTARY": spec.rope.shape[1],
+        "QUERY_STRIDE": query_stride,
+        "QKV_WIDTH": spec.heads * query_stride + 2 * cache.shape[1] * heads.width,
         "HEAD_STRIDE": cache.stride(1),
         **cache_constants(cache),
     }

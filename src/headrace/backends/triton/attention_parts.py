@@ -125,6 +125,14 @@ def update_softmax(row_max, row_sum, acc, scores, scale, values, value_scales):
 
 
 @triton.jit
+def add_sinks(row_max, row_sum, acc, sinks):
+    """Add one more key for each row, with these scores and a value of 0. A score of -inf changes nothing."""
+    new_max = tl.maximum(row_max, sinks)
+    rescale = tl.exp2(row_max - new_max)
+    return new_max, row_sum * rescale + tl.exp2(sinks - new_max), acc * rescale[:, None]
+
+
+@triton.jit
 def end_softmax(row_max, row_sum, acc):
     """The output and its log-sum-exp: 0 and a hugely negative number for a row that saw no keys."""
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)

@@ -41,6 +41,7 @@ class SplitKV(NamedTuple):
     min_split_keys: int  # but into splits no shorter than this.
     max_keys: int = UNBOUNDED
     max_requests: int = UNBOUNDED  # Later requests are left out.
+    window: int = UNBOUNDED  # An item's keys start in the tile where the window of its first query does.
 
     @property
     def scratch_slots(self) -> int:
@@ -51,6 +52,12 @@ class SplitKV(NamedTuple):
 class WorkList(NamedTuple):
     items: Tensor  # [capacity, ITEM_WORDS]; those without tokens are padding
     arrivals: Tensor  # [scratch slots, head tiles]: splits finished, and zero between launches
+
+
+@triton.jit
+def _window_start(position, window, keys_per_tile):
+    """The start of the tile that holds the first key that a query sees."""
+    return tl.maximum(position - window + 1, 0) // keys_per_tile * keys_per_tile
 
 
 @triton.jit(
@@ -64,12 +71,13 @@ class WorkList(NamedTuple):
         "target_items",
         "min_split_keys",
         "max_keys",
+        "window",
     ]
 )
 def _plan_work(
     query_starts, lengths, positions, items, arrivals, num_requests,
     min_query_len, max_query_len, tokens_per_item, keys_per_tile,
-    head_tiles, target_items, min_split_keys, max_keys,
+    head_tiles, target_items, min_split_keys, max_keys, window,
     REQUESTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program works out the whole division, and writes its own item of it."""
@@ -86,7 +94,8 @@ def _plan_work(
     seq_lens = tl.load(lengths + request, live, other=0)
     is_taken = (query_lens >= min_query_len) & (query_lens <= max_query_len)
     tiles = tl.where(is_taken, tl.cdiv(query_lens, tokens_per_item), 0)
-    keys = tl.minimum(seq_lens, max_keys)
+    keys = tl.minimum(seq_lens, max_keys) - _window_start(seq_lens - query_lens, window, keys_per_tile)
+    keys = tl.minimum(keys, window + tokens_per_item + keys_per_tile - 2)  # the most that one tile's queries span
 
     # One size of split for the whole step.
     even_share = tl.cdiv(tl.sum(tiles.to(tl.int64) * keys), target_items)
@@ -109,14 +118,15 @@ def _plan_work(
     num_tokens = tl.where(owner < REQUESTS, tl.minimum(query_len - offset, tokens_per_item), 0)
     position = tl.sum(tl.where(is_owner, seq_lens, 0)) - query_len + offset
     first_token = tl.sum(tl.where(is_owner, first_tokens, 0)) + offset
+    key_start = _window_start(position, window, keys_per_tile) + split * split_keys
 
     out = items + item * ITEM_WORDS
     tl.store(out + _NUM_TOKENS, num_tokens)
     tl.store(out + _REQUEST, owner)
     tl.store(out + _FIRST_TOKEN, first_token)
     tl.store(out + _POSITION, position)
-    tl.store(out + _KEY_START, split * split_keys)
-    tl.store(out + _KEY_END, tl.minimum(tl.minimum(position + num_tokens, max_keys), (split + 1) * split_keys))
+    tl.store(out + _KEY_START, key_start)
+    tl.store(out + _KEY_END, tl.minimum(tl.minimum(position + num_tokens, max_keys), key_start + split_keys))
     tl.store(out + _SPLIT, split)
     tl.store(out + _NUM_SPLITS, num_splits)
     tl.store(out + _FIRST_SCRATCH_SLOT, earlier_scratch + index - split)
@@ -180,6 +190,7 @@ def plan_work(step: Step, split: SplitKV) -> WorkList:
         target_items=split.target_items,
         min_split_keys=split.min_split_keys,
         max_keys=split.max_keys,
+        window=split.window,
         REQUESTS=padded(shape.requests, least=512),  # One variant serves nearly every step.
     )
     return work

@@ -42,9 +42,10 @@ class DecodeContext(ops.Context):
         self._logical_pages = logical_pages  # of each page in the local page table
 
     def gqa_attention(self, qkv: Tensor, pages: Tensor, spec: ops.GqaSpec, step: ops.Step) -> Tensor:
-        heads = qkv.unflatten(1, (-1, spec.rope.shape[1]))
-        q = self._gather_heads(heads[:, : spec.heads])
-        qkv = torch.cat([q, heads[:, spec.heads :]], 1).flatten(1)
+        kv_width = 2 * pages.shape[1] * spec.split(qkv, pages).width
+        q, kv = qkv.tensor_split([-kv_width], dim=1)
+        q = self._gather_heads(q.unflatten(1, (spec.heads, -1)))
+        qkv = torch.cat([q.flatten(1), kv], 1)
         out, lses = ops.gqa_decode_part(qkv, pages, spec._replace(heads=q.shape[1]), step)
         return self._merge(out, lses).flatten(1)
 

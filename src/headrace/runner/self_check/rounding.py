@@ -82,7 +82,7 @@ def _cached_rows(call: Call) -> Tensor:
     """[slots and heads, width], decoded if the cache is in FP8."""
     match call.arguments:
         case {"qkv": qkv, "spec": spec}:
-            like, parts = qkv, [spec.rope.shape[1]] * 2
+            like, parts = qkv, [spec.split(qkv, call["cache"]).width] * 2
         case {"inputs": inputs, "spec": spec}:
             like, parts = inputs, [len(spec.key_norm.weight)]
         case {"h": h, "weights": weights}:

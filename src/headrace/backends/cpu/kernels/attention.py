@@ -42,7 +42,7 @@ from headrace.backends.cpu.kernels.key_blocks import (
 )
 from headrace.backends.cpu.kernels.language import ELEMENT_BYTES, OPERAND, Kernel, called, inlined
 from headrace.backends.cpu.kernels.maths import LOG2_E, exp2
-from headrace.backends.cpu.kernels.norms import write_normed, write_rotated
+from headrace.backends.cpu.kernels.norms import write_normed, write_rotated_head
 from headrace.backends.cpu.kernels.pointers import address_of, as_operands, copy, head_of, present, stack_buffer
 from headrace.backends.cpu.kernels.softmax import merge, reset, weigh_block, write_result
 from headrace.backends.cpu.kernels.tiles import TILE_ROWS, Panel, Rows, divide_up, left_offset, multiply
@@ -83,7 +83,8 @@ def plan_attention(args: PlanAttention, item, thread):
         else:  # Padding sees no key, so it gets zeros.
             tokens = args.tokens - first_token
             length = 0
-        segments = (length + SEGMENT - 1) // SEGMENT
+        first_segment = max(length - args.window, 0) // SEGMENT  # of a decode
+        segments = (length + SEGMENT - 1) // SEGMENT - first_segment
         split = tokens == 1 and 1 < segments <= args.lists.max_parts - parts
         if split:
             entry = args.lists.merges + merges * MERGE_WORDS
@@ -102,9 +103,14 @@ def plan_attention(args: PlanAttention, item, thread):
             entry[FIRST_TOKEN] = first_token + skipped
             entry[TOKENS] = count
             entry[VISIBLE_KEYS] = visible
-            entry[FIRST_KEY] = piece * SEGMENT if split else 0
-            entry[END_KEY] = min((piece + 1) * SEGMENT, length) if split else visible + count - 1
-            entry[PART] = parts + piece if split else -1
+            entry[FIRST_KEY] = max(visible - args.window, 0)
+            entry[END_KEY] = visible + count - 1
+            entry[PART] = -1
+            if split:
+                segment_start = (first_segment + piece) * SEGMENT
+                entry[FIRST_KEY] = max(entry[FIRST_KEY], segment_start)
+                entry[END_KEY] = min(segment_start + SEGMENT, length)
+                entry[PART] = parts + piece
             work += 1
         if split:
             parts += segments
@@ -134,17 +140,18 @@ def attend(args: Attend, item, thread):
         _stage_query(as_operands(queries), rows, row, args.queries, token, first_head + row % group)
 
     reset(states, rows, state_floats)
-    for segment in range(work[FIRST_KEY], work[END_KEY], SEGMENT):
+    first_block = work[FIRST_KEY] // KEY_BLOCK * KEY_BLOCK
+    for segment in range(first_block // SEGMENT * SEGMENT, work[END_KEY], SEGMENT):
         reset(segment_states, rows, state_floats)
-        for first_key in range(segment, min(segment + SEGMENT, work[END_KEY]), KEY_BLOCK):
+        for first_key in range(max(segment, first_block), min(segment + SEGMENT, work[END_KEY]), KEY_BLOCK):
             _attend_block(args, item, first_key, as_operands(queries), segment_states, block_scratch)
         for row in range(rows):
             merge(states + row * state_floats, segment_states + row * state_floats, state_floats)
 
     if work[PART] < 0:
         for row in range(rows):
-            index = (work[FIRST_TOKEN] + row // group) * results.heads + first_head + row % group
-            write_result(results, index, states + row * state_floats)
+            token = work[FIRST_TOKEN] + row // group
+            write_result(results, token, first_head + row % group, states + row * state_floats)
 
 
 @called
@@ -154,7 +161,7 @@ def _stage_query(left, rows, row, queries, token, head):
     if present(queries.rope.table):
         normed = _normed_query()
         write_normed(normed, query, width, queries.norm)
-        write_rotated(left + row * LEFT_STRIDE, normed, queries.rope, token)
+        write_rotated_head(left + row * LEFT_STRIDE, normed, width, queries.rope, token)
         return
     joined = row_buffer()
     copy(joined, query, width)
@@ -183,7 +190,8 @@ def _attend_block(args, item, first_key, queries, states, scratch):
     # Each of the four passes below fetches a quarter of the next block.
     ahead = block_streams(_next_block(args, item, first_key), cache)
     offsets = offsets_buffer()
-    find_rows(offsets, cache, args.keys.table, work[REQUEST], item % cache.heads, first_key, keys)
+    skipped = max(work[FIRST_KEY] - first_key, 0)
+    find_rows(offsets, cache, args.keys.table, work[REQUEST], item % cache.heads, first_key, skipped, keys)
     rows_start = open_rows(offsets, cache, keys, key_depth, spare)
     lay_out_keys(key_panel, rows_start, offsets, keys, part_of(ahead, 0, 4))
     values_start = rows_start + args.keys.value_start * ELEMENT_BYTES
@@ -192,20 +200,24 @@ def _attend_block(args, item, first_key, queries, states, scratch):
     scores = Rows(_scores(), KEY_BLOCK)
     weights = _weights()
     visible = work[VISIBLE_KEYS] - first_key  # to the first token
-    end_row = work[TOKENS] * group
+    window = args.keys.window
+    all_rows = work[TOKENS] * group
+    end_row = min((KEY_BLOCK + window - visible) * group, all_rows)  # Later tokens have left this block behind.
+    is_all_seen = KEY_BLOCK <= visible <= window - work[TOKENS] + 1  # by every token
+    scale = args.scale * LOG2_E
     for first_row in range(max(1 - visible, 0) * group, end_row, _QUERY_BATCH):
         rows = min(_QUERY_BATCH, end_row - first_row)
         batch_states = states + first_row * state_floats
         for depth in range(0, key_depth, MAX_DEPTH):
-            left = queries + left_offset(end_row, first_row, depth)
+            left = queries + left_offset(all_rows, first_row, depth)
             panel = Panel(key_panel.first + depth * LANES, key_panel.strip_stride, min(MAX_DEPTH, key_depth - depth))
             third_quarter = part_of(part_of(ahead, 2, 4), depth // MAX_DEPTH, divide_up(key_depth, MAX_DEPTH))
             multiply(scores, depth > 0, left, rows, panel, third_quarter)
         for row in range(rows):
-            seen = KEY_BLOCK if visible >= KEY_BLOCK else visible + (first_row + row) // group
+            seen = visible if is_all_seen else visible + (first_row + row) // group
             state = batch_states + row * state_floats
             row_scores = scores.first + row * KEY_BLOCK
-            weigh_block(state, state_floats, weights + row * LEFT_STRIDE, row_scores, args.scale * LOG2_E, seen)
+            weigh_block(state, state_floats, weights + row * LEFT_STRIDE, row_scores, scale, seen, window)
         for column in range(0, value_width, PANEL):
             sums = Rows(batch_states + VALUES + column, state_floats)
             panel = Panel(value_strips + column * KEY_BLOCK, KEY_BLOCK * LANES, keys + keys % 2)
@@ -239,7 +251,7 @@ def merge_segments(args: MergeSegments, item, thread):
     state = results.parts + (entry[FIRST_PART] * results.heads + head) * results.state_floats
     for part in range(entry[FIRST_PART] + 1, entry[END_PART]):
         merge(state, results.parts + (part * results.heads + head) * results.state_floats, results.state_floats)
-    write_result(results, entry[MERGED_TOKEN] * results.heads + head, state)
+    write_result(results, int64(entry[MERGED_TOKEN]), head, state)
 
 
 @Kernel

@@ -4,16 +4,43 @@ from numba import int64, types
 
 from headrace.backends.cpu.gqa import WriteKeysAndValues
 from headrace.backends.cpu.indexer import WriteIndexKeys
+from headrace.backends.cpu.joint_norm import JointQkNorm, QkMeanSquares
 from headrace.backends.cpu.kernels.cache_rows import row_buffer, write_row
 from headrace.backends.cpu.kernels.language import Kernel, inlined
-from headrace.backends.cpu.kernels.norms import write_normed, write_rotated
+from headrace.backends.cpu.kernels.norms import mean_square, write_normed, write_rotated, write_rotated_head
 from headrace.backends.cpu.kernels.pointers import copy, head_of, present, stack_buffer
 from headrace.backends.cpu.kernels.vectors import fma, full, lane_numbers, load, square_root, store, sum_of, where
 from headrace.backends.cpu.mla import WriteLatents
 from headrace.backends.cpu.target import LANES
 from headrace.backends.cpu.views import MAX_ROW
+from headrace.ops.joint_norm import MEAN_SQUARES_WIDTH
 
 _float_buffer = stack_buffer(types.float32, MAX_ROW)
+
+
+@Kernel
+def qk_mean_squares(args: QkMeanSquares, token, thread):
+    qkv = head_of(args.qkv, token, 0)
+    out = args.out + token * MEAN_SQUARES_WIDTH
+    store(out, full(0.0), MEAN_SQUARES_WIDTH)
+    out[0] = mean_square(qkv, args.q_width)
+    out[1] = mean_square(qkv + args.q_width, args.k_width)
+
+
+@Kernel
+def joint_qk_norm(args: JointQkNorm, token, thread):
+    qkv = head_of(args.qkv, token, 0)
+    out = args.out + token * args.qkv.width
+    mean_squares = args.mean_squares + token * MEAN_SQUARES_WIDTH
+    start = 0
+    for part in range(2):
+        end = args.q_width + part * args.k_width
+        factor = 1 / square_root(mean_squares[part] / args.ranks + args.eps)
+        for column in range(start, end, LANES):
+            count = end - column
+            store(out + column, load(qkv + column, count) * factor * load(args.weight + column, count), count)
+        start = end
+    copy(out + start, qkv + start, args.qkv.width - start)
 
 
 @Kernel
@@ -26,7 +53,7 @@ def write_keys_and_values(args: WriteKeysAndValues, token, thread):
     row = row_buffer()
     for head in range(args.cache.heads):
         write_normed(key, head_of(args.keys, token, head), width, args.norm)
-        write_rotated(row, key, args.rope, token)
+        write_rotated_head(row, key, width, args.rope, token)
         copy(row + width, head_of(args.values, token, head), width)
         write_row(args.cache, slot, head, row)
 

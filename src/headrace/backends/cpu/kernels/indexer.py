@@ -84,7 +84,7 @@ def score_keys(args: ScoreKeys, item, thread):
     offsets = offsets_buffer()
     for first_key in range(first, end, KEY_BLOCK):
         keys = min(KEY_BLOCK, end - first_key)
-        find_rows(offsets, cache, slab.table, request, int64(0), first_key, keys)
+        find_rows(offsets, cache, slab.table, request, int64(0), first_key, int64(0), keys)
         rows = open_rows(offsets, cache, keys, panel.depth, strips + KEY_BLOCK * LEFT_STRIDE)
         next_key = min(first_key + KEY_BLOCK, end - 1)
         next_block = address_of(cache.memory + key_offset(cache, slab.table, request, int64(0), next_key))

@@ -31,8 +31,9 @@ def key_offset(cache, table, request, head, key):
 
 
 @inlined
-def find_rows(offsets, cache, table, request, head, first_key, keys):
-    found = 0
+def find_rows(offsets, cache, table, request, head, first_key, skipped, keys):
+    """The first `skipped` keys lie behind a window, and may be gone. The next one's row stands in for them."""
+    found = skipped
     while found < keys:
         key = first_key + found
         together = 1 if table.holds_slots else min(cache.page_size - key % cache.page_size, keys - found)
@@ -40,6 +41,8 @@ def find_rows(offsets, cache, table, request, head, first_key, keys):
         for index in range(together):
             offsets[found + index] = first + index * cache.row_stride
         found += together
+    for index in range(skipped):
+        offsets[index] = offsets[skipped]
 
 
 @inlined

@@ -11,11 +11,16 @@ def norm_factor(x, width, norm):
     """The inverse of the row's RMS, or 1 if there is no norm."""
     if not (present(norm.weight) or present(norm.float_weight)):
         return 1.0
+    return 1 / square_root(mean_square(x, width) + norm.eps)
+
+
+@inlined
+def mean_square(x, width):
     squares = full(0.0)
     for column in range(0, width, LANES):
         values = load(x + column, width - column)
         squares = fma(values, values, squares)
-    return 1 / square_root(sum_of(squares) / width + norm.eps)
+    return sum_of(squares) / width
 
 
 @inlined
@@ -50,3 +55,11 @@ def write_rotated(out, head, rope, token):
         sin = load(angles + half + column, count)
         store(out + column, first * cos - second * sin, count)
         store(out + half + column, second * cos + first * sin, count)
+
+
+@inlined
+def write_rotated_head(out, head, width, rope, token):
+    """The same for a head whose columns past RoPE's stay as they are. Up to a vector after it may be set to 0."""
+    write_rotated(out, head, rope, token)
+    for column in range(rope.width, width, LANES):
+        store(out + column, load(head + column, width - column))

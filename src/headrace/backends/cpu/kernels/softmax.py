@@ -7,8 +7,8 @@ import math
 
 from headrace.backends.cpu.attention import KEY_BLOCK, PEAK, TOTALS, VALUES
 from headrace.backends.cpu.kernels.language import called, inlined
-from headrace.backends.cpu.kernels.maths import LN_2, exp2, log
-from headrace.backends.cpu.kernels.pointers import present
+from headrace.backends.cpu.kernels.maths import LN_2, LOG2_E, exp2, log, sigmoid
+from headrace.backends.cpu.kernels.pointers import head_of, present
 from headrace.backends.cpu.kernels.vectors import (
     any_of,
     fma,
@@ -37,8 +37,11 @@ def reset(states, count, state_floats):
 
 
 @inlined
-def weigh_block(state, state_floats, weights, scores, scale, visible):
-    """Writes the weights of a block of keys, of which the query sees the first `visible`."""
+def weigh_block(state, state_floats, weights, scores, scale, visible, window):
+    """Writes the weights of a block of keys, of which the query sees the last `window` of the first `visible`."""
+    behind = visible - window
+    for key in range(0, min(behind, KEY_BLOCK), LANES):
+        store(scores + key, where(lane_numbers() < behind - key, -math.inf, load(scores + key)))
     if visible < KEY_BLOCK:
         for key in range(0, KEY_BLOCK, LANES):
             store(scores + key, where(lane_numbers() < visible - key, load(scores + key), -math.inf))
@@ -49,12 +52,8 @@ def weigh_block(state, state_floats, weights, scores, scale, visible):
 
     peak = load(state + PEAK)
     if any_of(highest > peak + _SLACK):
-        new_peak = full(max_of(highest))
-        factor = exp2(peak - new_peak)
-        for at in range(0, state_floats, LANES):
-            store(state + at, load(state + at) * factor)
-        peak = new_peak
-        store(state + PEAK, peak)
+        peak = full(max_of(highest))
+        _move_peak(state, state_floats, peak)
 
     totals = load(state + TOTALS)
     for key in range(0, KEY_BLOCK, LANES):
@@ -62,6 +61,22 @@ def weigh_block(state, state_floats, weights, scores, scale, visible):
         store(weights + key, weight)
         totals += weight
     store(state + TOTALS, totals)
+
+
+@inlined
+def _move_peak(state, state_floats, peak):
+    factor = exp2(load(state + PEAK) - peak)
+    for at in range(0, state_floats, LANES):
+        store(state + at, load(state + at) * factor)
+    store(state + PEAK, peak)
+
+
+@inlined
+def _add_sink(state, state_floats, score):
+    """Adds a key whose value is 0."""
+    if score > state[PEAK]:
+        _move_peak(state, state_floats, full(score))
+    state[TOTALS] += max_of(exp2(full(score - state[PEAK])))
 
 
 @called
@@ -76,12 +91,19 @@ def merge(state, later, state_floats):
 
 
 @called
-def write_result(results, index, state):
-    """Writes row `index` of the output, and its log-sum-exp if those are wanted. With no keys they are 0 and -inf."""
+def write_result(results, token, head, state):
+    """Writes one head's output, and its log-sum-exp if those are wanted. With no keys they are 0 and -inf."""
+    if present(results.sinks):
+        _add_sink(state, results.state_floats, results.sinks[head] * LOG2_E)
     total = sum_of(load(state + TOTALS))
     factor = 0.0 if total == 0 else 1 / total
+    index = token * results.heads + head
     out = results.out + index * results.width
     for column in range(0, results.width, LANES):
-        store(out + column, load(state + VALUES + column) * factor, results.width - column)
+        count = results.width - column
+        values = load(state + VALUES + column) * factor
+        if present(results.gates.first):
+            values *= sigmoid(load(head_of(results.gates, token, head) + column, count))
+        store(out + column, values, count)
     if present(results.lses):
         results.lses[index] = -math.inf if total == 0 else state[PEAK] * LN_2 + max_of(log(full(total)))

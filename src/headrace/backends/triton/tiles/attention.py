@@ -51,7 +51,12 @@ GQA_PREFILL_FP8 = Tunable(
     _GQA_PREFILL,
     families={"ada": _GQA_PREFILL._replace(rows=64, keys=32, num_warps=4, programs_per_sm=2)},
 )
-GQA_PREFILL_WIDE = _GQA_PREFILL._replace(rows=32, keys=32)
+GQA_PREFILL_SMALL = _GQA_PREFILL._replace(rows=32, keys=32)  # for wide heads that no larger tile has room for
+GQA_PREFILL_256 = Tunable(
+    "gqa_prefill_256",
+    GQA_PREFILL_SMALL,
+    families={"hopper": _GQA_PREFILL._replace(keys=32)},
+)
 
 SHORT_ROWS = 16
 _MLA_SHORT = AttentionTile(rows=SHORT_ROWS, keys=32, num_warps=8, buffers=2, min_split_keys=64)
@@ -119,12 +124,15 @@ def num_stages(tile: AttentionTile, *, key_bytes: int, other_bytes: int) -> int:
     return max(buffers, 0) + 1  # The tile in use has moved to registers, and needs no buffer.
 
 
-def gqa_tile(*, decode: bool, heads_per_kv_head: int, head_bytes: int, is_fp8: bool) -> AttentionTile:
+def gqa_tile(*, decode: bool, heads_per_kv_head: int, width: int, itemsize: int, is_fp8: bool) -> AttentionTile:
     """A tile holds at least the heads of one token that share their keys."""
-    if head_bytes > WIDE_HEAD_BYTES:
-        tile = GQA_DECODE_WIDE if decode else GQA_PREFILL_WIDE
-    elif decode:
-        tile = GQA_DECODE.get()
+    is_wide = width * itemsize > WIDE_HEAD_BYTES
+    if decode:
+        tile = GQA_DECODE_WIDE if is_wide else GQA_DECODE.get()
+    elif width == 256 and itemsize == 2:
+        tile = GQA_PREFILL_256.get()
+    elif is_wide:
+        tile = GQA_PREFILL_SMALL
     elif is_fp8:
         tile = GQA_PREFILL_FP8.get()
     else:
