@@ -83,7 +83,7 @@ def foreign_build(name):
         fcntl.lockf(lock, fcntl.LOCK_EX)
         if not (folder / "done").exists():
             target = Target.parse(name)
-            units = library.UNITS + library.QUANTIZED_UNITS * target.multiplies_integers
+            units = library.UNITS + library.DELTA_NET_UNITS + library.QUANTIZED_UNITS * target.multiplies_integers
             command = [sys.executable, "-m", "support.foreign_kernels", folder]
             # Two at once, since the suite's other worker is probably waiting for the lock.
             environment = compiler.compiler_environment(target)
@@ -119,7 +119,7 @@ def guarded_launcher(name, threads):
     object_files = [path.read_bytes() for path in foreign_build(name).glob("*.o")]
     library = Library(Target(pick_isa(), target.dtype), object_files)
     launcher = GuardedLauncher(target, SimpleNamespace(wait=lambda **_: library), threads)
-    launcher.quantized_library = library
+    launcher.require = lambda units: None  # That library has them all.
     return launcher
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.backends.platform import Place, Work, platform_of
+from headrace.ops.dispatch import Op
 
 
 class GraphSizes(NamedTuple):
@@ -89,6 +90,9 @@ class Backend:
         if self.platform.regions:
             return self.platform.regions.empty(shape, dtype)
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    def expect(self, op: Op) -> None:
+        """A layer says, as it loads, that it will call an op that few models have. Its kernel can then be compiled."""
 
     def warm_up(self, dry_run: Work) -> None:
         """Get every kernel ready, once the weights are loaded. `dry_run` launches each that a step can.

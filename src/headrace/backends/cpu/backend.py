@@ -10,6 +10,7 @@ from headrace import ops
 from headrace.backends.base import Backend, GraphSizes
 from headrace.backends.cpu import (
     attention,
+    delta_net,
     experts,
     gqa,
     indexer,
@@ -22,7 +23,7 @@ from headrace.backends.cpu import (
     twelve_bits,
 )
 from headrace.backends.cpu.launcher import Launcher
-from headrace.backends.cpu.library import PendingLibrary
+from headrace.backends.cpu.library import DELTA_NET_UNITS, QUANTIZED_UNITS, PendingLibrary
 from headrace.backends.cpu.memory import Arena
 from headrace.backends.cpu.processors import usable_processors
 from headrace.backends.cpu.quantized_weights import QuantizedPanels, has_kernel
@@ -30,10 +31,12 @@ from headrace.backends.cpu.recording import RecordedSteps
 from headrace.backends.cpu.target import Target
 from headrace.backends.cpu.weights import PanelMatrix
 from headrace.backends.platform import Place, Work
+from headrace.ops.dispatch import Op
 
 # Each is named for its op, and takes a launcher before the op's arguments.
 _LAUNCHERS: list[Callable] = [
     attention.merge_parts,
+    delta_net.gated_delta_net,
     experts.route,
     experts.run_experts,
     gqa.gqa_attention,
@@ -76,7 +79,7 @@ def pack(launcher: Launcher, weight: ops.Matrix, arena: Arena, *, gated: bool) -
         encoder = launcher if twelve_bits.is_wanted(target) else None
         return PanelMatrix.pack(weight, arena, gated=gated, encoder=encoder)
     if isinstance(weight, ops.Quantized) and target.multiplies_integers:
-        launcher.quantized_library  # noqa: B018  # It compiles now, and not in the first request.
+        launcher.require(QUANTIZED_UNITS)
         if weight.values.dtype is ops.FP8:
             weight = quantized.fp8_to_int8(launcher, weight)
         if has_kernel(weight):
@@ -106,8 +109,12 @@ class CpuBackend(Backend):
     def new_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return Arena().empty(*shape, dtype=dtype)
 
+    def expect(self, op: Op) -> None:
+        if op is ops.gated_delta_net:
+            self.launcher.require(DELTA_NET_UNITS)
+
     def warm_up(self, dry_run: Work) -> None:
-        self.launcher.library.wait(show_progress=True)
+        self.launcher.wait_for_libraries()
 
     def capture(self, work: Mapping[Hashable, Work]) -> RecordedSteps:
         return RecordedSteps(self.launcher, self.kernels, work)

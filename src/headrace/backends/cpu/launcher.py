@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.backends.cpu.arguments import Packer
-from headrace.backends.cpu.library import QUANTIZED_UNITS, Library, PendingLibrary
+from headrace.backends.cpu.library import Library, PendingLibrary
 from headrace.backends.cpu.memory import BufferPool
 from headrace.backends.cpu.target import Target
 from headrace.backends.cpu.team import HEADER_WORDS, LAUNCH_HEADER, Team
@@ -30,6 +30,7 @@ class Launcher:
         self.library = library
         self.threads = threads
         self.tape: array | None = None  # the recording under way
+        self._required: dict[tuple[str, ...], PendingLibrary] = {}
         self._kernels: dict[type, tuple[int, Packer]] = {}
         self._buffers = BufferPool()
         # A replay writes to buffers that were free when it was recorded, so no eager result may live in those.
@@ -39,9 +40,13 @@ class Launcher:
     def team(self) -> Team:
         return Team(self.library.wait(), self.target, self.threads)
 
-    @cached_property
-    def quantized_library(self) -> Library:
-        return PendingLibrary(self.target, self.threads, QUANTIZED_UNITS).wait(show_progress=True)
+    def require(self, units: tuple[str, ...]) -> None:
+        """Add kernels that only some models need. If they must be compiled, that starts now, in the background."""
+        if units not in self._required:
+            self._required[units] = PendingLibrary(self.target, self.threads, units)
+
+    def wait_for_libraries(self) -> list[Library]:
+        return [pending.wait(show_progress=True) for pending in (self.library, *self._required.values())]
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """An unwritten buffer, of the model's dtype unless another is given."""
@@ -93,7 +98,8 @@ class Launcher:
 
     def _look_up(self, arguments: type) -> tuple[int, Packer]:
         name = arguments.__name__
-        address = self.library.wait(show_progress=True).address(name) or self.quantized_library.address(name)
-        assert address, f"no kernel takes {name}"
-        self._kernels[arguments] = (address, Packer(arguments, self.target))
-        return self._kernels[arguments]
+        for library in self.wait_for_libraries():
+            if address := library.address(name):
+                self._kernels[arguments] = (address, Packer(arguments, self.target))
+                return self._kernels[arguments]
+        raise LookupError(f"no kernel takes {name}")

@@ -23,7 +23,9 @@ from headrace.user_cache import user_cache
 CACHE_VARIABLE = "HEADRACE_KERNEL_CACHE"
 # The modules of `kernels/` that hold kernels, slowest first.
 UNITS = ("attention", "projection", "sampling", "indexer", "cache_writes", "experts", "twelve_bits", "step", "team")
-QUANTIZED_UNITS = ("quantized", "rounding")  # compiled only for a model that needs them
+# These are compiled only for a model that needs them.
+QUANTIZED_UNITS = ("quantized", "rounding")
+DELTA_NET_UNITS = ("delta_net",)
 _MAX_COMPILERS = 4
 _PROGRESS_SECONDS = 0.2
 

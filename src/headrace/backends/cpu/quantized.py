@@ -12,6 +12,7 @@ from torch import Tensor
 from headrace import ops
 from headrace.backends.cpu.arguments import Bytes, Elements, Floats, Ints
 from headrace.backends.cpu.launcher import Launcher
+from headrace.backends.cpu.library import QUANTIZED_UNITS
 from headrace.backends.cpu.products import Inputs, Items, Outputs, RowLookup
 from headrace.backends.cpu.quantized_weights import IntegerPanels, QuantizedPanels
 from headrace.backends.cpu.target import LANES, MAX_DEPTH, round_up
@@ -84,6 +85,7 @@ def quantize_weights(launcher: Launcher, weights: Tensor, bits: int) -> ops.Quan
     *rows, columns = weights.shape
     if columns % ops.WEIGHT_GROUP or not (launcher.target.multiplies_integers and launcher.reads(weights)):
         return launcher.fall_back(ops.quantize_weights, weights, bits)
+    launcher.require(QUANTIZED_UNITS)
     values = torch.empty(*rows, columns * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
     scales = torch.empty(*rows, columns // ops.WEIGHT_GROUP, dtype=torch.bfloat16)
     arguments = QuantizeWeights(values, scales, weights=weights.contiguous(), groups=scales.numel(), bits=bits)

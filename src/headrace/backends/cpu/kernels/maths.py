@@ -4,6 +4,7 @@ import math
 
 from headrace.backends.cpu.kernels.language import inlined
 from headrace.backends.cpu.kernels.vectors import (
+    absolute,
     bits_of,
     fma,
     from_bits,
@@ -53,6 +54,11 @@ def log1p(x):
     """The last factor undoes the rounding of 1 + x."""
     rounded = x + 1.0
     return where(rounded == 1.0, x, log(rounded) * (x / (rounded - 1.0)))
+
+
+@inlined
+def softplus(x):
+    return maximum(0.0, x) + log1p(exp2(absolute(x) * -LOG2_E))
 
 
 @inlined

@@ -16,11 +16,16 @@ def norm_factor(x, width, norm):
 
 @inlined
 def mean_square(x, width):
+    return sum_of_squares(x, width) / width
+
+
+@inlined
+def sum_of_squares(x, width):
     squares = full(0.0)
     for column in range(0, width, LANES):
         values = load(x + column, width - column)
         squares = fma(values, values, squares)
-    return sum_of(squares) / width
+    return sum_of(squares)
 
 
 @inlined
