@@ -65,13 +65,10 @@ def assert_loads_as(model, folder, **options):
         ("deepseek-v3", {"num_experts_per_tok": 9}, {}, "num_experts_per_tok"),
         ("deepseek-v2", {"topk_method": "noaux_tc"}, {}, "noaux_tc"),
         ("deepseek-v3.2", {}, {"model.layers.0.self_attn.indexer.wk.weight": None}, r"lacks .*indexer\.wk"),
-        ("mistral", {"sliding_window": 100}, {}, "sliding_window"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": None},
-            {},
-            "sliding",
-        ),
+        ("llama", {"sliding_window": 100}, {}, "sliding_window"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(copy_of, family, config, tensors, cause):
@@ -81,6 +78,17 @@ def test_what_cannot_be_served_is_refused_by_name(copy_of, family, config, tenso
 
 def test_a_window_that_never_slides_is_served(tiny, copy_of):
     assert_loads_as(tiny("mistral")[1], copy_of("mistral", {"sliding_window": 100}), max_model_len=100)
+
+
+def test_qwens_window_covers_the_layers_from_max_window_layers_on(copy_of):
+    window = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": None}
+    folder = copy_of("qwen2", window)
+    assert_loads_as(transformers.AutoModelForCausalLM.from_pretrained(folder), folder)
+
+
+def test_gemma_is_refused_in_float16(tiny):
+    with pytest.raises(ValueError, match="overflow float16"):
+        load(tiny("gemma3")[0], dtype="float16", kernels="torch")
 
 
 def test_a_file_cut_short_is_named(copy_of):

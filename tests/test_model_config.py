@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from headrace.errors import UserError
 from headrace.layers.rope import rope_table
-from headrace.model_config import ARCHITECTURES, ModelConfig, read_model_config
+from headrace.model_config import ARCHITECTURES, ModelConfig, read_model_config, with_overrides
 
 SIZES = {
     "vocab_size": 99,
@@ -23,7 +24,8 @@ YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
 
 def both(architecture, **settings):
     _, ours = read_model_config(SIZES | settings | {"architectures": [architecture]}, "a model")
-    config_class = getattr(transformers, architecture.replace("ForCausalLM", "Config"))
+    family = architecture.removesuffix("ForCausalLM")
+    config_class = getattr(transformers, f"{family}TextConfig", None) or getattr(transformers, f"{family}Config")
     return ours, config_class(**copy.deepcopy(SIZES | settings))
 
 
@@ -84,9 +86,93 @@ def test_rope_scaling(scaling):
         ({"rope_parameters": {"full_attention": {"rope_theta": 10}}}, "rope_parameters"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"indexer_types": ["full"]}, "indexer_types has 1 entries for 9 layers"),
+        ({"layer_types": ["sliding_attention"]}, "layer_types has 1 entries for 9 layers"),
+        ({"text_config": "small"}, "text_config"),
         ({"index_topk_pattern": "FXXXXXXXX"}, "'X'"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(settings, cause):
     with pytest.raises(UserError, match=cause):
         read_model_config(SIZES | settings | {"architectures": ["GlmMoeDsaForCausalLM"]}, "a model")
+
+
+@pytest.mark.parametrize(
+    "architecture, settings, width",
+    [
+        ("Glm4MoeForCausalLM", {"head_dim": 128}, 64),
+        ("Glm4MoeForCausalLM", {"rope_parameters": {"partial_rotary_factor": 0.25}}, 16),
+        ("MiniMaxM2ForCausalLM", {}, 128),
+        ("MiniMaxM2ForCausalLM", {"rotary_dim": 48}, 48),
+    ],
+)
+def test_the_table_is_as_wide_as_the_rotated_part_of_a_head(architecture, settings, width):
+    ours, theirs = both(architecture, **settings)
+    assert theirs.rope_parameters.get("partial_rotary_factor", 1) * ours.head_dim == width
+    assert rope_table(ours, 3, torch.device("cpu")).shape == (3, width)
+
+
+@pytest.mark.parametrize("rotary_dim", [7, 130])
+def test_a_rotated_part_that_a_head_cannot_have_is_refused(rotary_dim):
+    with pytest.raises(UserError, match=f"rotary_dim gives RoPE {rotary_dim} of a head's 128"):
+        read_model_config(SIZES | {"model_type": "minimax_m2", "rotary_dim": rotary_dim}, "a model")
+
+
+OLD_GEMMA = {"rope_theta": 5e5, "rope_local_base_freq": 500, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+
+
+@pytest.mark.parametrize(
+    "architecture, settings",
+    [
+        ("Gemma3ForCausalLM", OLD_GEMMA | {"sliding_window_pattern": 4}),
+        ("MistralForCausalLM", {}),
+        ("Qwen2ForCausalLM", {"sliding_window": 100}),
+        ("Qwen3ForCausalLM", {"sliding_window": 100, "use_sliding_window": True, "max_window_layers": 4}),
+        ("MiniMaxM2ForCausalLM", {"rotary_dim": 64}),
+        ("Glm4MoeLiteForCausalLM", {"num_key_value_heads": 4}),
+        ("GlmMoeDsaForCausalLM", {"num_key_value_heads": 4, "index_topk_freq": 4}),
+    ],
+)
+def test_a_config_that_transformers_saves_again_describes_the_same_model(architecture, settings):
+    ours, theirs = both(architecture, **settings)
+    _, saved = read_model_config(theirs.to_dict(), "a model")
+    assert ours.differences(saved) == []
+    alternating = ["sliding_attention", "full_attention"] * 5
+    other = replace(ours, layer_types=alternating, sliding_window=9, use_sliding_window=True)
+    assert ours.differences(other) == ["sliding_window", "layer_types"]
+
+
+def test_a_window_counts_only_where_a_sequence_can_pass_it():
+    config, _ = both("Gemma3ForCausalLM", sliding_window=100, sliding_window_pattern=3)
+    assert [config.layer_window(layer, 101) for layer in range(4)] == [100, 100, 0, 100]
+    assert [config.layer_window(layer, 100) for layer in range(4)] == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("overrides", [{"num_hidden_layers": 3}, {"text_config": {"num_hidden_layers": 3}}])
+def test_a_nested_text_model_takes_the_outer_settings_and_overrides(overrides):
+    outer = {"eos_token_id": [1, 106], "tie_word_embeddings": False, "quantization_config": {"quant_method": "fp8"}}
+    nested = SIZES | OLD_GEMMA | {"dtype": "float16", "eos_token_id": 1}
+    raw = outer | {"model_type": "gemma3", "torch_dtype": "float32", "hidden_size": 1, "text_config": nested}
+    architecture, config = read_model_config(with_overrides(raw, overrides), "a model")
+    assert architecture == "Gemma3ForCausalLM"
+    assert {name: getattr(config, name) for name in outer} == outer
+    assert (config.num_hidden_layers, config.hidden_size, config.dtype) == (3, 256, "float32")
+    assert config.context_length == 131_072  # Gemma's files state the stretched length.
+
+
+def test_a_new_scaling_keeps_each_layer_types_base():
+    _, theirs = both("Gemma3ForCausalLM", **OLD_GEMMA)
+    raw = with_overrides(theirs.to_dict(), {"rope_scaling": {"rope_type": "linear", "factor": 2}})
+    _, config = read_model_config(raw, "a model")
+    assert (config.rope.rope_theta, config.rope.factor) == (5e5, 2)
+    assert (config.local_rope.rope_theta, config.local_rope.factor) == (500, 1)
+
+
+def test_gemma_saved_in_float16_runs_in_bfloat16():
+    assert both("Gemma3ForCausalLM", dtype="float16")[0].dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("architecture", ["KimiK3ForConditionalGeneration", "Gemma4ForConditionalGeneration"])
+def test_a_later_generation_is_not_taken_for_one_that_is_served(architecture):
+    nested = SIZES | {"architectures": ["DeepseekV3ForCausalLM"]}
+    with pytest.raises(UserError, match=f"{architecture} is not supported"):
+        read_model_config(with_overrides({"architectures": [architecture], "text_config": nested}, {}), "a model")

@@ -10,6 +10,10 @@ from headrace.backends.platform import Platform
 from headrace.kv_cache.field import CacheField
 
 
+def has_one_cache_group(llm):
+    return all(field.group == "full" for field in llm.engine.ranks.runner.model.cache_fields)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_default_settings(tiny, family):
     folder, model = tiny(family)
@@ -19,7 +23,11 @@ def test_default_settings(tiny, family):
     prompts.append({"prompt_token_ids": prompts[-1]["prompt_token_ids"][:100] + [5] * 300})
     again = llm.generate(prompts, greedy(logprobs=5))
     assert_matches(model, again)
-    assert [output.num_cached_tokens for output in again] == [0, 0, 0, 0, 64, 384, 64]
+    cached = [output.num_cached_tokens for output in again]
+    if has_one_cache_group(llm):
+        assert cached == [0, 0, 0, 0, 64, 384, 64]
+    else:  # A window or a state is kept only at some points of a prompt.
+        assert cached[:4] == [0, 0, 0, 0] and cached[5] == 384
 
 
 @pytest.mark.slow
@@ -75,12 +83,21 @@ def test_the_new_layout_is_the_only_copy_of_the_weights(tiny, family):
     assert held == sum(tensor.nbytes for tensor in model.state_dict().values()) + rope_table
 
 
-@pytest.mark.parametrize("family, latent_eps", [("glm-5", 0.3), ("deepseek-v3.2", 1e-6)])
+@pytest.mark.parametrize("family, latent_eps", [("glm-5", 0.3), ("glm-4.7-flash", 0.3), ("deepseek-v3.2", 1e-6)])
 def test_only_glms_latent_norms_take_the_configs_eps(tmp_path, family, latent_eps):
     model = tiny_models.save(family, tmp_path, rms_norm_eps=0.3)
     attention = model.model.layers[0].self_attn
     assert attention.q_a_layernorm.variance_epsilon == attention.kv_a_layernorm.variance_epsilon == latent_eps
     assert_matches(model, load(tmp_path).generate(random_prompts(20), greedy(2, logprobs=3)))
+
+
+def test_gemmas_norms_keep_weights_that_would_be_lost_beside_1_in_16_bits(tmp_path):
+    model = tiny_models.save("gemma3", tmp_path)
+    model.model.norm.weight.data.fill_(2**-10)
+    model.save_pretrained(tmp_path)
+    llm = load(tmp_path, dtype="bfloat16")
+    assert llm.engine.ranks.runner.model.norms[-1].weight.tolist() == [1 + 2**-10] * 72
+    assert_matches(model, llm.generate(random_prompts(30, 3), greedy(3, logprobs=0)), 0.25)
 
 
 def test_the_indexers_key_norm_is_not_rounded_to_the_models_dtype(tiny):

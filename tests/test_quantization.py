@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import quantized_models, tiny_models
+from support import exhaustive, quantized_models, tiny_models
 from support.reference import CRAMPED, assert_idle, assert_matches, greedy, load, random_prompts, reference_logprobs
 
 from headrace import ops
@@ -133,7 +133,20 @@ def test_fp8_at_load_rounds_the_linear_layers_and_leaves_the_head_alone(tmp_path
     assert_equals_reference(tmp_path / "plain", model, quantization="fp8")
 
 
-@pytest.mark.parametrize("family, bits", [("llama", 8), ("llama3", 4), ("granite-moe", 4), ("deepseek-v3", 4)])
+@pytest.mark.parametrize(
+    "family, bits",
+    [
+        ("llama", 8),
+        ("llama3", 4),
+        ("granite-moe", 4),
+        ("deepseek-v3", 4),
+        ("gemma3", 4),
+        ("minimax-m2", 8),
+        exhaustive("glm-4.5", 4),
+        exhaustive("glm-4.7-flash", 8),
+        exhaustive("mixtral", 4),
+    ],
+)
 def test_integers_at_load_round_the_linear_layers_and_give_the_vocabulary_8_bits(tmp_path, family, bits):
     tiny_models.save(family, tmp_path / "plain")
     tensors = load_file(tmp_path / "plain/model.safetensors")

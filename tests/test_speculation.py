@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -93,8 +94,10 @@ def test_drafting_backs_off_for_large_batches_and_poor_drafts(tmp_path):
     assert 0 < llm.engine.stats.drafts < 15
 
 
-@pytest.mark.parametrize("family", ["deepseek-v3", "deepseek-v3.2", "glm-5"])
-@pytest.mark.parametrize("right_drafts", [0, 1, K])
+@pytest.mark.parametrize(
+    "family, right_drafts",
+    [*product(["deepseek-v3", "deepseek-v3.2", "glm-5"], [0, 1, K]), ("glm-4.5", 1), ("glm-4.7-flash", 1)],
+)
 def test_the_mtp_layer_matches_plain_pytorch_at_any_acceptance(
     tmp_path, monkeypatch, never_pausing, family, right_drafts
 ):

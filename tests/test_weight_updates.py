@@ -64,6 +64,7 @@ def fresh(original, tensors, folder, **options):
         ("qwen3-moe", {"dtype": "bfloat16"}),
         ("qwen3", {"quantization": "int4"}),
         ("deepseek-v3.2", {}),
+        ("gemma3", {}),
     ],
 )
 def test_part_of_the_tensors_and_then_the_rest_give_a_fresh_engines_logprobs(tiny, tmp_path, family, options):
@@ -100,7 +101,7 @@ def test_a_quantized_checkpoint_takes_matrices_with_their_scales(tiny, tmp_path)
         assert logprobs(llm) == fresh(folders[0], old | {Q: new[Q], scales: new[scales]}, tmp_path / "mixed")
 
 
-@pytest.mark.parametrize("family", ["llama", "granite-moe", "deepseek-v2-lite"])
+@pytest.mark.parametrize("family", ["llama", "granite-moe", "deepseek-v2-lite", "gemma3", "minimax-m2"])
 def test_a_trainers_state_replaces_dummy_weights_after_a_deep_sleep(tiny, family):
     folder, model = tiny(family)
     with load(folder, load_format="dummy", **SMALL) as llm:

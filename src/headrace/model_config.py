@@ -5,10 +5,11 @@ The names are transformers', which is not imported: that alone takes seconds.
 
 import sys
 from itertools import product
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from headrace.errors import UserError
 
@@ -24,6 +25,15 @@ _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 # A file with a vision model nests its text model's settings, but for these.
 _OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+# Older files give a rule where newer ones list each layer's type.
+_LAYER_RULES = (
+    "use_sliding_window",
+    "max_window_layers",
+    "sliding_window_pattern",
+    "first_k_dense_replace",
+    "index_topk_freq",
+    "index_skip_topk_offset",
+)
 _SYNONYMS = (_ROPE_KEYS, _EXPERT_COUNT_KEYS, ("dtype", "torch_dtype"), ("indexer_types", "index_topk_pattern"))
 
 
@@ -58,6 +68,7 @@ class ModelConfig(Struct, kw_only=True):
     rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
+    use_qk_norm: bool = False
     mlp_bias: bool = False
     eos_token_id: Any = None
     dtype: str | None = None
@@ -76,6 +87,13 @@ class ModelConfig(Struct, kw_only=True):
     layer_types: list[str] | None = None
     sliding_window_pattern: Count = 0  # The last of every so many layers has no window.
     local_rope: RopeConfig | None = None  # for the sliding layers, if they have their own
+
+    # Gemma
+    query_pre_attn_scalar: Positive = 1.0
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    use_bidirectional_attention: bool | str = False
+    overflows_float16: bool = False
 
     # Granite
     embedding_multiplier: float = 1.0
@@ -152,6 +170,22 @@ class ModelConfig(Struct, kw_only=True):
         window = self.sliding_window or 0
         return window if self.is_sliding(layer) and window < max_len else 0
 
+    def differences(self, other: Self) -> list[str]:
+        """The settings in which another model differs, however each file describes its layers."""
+        ours = self._with_layers_listed()
+        theirs = other._with_layers_listed()
+        return [name for name in ours if ours[name] != theirs[name]]
+
+    def _with_layers_listed(self) -> dict[str, Any]:
+        layers = range(self.num_hidden_layers)
+        settings = {name: value for name, value in asdict(self).items() if name not in _LAYER_RULES}
+        return settings | {
+            "sliding_window": self.window,
+            "layer_types": list(map(self.is_sliding, layers)),
+            "mlp_layer_types": list(map(self.has_experts, layers)),
+            "indexer_types": list(map(self.has_indexer, layers)),
+        }
+
     def has_experts(self, layer: int) -> bool:
         if self.mlp_layer_types:
             return self.mlp_layer_types[layer] == "sparse"
@@ -189,12 +223,28 @@ _DEEPSEEK_V32 = _DEEPSEEK_V3 | {
     "index_head_dim": 128,
     "index_n_heads": 64,
 }
+_GLM_4 = {
+    "rms_norm_eps": 1e-5,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "first_k_dense_replace": 1,
+}
 
 # What each architecture assumes for a key that the file leaves out.
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "LlamaForCausalLM": _LLAMA,
     "MistralForCausalLM": _LLAMA
     | {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "MixtralForCausalLM": {
+        **_LLAMA,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1_000_000,
+        "num_key_value_heads": 8,
+        "sliding_window": None,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     "Qwen2ForCausalLM": _QWEN_DENSE,
     "Qwen3ForCausalLM": _QWEN_DENSE | {"head_dim": 128},
     "Qwen3MoeForCausalLM": {
@@ -206,6 +256,59 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
     "GraniteForCausalLM": _LLAMA,
     "GraniteMoeForCausalLM": _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2},
+    # Google's files leave out even the sizes that have these values.
+    "Gemma3ForCausalLM": {
+        "vocab_size": 262_208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131_072,
+        "hidden_act": "gelu_pytorch_tanh",
+        "tie_word_embeddings": True,
+        "eos_token_id": 1,
+        "rope_theta": 1_000_000,
+        "rope_local_base_freq": 10_000,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "norm_weight_offset": 1.0,
+        "overflows_float16": True,
+    },
+    "MiniMaxM2ForCausalLM": {
+        "max_position_embeddings": 196_608,
+        "eos_token_id": 200_020,
+        "rope_theta": 5_000_000,
+        "partial_rotary_factor": 1.0,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+    },
+    "Glm4MoeForCausalLM": {
+        **_GLM_4,
+        "max_position_embeddings": 131_072,
+        "partial_rotary_factor": 0.5,
+        "num_key_value_heads": 8,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1408,
+    },
+    "Glm4MoeLiteForCausalLM": {
+        **_GLM_4,
+        **_MLA,
+        "max_position_embeddings": 202_752,
+        "eos_token_id": 1,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "num_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
+        "routed_scaling_factor": 1.8,
+    },
     "DeepseekV2ForCausalLM": _LLAMA | _MLA | {"num_experts": 64, "moe_intermediate_size": 1407, "n_shared_experts": 2},
     "DeepseekV3ForCausalLM": _DEEPSEEK_V3,
     "DeepseekV32ForCausalLM": _DEEPSEEK_V32,
@@ -225,6 +328,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 
 # Models that also take images, with the architecture of the text model that is served from each.
 TEXT_MODELS: dict[str, str] = {
+    "Gemma3ForConditionalGeneration": "Gemma3ForCausalLM",
     "KimiK25ForConditionalGeneration": "DeepseekV3ForCausalLM",
 }
 
@@ -295,6 +399,8 @@ def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig
         raise UserError(f"config.json of {model} is not valid: {error}".replace("`$.", "`")) from None
     config.num_key_value_heads = config.num_key_value_heads or config.num_attention_heads
     config.head_dim = config.qk_rope_head_dim or config.head_dim or config.hidden_size // config.num_attention_heads
+    if config.overflows_float16 and config.dtype == "float16":  # Quantizers write this for any model.
+        config.dtype = "bfloat16"
     config.rotary_dim = _rotary_dim(config, defaults)
     config.rope.partial_rotary_factor = config.rotary_dim / max(config.head_dim, 1)
     return architecture, config

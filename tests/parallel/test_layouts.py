@@ -1,7 +1,7 @@
 """Each layout, in real processes, against transformers' logprobs."""
 
 import pytest
-from support import tiny_models
+from support import exhaustive, tiny_models
 from support.layouts import name_of, start
 from support.reference import assert_idle, assert_matches, greedy, load, random_prompts, tokens_of
 
@@ -21,6 +21,11 @@ FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
         ("granite-moe", {}, {"tp": 2}),
         ("deepseek-v2", {}, {"tp": 3}),
         ("qwen3-moe", {}, {"tp": 2, "ep": True}),
+        ("minimax-m2", {}, {"tp": 2, "ep": True}),
+        ("gemma3", {}, {"tp": 2}),
+        exhaustive("minimax-m2", {"num_attention_heads": 4}, {"tp": 4, "dcp": 2}),  # Ranks share KV heads.
+        exhaustive("glm-4.5", {}, {"tp": 2}),
+        exhaustive("mixtral", {}, {"tp": 2}),
         ("llama", {}, {"dp": 2}),
         ("deepseek-v2-lite", {}, {"dp": 2, "tp": 2, "ep": True}),
         ("qwen3", {"num_attention_heads": 4}, {"tp": 4, "dcp": 2}),

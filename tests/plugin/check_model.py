@@ -40,7 +40,10 @@ def expected(model, schedule=SCHEDULE):
     return torch.cat([wholes[at][start:end] for step in schedule for at, start, end in step])
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3-moe", "granite-moe", "deepseek-v2-lite", "deepseek-v3.2", "glm-5"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama3", "qwen3-moe", "granite-moe", "minimax-m2", "glm-4.5", "deepseek-v2-lite", "deepseek-v3.2", "glm-5"],
+)
 def test_logprobs_match_transformers_on_vllms_cache(tiny, family):
     folder, model = tiny(family)
     torch.testing.assert_close(run_schedule(host.Worker(host.configure(folder))), expected(model), atol=1e-3, rtol=0)
@@ -107,6 +110,12 @@ def test_the_entry_point_adds_one_architecture_and_changes_no_other(tiny):
 def test_dummy_weights_need_only_the_configuration(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny("qwen3")[0] / "config.json").read_bytes())
     assert run_schedule(host.Worker(host.configure(tmp_path, load_format="dummy"))).isfinite().all()
+
+
+@pytest.mark.parametrize("family, cause", [("mistral-window", "a sliding_window of 13"), ("gemma3", "Gemma3")])
+def test_a_model_with_a_window_is_left_to_vllm(tiny, family, cause):
+    with pytest.raises(ValueError, match=f"Headrace does not support {cause}"):
+        host.Worker(host.configure(tiny(family)[0]))
 
 
 def test_a_second_loading_is_refused_and_not_ignored(tiny):

@@ -40,6 +40,7 @@ class Predictor(torch.nn.Module):
 def save(family, folder, **overrides):
     model = tiny_models.save(family, folder, num_nextn_predict_layers=1, **overrides)
     one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "indexer_types": ["full"]}
+    one_layer["mlp_layer_types"] = ["sparse"]
     predictor = Predictor(model, tiny_models.save(family, folder / "block", **overrides | one_layer))
     prefix, weights = f"model.layers.{model.config.num_hidden_layers}.", load_file(folder / "model.safetensors")
     for name, tensor in load_file(folder / "block/model.safetensors").items():

@@ -47,16 +47,33 @@ _DEEPSEEK = _EXPERTS | {
 # With few index heads, scores tie at zero, and transformers breaks ties arbitrarily.
 _SPARSE = _DEEPSEEK | {"index_topk": 10, "index_n_heads": 30, "index_head_dim": 20}
 _GLM = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "n_group": 1, "topk_group": 1}
+_GLM_4 = _EXPERTS | {"n_routed_experts": 7, "routed_scaling_factor": 2.5}
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "head_dim": 20,
+    "query_pre_attn_scalar": 200,
+    "sliding_window": 13,
+    "sliding_window_pattern": 2,
+    "rope_theta": 3000.0,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": True}),
     "llama3": ("Llama", {"attention_bias": True, "mlp_bias": True, **_LLAMA3}),
     "mistral": ("Mistral", {"sliding_window": None, "num_key_value_heads": 6, **_rope("linear", factor=2.0)}),
+    "mistral-window": ("Mistral", {"sliding_window": 13}),
+    "mixtral": ("Mixtral", {"num_local_experts": 5}),
+    "gemma3": ("Gemma3Text", _GEMMA),
     "qwen2": ("Qwen2", _rope("yarn", factor=16.0, original_max_position_embeddings=32)),
     "qwen3": ("Qwen3", {"head_dim": 24}),
     "granite": ("Granite", _GRANITE),
     "qwen3-moe": ("Qwen3Moe", _EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "mlp_only_layers": [0]}),
     "granite-moe": ("GraniteMoe", _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "minimax-m2": ("MiniMaxM2", {"head_dim": 24, "rotary_dim": 8, "num_local_experts": 7, "num_experts_per_tok": 3}),
+    "glm-4.5": ("Glm4Moe", _GLM_4 | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True}),
+    "glm-4.7-flash": ("Glm4MoeLite", _DEEPSEEK | _rope("default")),
     "deepseek-v2-lite": ("DeepseekV2", _DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2}),
     "deepseek-v2": ("DeepseekV2", _DEEPSEEK | {"topk_method": "group_limited_greedy", "attention_bias": True}),
     "deepseek-v3": ("DeepseekV3", _DEEPSEEK),
@@ -66,9 +83,13 @@ FAMILIES = {
 }
 
 
-def save(family, folder, **overrides):
+def config_of(family, **overrides):
     name, settings = FAMILIES[family]
-    config = getattr(transformers, f"{name}Config")(**_COMMON | settings | overrides)
+    return getattr(transformers, f"{name}Config")(**_COMMON | settings | overrides)
+
+
+def save(family, folder, **overrides):
+    config = config_of(family, **overrides)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     # Fresh norms of 1 and biases of 0 would hide mistakes, and so would attention that is nearly uniform.
@@ -82,8 +103,8 @@ def save(family, folder, **overrides):
 
 
 def as_trained(model):
-    """transformers gives GLM-5's latent norms DeepSeek's eps, where its makers use the config's."""
-    if model.config.model_type == "glm_moe_dsa":
+    """transformers gives GLM's latent norms DeepSeek's eps, where its makers use the config's."""
+    if model.config.model_type in ("glm_moe_dsa", "glm4_moe_lite"):
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
                 module.variance_epsilon = model.config.rms_norm_eps

@@ -16,7 +16,9 @@ TIED_NAMES = ("model.embed_tokens.weight", "lm_head.weight")
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 # transformers holds a layer's experts in two tensors, and saves them under other names.
-_JOINED_EXPERTS = re.compile(r"(?P<mlp>.*\.mlp\.experts)\.(?P<matrix>gate_up_proj|down_proj)")
+_JOINED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up_proj|down_proj)")
+_MATRICES = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+_MIXTRAL_MATRICES = {"gate_up_proj": ["w1", "w3"], "down_proj": ["w2"]}
 _GRANITE_NAMES = {
     "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
     "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
@@ -29,11 +31,12 @@ class TensorNames:
         self.shapes = {name: shape for rank in ranks for name, shape in rank.shapes.items()}
         self.is_tied = all(rank.is_tied for rank in ranks)
         self._num_layers = num_layers
+        self._has_mixtral_names = any(".block_sparse_moe.gate." in name for name in self.shapes)
 
     def translate(self, item: Any) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors that one of a trainer's pairs stands for. An unused one stands for none."""
         given, whole = _checked_pair(item)
-        for name, tensor in _as_saved(text_model_name(_unwrapped(given)), whole):
+        for name, tensor in self._as_saved(text_model_name(_unwrapped(given)), whole):
             if self._is_unused(name):
                 continue
             for own_name in self.own_names(name):
@@ -54,6 +57,22 @@ class TensorNames:
                 f"the tensor {name} has shape {list(shape)}, and the model's has {list(self.shapes[name])}; "
                 "send whole tensors, not shards"
             )
+
+    def _as_saved(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        for held, saved in _GRANITE_NAMES.items():
+            name = name.replace(held, saved)
+        matrices_in = _MATRICES
+        if self._has_mixtral_names:
+            name = name.replace(".mlp.", ".block_sparse_moe.")
+            matrices_in = _MIXTRAL_MATRICES
+        joined = _JOINED_EXPERTS.fullmatch(name)
+        if not joined or tensor.ndim != 3 or name in self.shapes:
+            yield name, tensor
+            return
+        matrices = matrices_in[joined["matrix"]]
+        for number, expert in enumerate(tensor):
+            for matrix, rows in zip(matrices, expert.chunk(len(matrices))):
+                yield f"{joined['experts']}.{number}.{matrix}.weight", rows
 
     def _is_unused(self, name: str) -> bool:
         if name in self.shapes:
@@ -80,16 +99,3 @@ def _checked_pair(item: Any) -> tuple[str, Tensor]:
 
 def _unwrapped(name: str) -> str:
     return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
-
-
-def _as_saved(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    joined = _JOINED_EXPERTS.fullmatch(name)
-    if not joined or tensor.ndim != 3:
-        for held, saved in _GRANITE_NAMES.items():
-            name = name.replace(held, saved)
-        yield name, tensor
-        return
-    matrices = ["down_proj"] if joined["matrix"] == "down_proj" else ["gate_proj", "up_proj"]
-    for number, expert in enumerate(tensor):
-        for matrix, rows in zip(matrices, expert.chunk(len(matrices))):
-            yield f"{joined['mlp']}.{number}.{matrix}.weight", rows

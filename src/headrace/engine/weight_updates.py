@@ -145,9 +145,10 @@ class WeightUpdates:
             raise UserError(f"{folder} is not a folder")
         loaded = self._checkpoint
         checkpoint = Checkpoint(msgspec.structs.replace(loaded.options, model=str(folder), load_format="auto"))
-        old = msgspec.structs.asdict(loaded.config) | {"architectures": loaded.architecture}
-        new = msgspec.structs.asdict(checkpoint.config) | {"architectures": checkpoint.architecture}
-        if changed := [name for name in old if old[name] != new[name] and name not in _FREE_CONFIG_FIELDS]:
+        changed = [name for name in loaded.config.differences(checkpoint.config) if name not in _FREE_CONFIG_FIELDS]
+        if loaded.architecture != checkpoint.architecture:
+            changed.append("architectures")
+        if changed:
             raise UserError(f"{folder} holds another model, which needs a new engine: {', '.join(changed)} differ")
         return checkpoint
 

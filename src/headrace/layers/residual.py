@@ -34,13 +34,29 @@ class Residual:
             # In place, since cuBLAS would otherwise start with a copy of the residual.
             self.advance(linear(x, scale=self.scale, residual=self.total, out=self.total))
         else:
-            project = partial(linear, scale=self.scale)
-            self._add(parallel.matmul_allreduce(project, x, width=self.total.shape[1], group=self._tp))
+            self._add_across_ranks(linear, x)
 
     def add_partial(self, output: Tensor) -> None:
         """Add the sum of every tensor rank's output, which is scaled already."""
         self._add(self._tp.all_reduce(output))
 
+    def _add_across_ranks(self, linear: Linear, x: Tensor) -> None:
+        project = partial(linear, scale=self.scale)
+        self._add(parallel.matmul_allreduce(project, x, width=self.total.shape[1], group=self._tp))
+
     def _add(self, output: Tensor) -> None:
         self.x, self.total = ops.add_rms_norm(output, self.total, next(self._norms))
         self.norm = None
+
+
+class SandwichResidual(Residual):
+    """Normalizes each sublayer's output too, so `norms` has two for each. That needs every rank's part summed first."""
+
+    def add_projection(self, linear: Linear, x: Tensor) -> None:
+        if self._tp.size == 1:
+            self._add(linear(x, scale=self.scale))
+        else:
+            self._add_across_ranks(linear, x)
+
+    def _add(self, output: Tensor) -> None:
+        super()._add(ops.rms_norm(output, next(self._norms)))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from headrace.backends import Backend
@@ -13,7 +14,7 @@ from headrace.layers.mlp import activation_of
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.model_config import ARCHITECTURES, ModelConfig
-from headrace.models import deepseek, llama
+from headrace.models import deepseek, gemma, glm, llama, minimax
 from headrace.models.decoder import Decoder
 from headrace.models.reload import ModelWeights
 from headrace.models.sources import LoggedSource, open_weights
@@ -24,11 +25,16 @@ from headrace.quantization import WeightSource, choose_format
 FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
     "LlamaForCausalLM": llama.build,
     "MistralForCausalLM": llama.build,
+    "MixtralForCausalLM": partial(llama.build, mlp=llama.mixtral_experts),
     "Qwen2ForCausalLM": partial(llama.build, qkv_bias=True),
     "Qwen3ForCausalLM": partial(llama.build, qk_norm=True),
     "GraniteForCausalLM": partial(llama.build, granite=True),
     "Qwen3MoeForCausalLM": partial(llama.build, qk_norm=True, mlp=llama.qwen_experts),
     "GraniteMoeForCausalLM": partial(llama.build, granite=True, mlp=llama.granite_experts),
+    "Gemma3ForCausalLM": gemma.build,
+    "MiniMaxM2ForCausalLM": minimax.build,
+    "Glm4MoeForCausalLM": glm.build,
+    "Glm4MoeLiteForCausalLM": partial(deepseek.build, glm=True),
     "DeepseekV2ForCausalLM": partial(deepseek.build, gating=deepseek.v2_gating),
     "DeepseekV3ForCausalLM": deepseek.build,
     "DeepseekV32ForCausalLM": partial(deepseek.build, sparse=True),
@@ -46,7 +52,7 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh
     config = checkpoint.config
     options = checkpoint.options
     needs_predictor = options.speculative_config is not None and options.speculative_config.method != "ngram"
-    _check_supported(checkpoint, max_len=max_len, needs_predictor=needs_predictor)
+    _check_supported(checkpoint, dtype=backend.dtype, max_len=max_len, needs_predictor=needs_predictor)
     make_format = choose_format(checkpoint)  # A format is refused before any weights are downloaded.
     source = LoggedSource(open_weights(checkpoint, backend.device))
     if needs_predictor and options.load_format != "dummy":
@@ -81,7 +87,7 @@ def _check_has_predictor(source: WeightSource, config: ModelConfig) -> None:
         )
 
 
-def _check_supported(checkpoint: Checkpoint, *, max_len: int, needs_predictor: bool) -> None:
+def _check_supported(checkpoint: Checkpoint, *, dtype: torch.dtype, max_len: int, needs_predictor: bool) -> None:
     config = checkpoint.config
     defaults = ARCHITECTURES[checkpoint.architecture]
     activation_of(config)  # It refuses the others before any weights are downloaded.
@@ -90,5 +96,10 @@ def _check_supported(checkpoint: Checkpoint, *, max_len: int, needs_predictor: b
             f"sliding_window attention is not supported for {checkpoint.architecture}; "
             f"with max_model_len={config.window} or less the window never slides"
         )
-    if needs_predictor and not config.kv_lora_rank:
+    for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if getattr(config, name):
+            raise UserError(f"{name} is not supported")
+    if config.overflows_float16 and dtype is torch.float16:
+        raise UserError(f"the activations of {checkpoint.architecture} overflow float16; use bfloat16 or float32")
+    if needs_predictor and not (config.kv_lora_rank or checkpoint.architecture == "Glm4MoeForCausalLM"):
         raise UserError("the method mtp needs a DeepSeek or GLM checkpoint with its prediction layer; try ngram")

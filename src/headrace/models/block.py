@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from headrace import ops
 from headrace.kv_cache.field import CacheField
-from headrace.layers.residual import Residual
+from headrace.layers.residual import Residual, SandwichResidual
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 
@@ -27,7 +27,18 @@ class Block(NamedTuple):
 BuildBlock = Callable[[Weights, int], Block]  # from a layer's weights and its number
 
 
-def load_block_norms(weights: Weights, config: ModelConfig) -> list[ops.Norm]:
-    """The norm before the attention, and the one before the MLP."""
-    names = ("input_layernorm", "post_attention_layernorm")
-    return [weights.norm(name, config.hidden_size, config.rms_norm_eps) for name in names]
+class BlockNorms(NamedTuple):
+    """Where a family's blocks have their norms."""
+
+    names: tuple[str, ...]  # in the order in which they run
+    residual: type[Residual]
+
+    def load(self, weights: Weights, config: ModelConfig) -> list[ops.Norm]:
+        return [weights.norm(name, config.hidden_size, config.rms_norm_eps) for name in self.names]
+
+
+PRE_NORMS = BlockNorms(("input_layernorm", "post_attention_layernorm"), Residual)
+SANDWICH_NORMS = BlockNorms(
+    ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    SandwichResidual,
+)

@@ -1,6 +1,6 @@
-"""What every family shares: an embedding, pre-norm blocks, and an output head."""
+"""What every family shares: an embedding, blocks, and an output head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -9,11 +9,10 @@ from torch import Tensor
 from headrace import ops
 from headrace.kv_cache.field import CacheField
 from headrace.layers.experts import Experts
-from headrace.layers.residual import Residual
 from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
-from headrace.models.block import Block, BuildBlock, Sublayer, load_block_norms
+from headrace.models.block import PRE_NORMS, Block, BlockNorms, BuildBlock, Sublayer
 from headrace.models.mtp import MultiTokenPredictor
 from headrace.models.parts import FINAL_NORM, VOCABULARY, Part
 
@@ -30,18 +29,28 @@ class Decoder:
     predictor: MultiTokenPredictor  # only after `load_predictor`
 
     def __init__(
-        self, weights: Weights, config: ModelConfig, build_block: BuildBlock, multipliers: Multipliers | None = None
+        self,
+        weights: Weights,
+        config: ModelConfig,
+        build_block: BuildBlock,
+        multipliers: Multipliers | None = None,
+        *,
+        block_norms: BlockNorms = PRE_NORMS,
+        tables: Sequence[Tensor] = (),
     ) -> None:
+        """`tables` are RoPE tables that the family has made itself. Blocks hold them, and they are not weights."""
+        self.tables = tables
+        self._residual_type = block_norms.residual
         self.mesh = weights.mesh
         self.multipliers = multipliers or Multipliers()
         self.parts: dict[str, Part] = {}
         self.vocabulary = self._load_part(VOCABULARY, weights, partial(Vocabulary, config=config))
         self.sublayers: list[Sublayer] = []
-        self.norms: list[ops.Norm] = []  # one before each sublayer, and one before the head
+        self.norms: list[ops.Norm] = []  # each block's, and then the one before the head
         self.cache_fields: list[CacheField] = []
         self._build_block = build_block
         for layer in range(config.num_hidden_layers):
-            load = partial(_load_layer, config=config, build_block=build_block, layer=layer)
+            load = partial(_load_layer, config=config, build_block=build_block, norms=block_norms, layer=layer)
             block, norms = self._load_part(f"model.layers.{layer}", weights, load)
             self.sublayers += [block.attention, block.mlp]
             self.norms += norms
@@ -61,7 +70,7 @@ class Decoder:
         # The ranks that share out the vocabulary must all look up the same tokens.
         embedded = self.vocabulary.embed(step.context.all_tokens(step), self.multipliers.embedding)
         h = step.context.own_rows(embedded)
-        residual = Residual(h, self.norms, scale=self.multipliers.residual, tp=self.mesh.tp)
+        residual = self._residual_type(h, self.norms, scale=self.multipliers.residual, tp=self.mesh.tp)
         for sublayer in self.sublayers:
             sublayer(residual, step)
         return step.context.gather_rows(residual.total)
@@ -82,7 +91,7 @@ class Decoder:
 
 
 def _load_layer(
-    weights: Weights, *, config: ModelConfig, build_block: BuildBlock, layer: int
+    weights: Weights, *, config: ModelConfig, build_block: BuildBlock, norms: BlockNorms, layer: int
 ) -> tuple[Block, list[ops.Norm]]:
     weights = weights / "model.layers" / layer
-    return build_block(weights, layer), load_block_norms(weights, config)
+    return build_block(weights, layer), norms.load(weights, config)

@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and V3.2, and the families built on them: R1, Kimi K2 and GLM-5."""
+"""DeepSeek V2, V3 and V3.2, and the families built on them: R1, Kimi K2, GLM-4.7-Flash and GLM-5."""
 
 from collections.abc import Callable
 
@@ -12,12 +12,14 @@ from headrace.layers.latent_attention import LatentAttention
 from headrace.layers.mlp import GatedMlp, activation_of
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
-from headrace.models.block import Block
+from headrace.models.block import Block, Sublayer
 from headrace.models.decoder import Decoder
 from headrace.ops import Gating
 
-# DeepSeek's latent norms have this eps whatever the config says. GLM-5 was trained with the config's.
+# DeepSeek's latent norms have this eps whatever the config says. GLM's have the config's.
 _DEEPSEEK_LATENT_EPS = 1e-6
+
+LoadGating = Callable[[Weights, ModelConfig], Gating]
 
 
 def v2_gating(weights: Weights, config: ModelConfig) -> Gating:
@@ -42,17 +44,28 @@ def v3_gating(weights: Weights, config: ModelConfig) -> Gating:
     )
 
 
+def load_mlp(weights: Weights, config: ModelConfig, layer: int, gating: LoadGating = v3_gating) -> Sublayer:
+    """The first few layers are dense. The others have experts, as has the prediction layer after the last."""
+    if config.mlp_bias:
+        raise UserError("mlp_bias is not supported beside experts")
+    if layer < config.num_hidden_layers and not config.has_experts(layer):
+        return GatedMlp(weights / "mlp", config)
+    routing = gating(weights / "mlp.gate", config)
+    router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
+    return Experts(
+        weights / "mlp", router, routing, width=config.moe_intermediate_size, activation=activation_of(config)
+    )
+
+
 def build(
     weights: Weights,
     config: ModelConfig,
     rope: Tensor,
     *,
-    gating: Callable[[Weights, ModelConfig], Gating] = v3_gating,
+    gating: LoadGating = v3_gating,
     sparse: bool = False,
     glm: bool = False,
 ) -> Decoder:
-    if config.mlp_bias:
-        raise UserError("mlp_bias is not supported beside experts")
     if sparse and not (config.has_indexer(0) and config.q_lora_rank):
         raise UserError('sparse attention needs a q_lora_rank, and "full" as the first of indexer_types')
     latent_eps = config.rms_norm_eps if glm else _DEEPSEEK_LATENT_EPS
@@ -66,15 +79,6 @@ def build(
         attention = LatentAttention(
             weights / "self_attn", config, rope, latent_eps=latent_eps, top_k=top_k, indexer=indexer
         )
-        if not (is_predictor or config.has_experts(layer)):
-            return Block(attention, GatedMlp(weights / "mlp", config))
-        routing = gating(weights / "mlp.gate", config)
-        router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
-        return Block(
-            attention,
-            Experts(
-                weights / "mlp", router, routing, width=config.moe_intermediate_size, activation=activation_of(config)
-            ),
-        )
+        return Block(attention, load_mlp(weights, config, layer, gating))
 
     return Decoder(weights, config, block)

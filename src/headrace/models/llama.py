@@ -1,11 +1,11 @@
-"""Llama, and the families that differ from it only in details: Mistral, Qwen and Granite, with experts too."""
+"""Llama, and the families that differ from it only in details: Mistral, Mixtral, Qwen and Granite."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from headrace.layers.attention import Attention
-from headrace.layers.expert_layouts import STACKED
+from headrace.layers.expert_layouts import NUMBERED, STACKED
 from headrace.layers.experts import Experts
 from headrace.layers.mlp import GatedMlp, activation_of
 from headrace.layers.weights import Weights
@@ -43,6 +43,19 @@ def granite_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublay
     )
 
 
+def mixtral_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
+    gating = Gating(config.num_experts_per_tok, renormalize=True)
+    router = weights.take("block_sparse_moe.gate.weight", config.num_experts, config.hidden_size)
+    return Experts(
+        weights / "block_sparse_moe",
+        router,
+        gating,
+        width=config.intermediate_size,
+        layout=NUMBERED,
+        activation=activation_of(config),
+    )
+
+
 def build(
     weights: Weights,
     config: ModelConfig,
@@ -74,6 +87,7 @@ def build(
             qk_norm=qk_norm,
             qkv_bias=qkv_bias or out_bias,
             out_bias=out_bias,
+            window=config.layer_window(layer, len(rope)),
         )
         return Block(attention, mlp(weights, config, layer))
 

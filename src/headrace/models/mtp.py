@@ -10,7 +10,7 @@ from headrace.layers.residual import Residual
 from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
-from headrace.models.block import BuildBlock, load_block_norms
+from headrace.models.block import PRE_NORMS, BuildBlock
 
 
 class MultiTokenPredictor:
@@ -31,12 +31,12 @@ class MultiTokenPredictor:
         self._block = build_block(weights, layer)
         self.cache_fields = self._block.attention.cache_fields
         self._final_norm = weights.norm("shared_head.norm", hidden, eps)
-        self._norms = [*load_block_norms(weights, config), self._final_norm]
+        self._norms = [*PRE_NORMS.load(weights, config), self._final_norm]
 
     def inputs(self, tokens: Tensor, previous: Tensor) -> Tensor:
         """The block's inputs, from each token and the normalized hidden state of the token before it.
 
-        Where that state is unknown it is zero, and so are the key and the value.
+        Where that state is unknown it is zero, and so is the input.
         """
         embedded = ops.rms_norm(self._vocabulary.embed(tokens), self._token_norm)
         embedded = embedded * previous.any(1, keepdim=True)

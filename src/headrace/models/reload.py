@@ -48,7 +48,7 @@ class ModelWeights:
 
     def tensors_by_part(self) -> list[list[Tensor]]:
         """Every tensor that holds weights, once."""
-        seen = {id(self._rope)}
+        seen = {id(table) for table in (self._rope, *self.decoder.tables)}
         parts = []
         for part in self.decoder.parts.values():
             tensors = {id(each): each for each in tensors_in(part.loaded) if id(each) not in seen and each.numel()}

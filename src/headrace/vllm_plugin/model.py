@@ -24,7 +24,7 @@ from headrace.parallel_config import ParallelConfig
 from headrace.runner.profile import heaviest_plans
 from headrace.vllm_plugin.attention import CacheLayer
 from headrace.vllm_plugin.batch import Batch
-from headrace.vllm_plugin.options import engine_options
+from headrace.vllm_plugin.options import check_model, engine_options
 
 _LAYER_NAME = "headrace.cache.{}"  # vLLM orders layers by the one number in their names.
 
@@ -41,6 +41,7 @@ class HeadraceForCausalLM(nn.Module):
         super().__init__()
         options = engine_options(vllm_config)
         checkpoint = Checkpoint(options)
+        check_model(checkpoint, vllm_config)
         parallel_config = ParallelConfig.of(options)
         parallel_config.check(checkpoint.config, nnodes=1)
         ranks = get_tp_group()

@@ -6,6 +6,7 @@ from typing import Any
 from vllm import envs
 from vllm.config import VllmConfig
 
+from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.errors import UserError
 
@@ -33,6 +34,39 @@ _SERVED: dict[str, tuple[str, Any]] = {
     "weight_transfer_config": ("weight_transfer_config", None),
 }
 _REFUSED_VARIABLES = "VLLM_USE_BREAKABLE_CUDAGRAPH", "VLLM_BATCH_INVARIANT"
+# These need no more than one table of pages for all their layers, unless they have a window.
+_ARCHITECTURES = {
+    "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "MixtralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+    "GraniteForCausalLM",
+    "GraniteMoeForCausalLM",
+    "MiniMaxM2ForCausalLM",
+    "Glm4MoeForCausalLM",
+    "Glm4MoeLiteForCausalLM",
+    "DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM",
+    "DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM",
+}
+
+
+def check_model(checkpoint: Checkpoint, config: VllmConfig) -> None:
+    """Refuse a model that only Headrace's own engine serves."""
+    model = config.model_config
+    window = checkpoint.config.window
+    if checkpoint.architecture not in _ARCHITECTURES:
+        refused = checkpoint.architecture
+    elif model.hf_text_config is not model.hf_config:
+        refused = "a checkpoint with a vision model"
+    elif window and window < model.max_model_len:
+        refused = f"a sliding_window of {window} tokens, unless max_model_len is within it"
+    else:
+        return
+    raise UserError(f"inside vLLM, Headrace does not support {refused}; use vLLM's own model, or headrace serve")
 
 
 def engine_options(config: VllmConfig) -> EngineConfig:
