@@ -4,9 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headrace.cache_groups import BoundedGroups, Group
+
 FinishReason = Literal["stop", "length", "error"]
 FAILED = -1  # Sampled in place of a token when a row's logits are not finite.
 DROPPED = -2  # Sampled for an entry that follows a wrong draft.
+NO_STATE = -1  # In place of a state: zeros are read, and nothing is saved.
 NOT_FINITE = "the model's logits were not finite; check its weights, or use a wider dtype"
 # On DeepSeek's sizes, expanding one of MLA's cached keys costs as much as absorption adds for this many queries.
 _QUERIES_PER_EXPANSION = 171
@@ -134,14 +137,26 @@ class SchedulerStats(Struct, array_like=True):
     transfers: dict[str, float] = {}  # the pool's and the handoff's counters
 
 
+class Tail(Struct):
+    """Pages of the window or state group, for a sequence's logical pages from `first` on."""
+
+    group: Group
+    first: int
+    pages: list[int]
+
+
 class Fetch(Struct):
-    """A scheduler's order: fill `pages[first:]`, up to `tokens` tokens of the sequence, then call `fetched`."""
+    """A scheduler's order: fill `pages[first:]`, up to `tokens` tokens of the sequence, then call `fetched`.
+
+    `tails` are blank pages. Wherever the fetch ends, they must hold that point's `pages_to_resume`, in order.
+    """
 
     request: int
     hashes: list[bytes]  # of the whole pages among those tokens
     pages: list[int]
     first: int
     tokens: int
+    tails: dict[Group, list[int]] = {}
 
 
 class Save(Struct):
@@ -149,6 +164,7 @@ class Save(Struct):
 
     hashes: list[bytes]
     pages: list[int]
+    tails: list[Tail] = []  # for each point at which a later prompt is likely to resume
 
 
 class Hold(Struct):
@@ -156,6 +172,7 @@ class Hold(Struct):
 
     request: Request
     pages: list[int]
+    tails: list[Tail] = []  # one for each group, to resume at the prompt's last token
 
 
 class NewRequest(Struct):
@@ -200,6 +217,7 @@ class Capacity(Struct):
     steps_in_flight: int
     description: str
     page_format: str
+    groups: BoundedGroups = BoundedGroups()
 
 
 class Plan(Struct):
@@ -219,6 +237,9 @@ class Plan(Struct):
     logprobs: dict[int, int] = {}  # entry -> how many of the likeliest tokens it wants
     scorings: list[PromptScoring] = []
     masked: dict[int, int] = {}  # row -> request, for the entries that sample under a grammar
+    window_pages: list[tuple[int, int, int]] = []  # row, logical page and id of the window group's new pages
+    state_sources: list[int] = []  # for each entry, the state that it starts from, or NO_STATE
+    state_saves: list[tuple[int, int]] = []  # a token's place in the step, and where the state after it goes
     # The rest is for speculation. While drafts are in flight, `starts` assumes that they are all accepted.
     drafting: bool = False  # Each sequence has an entry for its newest token, then one for each draft.
     rejected: list[int] = []  # each entry's rejected drafts so far, as the host knows; empty if `starts` are exact

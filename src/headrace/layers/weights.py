@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.backends import Backend
+from headrace.cache_groups import Group
 from headrace.kv_cache.field import CacheField
 from headrace.ops import Norm
 from headrace.parallel import Mesh, Shard
@@ -63,11 +64,13 @@ class Weights:
         weight = self.take(f"{name}.weight", width, dtype=torch.float32)
         return Norm(weight.add_(self.norm_weight_offset), float(eps))
 
-    def cache_field(self, heads: int, *parts: int, rest: int = 0) -> CacheField:
+    def cache_field(self, heads: int, *parts: int, rest: int = 0, window: int = 0) -> CacheField:
         """For each token and head: `parts`, which an FP8 cache rounds with a scale each, and then `rest` values."""
+        group: Group = "window" if window else "full"
         if self.fp8_cache:
-            return CacheField(heads, ops.fp8_row_bytes(parts, rest, self.backend.dtype), torch.uint8)
-        return CacheField(heads, sum(parts) + rest)
+            row_bytes = ops.fp8_row_bytes(parts, rest, self.backend.dtype)
+            return CacheField(heads, row_bytes, torch.uint8, group=group, window=window)
+        return CacheField(heads, sum(parts) + rest, group=group, window=window)
 
     # A layer that lays out its own memory chooses a format, makes room in it, and then reads into that.
 

@@ -39,7 +39,7 @@ from headrace.ops.quantized import (
 from headrace.ops.request_table import RequestTable
 from headrace.ops.routing import Gating, Routes, route
 from headrace.ops.sampling import sample
-from headrace.ops.step import Step, StepShape, build_step
+from headrace.ops.step import StateSlots, Step, StepShape, build_step
 from headrace.ops.transpose import transpose_kv_cache_by_block
 
 __all__ = [
@@ -74,6 +74,7 @@ __all__ = [
     "Quantized",
     "RequestTable",
     "Routes",
+    "StateSlots",
     "Step",
     "StepShape",
     "absorbed_attention",

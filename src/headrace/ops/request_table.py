@@ -3,6 +3,7 @@
 import struct
 
 import torch
+from torch import Tensor
 
 # A row's settings, a 32-bit word each. Those from TEMPERATURE to PRESENCE are floats.
 TOP_K, SEED_LOW, SEED_HIGH, JOIN_LENGTH, MIN_LENGTH, ADJUSTS, MASKED = range(7)
@@ -24,12 +25,17 @@ class RequestTable:
         self.page_size = page_size
         self.max_pages = -(-max_len // page_size)
         self.device = device
-        widths = [_SETTINGS_WORDS, self.max_pages, max_len + 1]  # A token is sampled after a full context too.
+        # A token is sampled after a full context too.
+        widths = [_SETTINGS_WORDS, self.max_pages, max_len + 1, self.max_pages]
         self.words = torch.empty(count, sum(widths), dtype=torch.int32, device=device)
-        self.settings, self.pages, self.tokens = self.words.split(widths, 1)
+        self.settings, self.pages, self.tokens, self.window_pages = self.words.split(widths, 1)
         self.float_settings = self.settings.view(torch.float32)
         # Read only for rows with ADJUSTS set.
         self.seen = torch.empty(count, vocab_size, dtype=torch.int32, device=device)
         self.bias = torch.empty(count, vocab_size, dtype=torch.float32, device=device)
         # A bit per token, read only for rows with MASKED set.
         self.allowed = torch.empty(count, -(-vocab_size // 32), dtype=torch.int32, device=device)
+
+    def page_table(self, windowed: bool) -> Tensor:
+        """Each row's pages in the window group or in the full one, by logical page."""
+        return self.window_pages if windowed else self.pages

@@ -43,6 +43,17 @@ class Span(NamedTuple):
     end: int
 
 
+class StateSlots(NamedTuple):
+    """Where a step's recurrent layers read and write their states, which are the pages of the state group.
+
+    A request's last token always saves, and may do so over its source. A slot that `saves` lacks must not change.
+    """
+
+    sources: Tensor  # [requests]: the state before each one's first token, or -1 for zeros
+    saves: Tensor  # [tokens]: where the state after each token goes, or -1
+    run: int = 1  # With drafts, each run of this many requests is one sequence, whose source is the first's.
+
+
 @dataclass
 class Step:
     """Requests are ordered decode, extend, prefill. Padding has length 0 and slot -1. All tensors are int32."""
@@ -63,6 +74,8 @@ class Step:
     chosen: Tensor | None = None  # the latest indexer's choice, for the layers that share it
     peer_tokens: int = 0  # what all replicas pad to when they exchange tokens, or 0 if they send counts
     has_drafts: bool = False  # Decodes then read keys that other entries of this step write.
+    window: "Step | None" = None  # the same step on the window group's pages, whose table is junk behind the window
+    states: StateSlots | None = None
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, derive: Callable[..., T], *args: Hashable) -> T:
@@ -84,35 +97,36 @@ def unpack_batch(batch: Tensor) -> Tensor:
 
 
 @Op
-def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
+def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan, windowed: bool = False) -> Step:
     """Derive a step from the batch buffer, and enter each row's newest page in its table.
 
+    With `windowed`, the pages are the window group's, which the host has entered already.
     References never run in graphs, so none pads.
     """
     row, start, count, last_page = unpack_batch(batch)
     lengths = start + count
     size = rows.page_size
-    rows.pages[row, (lengths - 1) // size] = last_page
+    table = rows.page_table(windowed)
+    if not windowed:
+        table[row, (lengths - 1) // size] = last_page
     query_starts = torch.nn.functional.pad(count.cumsum(0, dtype=torch.int32), (1, 0))
     if shape.prefills:
         owner = torch.repeat_interleave(count)
         token_rows = row[owner]
         indices = torch.arange(len(owner), dtype=torch.int32, device=batch.device)
         positions = indices + (start - query_starts[:-1])[owner]
-        pages = rows.pages[token_rows, positions // size]
     else:
         token_rows = row
         positions = start
-        pages = last_page
     return Step(
         shape,
         tokens=rows.tokens[token_rows, positions],
         positions=positions,
-        slots=pages * size + positions % size,
+        slots=table[token_rows, positions // size] * size + positions % size,
         query_starts=query_starts,
         last_tokens=query_starts[1:] - 1,
         lengths=lengths,
-        page_table=rows.pages[:, : -(-int(lengths.max()) // size)].index_select(0, row),
+        page_table=table[:, : -(-int(lengths.max()) // size)].index_select(0, row),
         starts=start.tolist(),
         counts=plan.counts,
     )

@@ -28,6 +28,7 @@ class BuildStep(NamedTuple):
     row_stride: int
     max_pages: int
     page_size: int
+    enters_pages: int
 
 
 class RebaseEntries(NamedTuple):
@@ -60,7 +61,9 @@ class AcceptDrafts(NamedTuple):
     vocab_stride: int
 
 
-def build_step(launcher: Launcher, rows: ops.RequestTable, batch: Tensor, shape: ops.StepShape, plan: Plan) -> ops.Step:
+def build_step(
+    launcher: Launcher, rows: ops.RequestTable, batch: Tensor, shape: ops.StepShape, plan: Plan, windowed: bool = False
+) -> ops.Step:
     fields: dict[str, Any] = {
         "tokens": launcher.empty(shape.tokens, dtype=torch.int32),
         "positions": launcher.empty(shape.tokens, dtype=torch.int32),
@@ -75,11 +78,12 @@ def build_step(launcher: Launcher, rows: ops.RequestTable, batch: Tensor, shape:
         num_tokens=shape.tokens,
         num_requests=shape.requests,
         batch=batch,
-        row_pages=rows.pages,
+        row_pages=rows.page_table(windowed),
         row_tokens=rows.tokens,
         row_stride=rows.tokens.stride(0),
         max_pages=rows.max_pages,
         page_size=rows.page_size,
+        enters_pages=not windowed,
     )
     launcher.launch(arguments)
     # References need the true starts, and the plan's leave out rejected drafts. A recording has no plan.

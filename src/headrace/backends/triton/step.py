@@ -19,7 +19,7 @@ def _build_step(
     tokens, positions, slots, query_starts, last_tokens, lengths, page_table,
     num_requests, num_tokens,
     ROW_STRIDE: tl.constexpr, MAX_PAGES: tl.constexpr, PAGE: tl.constexpr, MAX_REQUESTS: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    WINDOWED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program for each request, and one more for the padding tokens."""
     wait_for_inputs(PDL)
@@ -45,8 +45,11 @@ def _build_step(
         row = tl.load(entry).to(tl.int64) * ROW_STRIDE
         start = tl.load(entry + STARTS * n)
         count = tl.load(entry + COUNTS * n)
-        last_page = tl.load(entry + LAST_PAGES * n)
         last_index = (start + count - 1) // PAGE
+        if WINDOWED:
+            last_page = tl.load(row_pages + row + last_index)
+        else:
+            last_page = tl.load(entry + LAST_PAGES * n)
         tl.store(lengths + request, start + count)
         tl.store(last_tokens + request, first_token + count - 1)
         is_new_page = tl.load(row_pages + row + last_index) != last_page
@@ -67,7 +70,7 @@ def _build_step(
         tl.store(row_pages + row + last_index, last_page, is_new_page)
 
 
-def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) -> Step:
+def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan, windowed: bool = False) -> Step:
     outputs: dict[str, Any] = {
         "tokens": batch.new_empty(shape.tokens),
         "positions": batch.new_empty(shape.tokens),
@@ -81,7 +84,7 @@ def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) 
         _build_step,
         (shape.requests + 1,),
         batch=batch,
-        row_pages=rows.pages,
+        row_pages=rows.page_table(windowed),
         row_tokens=rows.tokens,
         **outputs,
         num_requests=shape.requests,
@@ -90,6 +93,7 @@ def build_step(rows: RequestTable, batch: Tensor, shape: StepShape, plan: Plan) 
         MAX_PAGES=rows.max_pages,
         PAGE=rows.page_size,
         MAX_REQUESTS=padded(len(rows.tokens)),
+        WINDOWED=windowed,
         BLOCK=512,
     )
     return Step(shape, **outputs, starts=plan.starts, counts=plan.counts)

@@ -19,7 +19,8 @@ def build_step(args: BuildStep, item, thread):
         pages = args.row_pages + row
         length = batch.starts[request] + batch.counts[request]
         last_page = (length - 1) // size
-        pages[last_page] = batch.last_pages[request]
+        if args.enters_pages:
+            pages[last_page] = batch.last_pages[request]
         copy(args.page_table + request * args.max_pages, pages, last_page + 1)
         args.query_starts[request] = token
         args.lengths[request] = length
