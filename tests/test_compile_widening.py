@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import exhaustive
 from support.cards import CARDS
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,24 @@ def test_on_hopper_nothing_spills_and_one_token_takes_few_instructions():
         elif kernel["constants"].get("TOKENS", 1) > 1:
             assert "cp.async" in kernel["uses"]
             assert ("wgmma" in kernel["uses"]) == (kernel["constants"]["TOKENS"] >= 64)
+
+
+@pytest.mark.parametrize(
+    "mixture, tokens",
+    [
+        ("gpt-oss:fp4:32", [1, 2048]),
+        exhaustive("gpt-oss:fp4:32", [16, 256]),
+        exhaustive("gpt-oss:bf16:0", [1, 16, 256, 2048]),
+        exhaustive("gpt-oss-120b-tp8:fp4:32", [1, 16, 1024, 8192]),
+        exhaustive("qwen3-next:bf16:0", [1, 64, 1024, 8192]),
+        exhaustive("qwen3-next:fp8:128", [1, 16, 64, 8192]),
+        exhaustive("qwen3-next:int4:128", [1, 64, 8192]),
+    ],
+    ids=str,
+)
+def test_on_hopper_no_kernel_of_a_mixture_spills(mixture, tokens):
+    for kernel in compile_to_fit("H100", *(f"{mixture}:{count}" for count in tokens)):
+        assert not kernel["spilled_bytes"], kernel
 
 
 @pytest.mark.parametrize(

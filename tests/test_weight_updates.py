@@ -65,6 +65,7 @@ def fresh(original, tensors, folder, **options):
         ("qwen3", {"quantization": "int4"}),
         ("deepseek-v3.2", {}),
         ("gemma3", {}),
+        ("gpt-oss", {}),
     ],
 )
 def test_part_of_the_tensors_and_then_the_rest_give_a_fresh_engines_logprobs(tiny, tmp_path, family, options):

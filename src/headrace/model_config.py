@@ -116,6 +116,10 @@ class ModelConfig(Struct, kw_only=True):
     mlp_only_layers: list[int] = []
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
+    # gpt-oss's clamped SwiGLU
+    swiglu_alpha: Positive = 1.702
+    swiglu_limit: Positive = 7.0
+
     # Latent attention
     kv_lora_rank: Count = 0
     q_lora_rank: Count = 0
@@ -253,6 +257,19 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
+    },
+    "GptOssForCausalLM": {
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "attention_bias": True,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "rope_theta": 150_000.0,
+        "rope_parameters": {"type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096},
+        "sliding_window": 128,
+        "sliding_window_pattern": 2,
+        "num_experts": 128,
+        "num_experts_per_tok": 4,
     },
     "GraniteForCausalLM": _LLAMA,
     "GraniteMoeForCausalLM": _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2},

@@ -3,11 +3,14 @@
     python -m support.compile_widening H100 linear:int4:32:1 experts:fp4:32:2048
 
 A case is an op, a code, a group and a number of tokens. The sizes are those of Qwen3-8B's and Qwen3-30B-A3B's MLPs.
+In place of the op, a case may name a family in `MIXTURES`, whose routing and experts it then compiles.
 """
 
 import json
 import sys
 from collections import Counter
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import triton
@@ -29,14 +32,47 @@ CODES = {
 }
 
 
+class Mixture(NamedTuple):
+    hidden: int
+    width: int
+    experts: int
+    gating: ops.Gating
+    activation: ops.Activation = ops.SWIGLU
+    has_biases: bool = False
+
+
+_CLAMPED = ops.Activation(slope=1.702, limit=7.0, up_offset=1.0)
+_GPT_OSS = Mixture(2880, 2880, 32, ops.Gating(4, renormalize=True), _CLAMPED, has_biases=True)
+MIXTURES = {
+    "gpt-oss": _GPT_OSS,
+    "gpt-oss-120b-tp8": _GPT_OSS._replace(width=352, experts=128),
+    "qwen3-next": Mixture(2048, 512, 512, ops.Gating(10, renormalize=True, shared=1, gates_shared=True)),
+}
+
+
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def run_case(op, code, group, tokens):
-    dtype, scale_dtype, has_zeros = CODES[code]
+def run_mixture(mixture, weight, tokens):
+    hidden, width, experts, gating, activation, has_biases = mixture
+    stacked = experts + gating.shared
+    weights = ops.ExpertWeights(weight(stacked, 2 * width, hidden), weight(stacked, hidden, width))
+    if has_biases:
+        weights = weights._replace(gate_up_bias=empty(stacked, 2 * width), down_bias=empty(stacked, hidden))
+        gating = gating._replace(logit_bias=empty(experts))
+    x = empty(tokens, hidden)
+    norm = ops.Norm(empty(hidden), 1e-6) if tokens == 1 else None
+    step = SimpleNamespace(slots=empty(tokens, dtype=torch.int32))
+    routes = KERNELS["route"](x, norm, empty(experts + gating.gates_shared, hidden), gating, step)
+    KERNELS["run_experts"](x, norm, weights._replace(activation=activation), routes, 1.0, x)
 
+
+def run_case(op, code, group, tokens):
     def weight(*shape):
+        if code == "bf16":
+            return empty(*shape)
+        dtype, scale_dtype, has_zeros = CODES[code]
         *rows, columns = shape
         return ops.Quantized(
             values=empty(*rows, columns // 2 if dtype == torch.uint8 else columns, dtype=dtype),
@@ -46,6 +82,8 @@ def run_case(op, code, group, tokens):
             is_fp4=code == "fp4",
         )
 
+    if op in MIXTURES:
+        return run_mixture(MIXTURES[op], weight, tokens)
     hidden = 4096 if op == "linear" else 2048
     x = empty(tokens, hidden)
     norm = ops.Norm(empty(hidden), 1e-6)
@@ -83,7 +121,9 @@ def main(gpu, *cases):
         with compile_only():
             run_case(op, code, int(group), int(tokens))
         for kernel in kernels:
-            if "CODE" in kernel.src.fn.arg_names:
+            if op in MIXTURES:
+                print(json.dumps(resources(kernel) | {"case": case}, default=str))
+            elif "CODE" in kernel.src.fn.arg_names:
                 found = resources(kernel) | {"case": case}
                 if tokens == "1" and "cubin" in kernel.asm:
                     found |= instruction_counts(kernel, found["constants"])

@@ -58,6 +58,14 @@ _GEMMA = {
     "rope_local_base_freq": 100.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+_GPT_OSS = {
+    "head_dim": 20,
+    "sliding_window": 11,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,  # so that the clamps act
+    **_rope("yarn", factor=16.0, original_max_position_embeddings=32, truncate=False),
+}
 
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": True}),
@@ -74,6 +82,7 @@ FAMILIES = {
     "minimax-m2": ("MiniMaxM2", {"head_dim": 24, "rotary_dim": 8, "num_local_experts": 7, "num_experts_per_tok": 3}),
     "glm-4.5": ("Glm4Moe", _GLM_4 | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True}),
     "glm-4.7-flash": ("Glm4MoeLite", _DEEPSEEK | _rope("default")),
+    "gpt-oss": ("GptOss", _GPT_OSS),
     "deepseek-v2-lite": ("DeepseekV2", _DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2}),
     "deepseek-v2": ("DeepseekV2", _DEEPSEEK | {"topk_method": "group_limited_greedy", "attention_bias": True}),
     "deepseek-v3": ("DeepseekV3", _DEEPSEEK),

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from hashlib import sha256
@@ -23,6 +24,7 @@ from headrace.transfer.fingerprint import Fingerprint
 from headrace.workers.ranks import Ranks
 
 _MAX_HELD_BYTES = 2**30  # beside those of the layer that is arriving
+_EXPERT_STACK = re.compile(r".*\.experts\.\w+_proj")
 _FREE_CONFIG_FIELDS = {"dtype", "eos_token_id"}  # A trainer may save other values, and the weights fit all the same.
 
 
@@ -176,7 +178,9 @@ def _check_can_merge(tensors: dict[str, Tensor], missing: set[str]) -> None:
 
 
 def _module_of(name: str) -> str:
-    return name.rpartition(".")[0]
+    """The matrix that a tensor belongs to. A stack of experts has its scales under a suffix, with no dot."""
+    stack = _EXPERT_STACK.match(name)
+    return stack[0] if stack else name.rpartition(".")[0]
 
 
 def _digest(tensor: Tensor) -> bytes:

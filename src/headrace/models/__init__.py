@@ -14,7 +14,7 @@ from headrace.layers.mlp import activation_of
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.model_config import ARCHITECTURES, ModelConfig
-from headrace.models import deepseek, gemma, glm, llama, minimax
+from headrace.models import deepseek, gemma, glm, gpt_oss, llama, minimax
 from headrace.models.decoder import Decoder
 from headrace.models.reload import ModelWeights
 from headrace.models.sources import LoggedSource, open_weights
@@ -35,6 +35,7 @@ FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
     "MiniMaxM2ForCausalLM": minimax.build,
     "Glm4MoeForCausalLM": glm.build,
     "Glm4MoeLiteForCausalLM": partial(deepseek.build, glm=True),
+    "GptOssForCausalLM": gpt_oss.build,
     "DeepseekV2ForCausalLM": partial(deepseek.build, gating=deepseek.v2_gating),
     "DeepseekV3ForCausalLM": deepseek.build,
     "DeepseekV32ForCausalLM": partial(deepseek.build, sparse=True),

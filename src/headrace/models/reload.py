@@ -121,6 +121,8 @@ class _Update:
             self._source.read_into(self._stored_names[name], shards, out)
         elif out.is_floating_point():
             out.fill_(torch.nan)
+        elif out.dtype is torch.uint8:
+            out.fill_(255)  # As an exponent of MXFP4 it is NaN.
         else:
             out.zero_()  # These are quantized values, and their scales mark them.
 
