@@ -53,6 +53,12 @@ def chat_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def harmony_model(chat_model, tmp_path_factory):
+    """The folder of that checkpoint with gpt-oss's special tokens."""
+    return chat_models.copy_for_harmony(chat_model[0], tmp_path_factory.mktemp("harmony"))
+
+
+@pytest.fixture(scope="session")
 def server(chat_model):
     """The real engine on that checkpoint. It runs 4 sequences and queues 8."""
     with servers.Server(chat_model[0], *servers.SMALL_SERVER_FLAGS) as started:

@@ -115,6 +115,7 @@ MENDED = {
     "deepseek_v32": ["</｜DSML｜parameter>", "</｜DSML｜invoke>", "<｜DSML｜function_calls>", ' string="true"'],
     "deepseek_v3": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "json"],
     "kimi_k2": ["<|tool_call_end|>", "<|tool_calls_section_end|>", "<|tool_call_argument_begin|>", "functions."],
+    "minimax_m2": ["</parameter>", "</invoke>", "<minimax:tool_call>", "</minimax:tool_call>"],
     "hermes": ["</tool_call>"],
     "mistral_v11": ["[ARGS]"],
     "granite": ["<|tool_call|>", "]"],

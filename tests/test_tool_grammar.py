@@ -15,14 +15,16 @@ from headrace.errors import UserError
 from headrace.frontend.tool_formats import FORMATS
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Reasoning
-from headrace.structured_output.matcher import SequenceMatcher
+from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Grammar, Reasoning
+from headrace.structured_output.matcher import SequenceMatcher, Vocabulary, compile_grammar
+from headrace.structured_output.protocol import VocabularySource
 
 TAGGED = [name for name, each in FORMATS.items() if each.tags]
 MARKERS = [
     "｜DSML｜",
     *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")),
     *(f"<|tool_call{name}|>" for name in ("", "_begin", "_end", "_argument_begin", "s_section_begin", "s_section_end")),
+    *("<minimax:tool_call>", "</minimax:tool_call>"),
     *("[TOOL_CALLS]", "[ARGS]", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 ]
 PING = {"function": {"name": "ping", "strict": True}}
@@ -267,3 +269,21 @@ def test_the_grammar_binds_after_the_reasoning_or_at_a_call_in_it(family, tags, 
     for token in model.encode(reasoning + write(family, [("ping", {})]).partition("ing")[0]):
         matcher.advance(token)
     assert int.from_bytes(matcher.next_mask(), "little") == 1 << model.encode("i")[0]
+
+
+@pytest.mark.parametrize("start, may_reason", [("", True), ("\n", True), ("\n\n", False), ("a", False)])
+def test_reasoning_may_begin_after_a_line_break(chat_model, start, may_reason):
+    tokenizer = chat_models.make_tokenizer()
+    source = VocabularySource(str(chat_model[0]), size=chat_models.VOCAB, eos_token_ids=(chat_models.EOS,))
+    vocabulary = Vocabulary(source)
+    opener, first = tokenizer.encode("<think>a", add_special_tokens=False)
+    grammar = compile_grammar(vocabulary, Grammar(r"start: /a.*|\n+b/"))
+    matcher = SequenceMatcher(grammar, vocabulary, reasoning=Reasoning(opener, is_open=False), is_json=False)
+
+    def is_allowed_after(text, token):
+        for each in tokenizer.encode(text, add_special_tokens=False):
+            matcher.advance(each)
+        return bool(int.from_bytes(matcher.next_mask(), "little") >> token & 1)
+
+    assert is_allowed_after(start, opener) == may_reason
+    assert not may_reason or is_allowed_after("<think>Hm.</think>", first)

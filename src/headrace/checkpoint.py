@@ -102,7 +102,7 @@ class Checkpoint:
             configured = self.config.eos_token_id
         ids = list(configured) if isinstance(configured, list) else [configured]
         if self.tokenizer:
-            ids.append(self.tokenizer.eos_token_id)
+            ids += [self.tokenizer.eos_token_id, *self.tokenizer.stop_token_ids]
         if not all(isinstance(token, int | None) for token in ids):
             raise UserError(f"eos_token_id of {self.options.model} must be a token id or a list of them")
         return frozenset(token for token in ids if token is not None and 0 <= token < self.config.vocab_size)

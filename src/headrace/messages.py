@@ -60,6 +60,7 @@ class Reasoning(Struct, frozen=True):
     is_open: bool  # The prompt has opened it already.
     is_continued: bool = False  # The prompt holds some of it, so whitespace that follows is part of it.
     tags: ReasoningTags = THINK_TAGS
+    is_answering: bool = False  # The prompt has begun the answer, in a format where other messages may follow it.
 
 
 class Grammar(Struct, frozen=True):
@@ -70,6 +71,7 @@ class Grammar(Struct, frozen=True):
     reasoning: Reasoning | None = None
     call_openers: tuple[str, ...] = ()  # A tool call that begins with one of these also ends reasoning.
     is_raw: bool = False  # `definition` is a user's Lark or GBNF, which is converted as it is compiled.
+    frame: str = ""  # Lark for the whole output, if `definition` is for only a part of it
 
 
 class Source(Struct, frozen=True):

@@ -25,6 +25,7 @@ ChatTemplates = str | dict[str, str] | None  # one template, or several by name
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tiktoken.model", "tokenizer.model", "vocab.json")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in byte_characters().items()}
+_HARMONY_STOP_TOKENS = ("<|return|>", "<|call|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -55,6 +56,10 @@ class Tokenizer:
         self.max_token_length: int = max(map(len, vocabulary))
         self.eos_token = self.special_tokens_map.get("eos_token")
         self.eos_token_id: int | None = vocabulary.get(self.eos_token or "")
+        # Some of gpt-oss's checkpoints do not say that a call ends a reply too.
+        self.stop_token_ids: list[int] = []
+        if all(token in vocabulary for token in _HARMONY_STOP_TOKENS):
+            self.stop_token_ids = [vocabulary[token] for token in _HARMONY_STOP_TOKENS]
 
     @property
     def chat_template(self) -> ChatTemplates:

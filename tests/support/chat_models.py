@@ -1,6 +1,7 @@
 """A tiny random model with a byte-level tokenizer, reasoning tokens and a chat template."""
 
 import json
+import shutil
 
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -46,3 +47,16 @@ def save(folder):
     make_tokenizer().save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, OTHER_EOS]}))
     return model
+
+
+def copy_for_harmony(source, folder):
+    """The same model with gpt-oss's special tokens, no chat template, and only <|return|> listed as an end."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.jinja"), dirs_exist_ok=True)
+    tokenizer = make_tokenizer()
+    names = ["start", "channel", "constrain", "message", "return", "call"]
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tokenizer.eos_token = "<|return|>"
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
+    return folder

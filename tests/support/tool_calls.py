@@ -27,6 +27,7 @@ def _write_one(family, name, arguments, number):
     glm45 = _tagged("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n", arguments)
     glm47 = _tagged("<arg_key>{}</arg_key><arg_value>{}</arg_value>", arguments)
     dsml = _tagged('<｜DSML｜parameter name="{0}" string="{2}">{1}</｜DSML｜parameter>\n', arguments)
+    minimax = _tagged('<parameter name="{}">{}</parameter>\n', arguments)
     kimi = f"functions.{name}:{number}<|tool_call_argument_begin|>{dump(arguments)}"
     return {
         "llama3_json": dump({"name": name, "parameters": arguments}),
@@ -41,6 +42,7 @@ def _write_one(family, name, arguments, number):
         "deepseek_v3": f"{begin}function{separator}{name}\n```json\n{dump(arguments)}\n```{end}",
         "deepseek_v31": f"{begin}{name}{separator}{dump(arguments)}{end}",
         "deepseek_v32": f'<｜DSML｜invoke name="{name}">\n{dsml}</｜DSML｜invoke>',
+        "minimax_m2": f'<invoke name="{name}">\n{minimax}</invoke>',
     }[family]
 
 
@@ -57,6 +59,7 @@ def write(family, calls):
         "deepseek_v3": ("\n", deepseek),
         "deepseek_v31": ("", deepseek),
         "deepseek_v32": ("\n", "<｜DSML｜function_calls>\n%s\n</｜DSML｜function_calls>"),
+        "minimax_m2": ("\n", "<minimax:tool_call>\n%s\n</minimax:tool_call>"),
     }.get(family, ("\n", "%s"))
     return whole % separator.join(written)
 

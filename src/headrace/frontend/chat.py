@@ -7,9 +7,12 @@ from typing import Any
 import msgspec
 
 from headrace.errors import UserError
+from headrace.frontend import harmony
 from headrace.frontend.chat_history import fit_to_template
 from headrace.frontend.chat_messages import plain_data, standard_message
 from headrace.frontend.chat_template import HELPERS, render_template, select_template
+from headrace.frontend.kimi_tools import declare_tools
+from headrace.frontend.prompted_tools import with_tools_described
 from headrace.frontend.template_traits import Message, TemplateTraits, traits_of
 from headrace.frontend.tool_formats import KIMI
 from headrace.messages import THINK_TAGS, Reasoning, ReasoningTags
@@ -17,6 +20,7 @@ from headrace.tokenizer import Tokenizer
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's name, and DeepSeek's
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # It has three levels.
 _END_OF_MESSAGE = str(uuid.uuid4().int)
 # The renderer's own variables, and options of transformers that would silently do nothing here.
 _RESERVED_NAMES = {
@@ -52,17 +56,24 @@ def render_chat(
         raise UserError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
 
     conversation = _standard_messages(messages, traits, escape)
+    schemas = _tool_schemas(tools, traits)
+    if schemas and traits.needs_tools_as_text:
+        conversation = with_tools_described(conversation, schemas)
     variables = {
         **tokenizer.special_tokens_map,
         **_thinking_variables(reasoning_effort, extra, traits),
         "documents": _documents(documents, template, escape),
         **extra,
-        "tools": _tool_schemas(tools, traits),
+        "tools": schemas,
         "add_generation_prompt": add_generation_prompt,
     }
+    if schemas and "tools_ts_str" in template:
+        variables.setdefault("tools_ts_str", declare_tools(schemas))
     if continue_final_message:
         return _render_continued(conversation, variables, traits=traits, tags=tags)
     text = render_template(template, variables | {"messages": fit_to_template(conversation, traits)})
+    if traits.is_harmony and add_generation_prompt and any(variables.get(name) is False for name in _THINKING_SWITCHES):
+        return text + harmony.NO_REASONING
     is_switched_off = reasoning_effort == "none" and extra.keys().isdisjoint(_THINKING_SWITCHES)
     if is_switched_off and add_generation_prompt and _ends_with(text, tags.start):  # The template has no switch.
         return f"{text}\n{tags.end}\n\n"
@@ -89,8 +100,12 @@ def reasoning_after(
         continued = standard_message(continued, traits_of(""))
         if _unclosed_reasoning(continued, tags) is not None:
             return Reasoning(opener, is_open=True, is_continued=not has_just_opened, tags=tags)
+        if tags == harmony.TAGS:
+            return Reasoning(opener, is_open=False, tags=tags, is_answering=True)
         if continued["content"]:
             return None
+    if tags == harmony.TAGS:
+        return harmony.AT_HEADER
     if _ends_with(prompt, tags.end):
         return None
     return Reasoning(opener, is_open=has_just_opened, tags=tags)
@@ -120,6 +135,10 @@ def _thinking_variables(effort: str | None, extra: dict[str, Any], traits: Templ
     if effort is None:
         return {}
     variables: dict[str, Any] = {"reasoning_effort": effort}
+    if traits.is_harmony:
+        variables["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
+        if variables["reasoning_effort"] not in ("low", "medium", "high"):
+            raise UserError(f"reasoning_effort is {effort[:80]!r}; gpt-oss knows none, low, medium and high")
     # GLM's template knows only "high" and "max", and takes any other word for "max".
     if effort in ("minimal", "low", "medium") and traits.mentions("max") and not traits.mentions("low"):
         variables["reasoning_effort"] = "high"
@@ -180,13 +199,13 @@ def _ends_with(text: str, tag: str) -> bool:
 def _tool_schemas(tools: list[Any] | None, traits: TemplateTraits) -> list[Any] | None:
     if not tools:
         return None
-    schemas = [_tool_schema(tool) for tool in tools]
+    schemas = [_tool_schema(tool, traits) for tool in tools]
     if traits.tool_format == KIMI:  # Kimi's own tokenizer sorts the keys before its template runs.
         schemas = msgspec.to_builtins(schemas, order="deterministic")
     return schemas
 
 
-def _tool_schema(tool: Any) -> Any:
+def _tool_schema(tool: Any, traits: TemplateTraits) -> Any:
     if callable(tool):
         from transformers.utils import get_json_schema
 
@@ -194,7 +213,10 @@ def _tool_schema(tool: Any) -> Any:
     tool = plain_data(tool, "a tool")
     match tool:
         case {"function": dict(function)}:  # A template would print a null description as "None".
-            return tool | {"function": {key: value for key, value in function.items() if value is not None}}
+            function = {key: value for key, value in function.items() if value is not None}
+            if "description" not in function and traits.needs_tool_descriptions:
+                function["description"] = ""
+            return tool | {"function": function}
     return tool
 
 

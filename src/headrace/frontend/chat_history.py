@@ -5,22 +5,44 @@ import json
 from collections import deque
 from collections.abc import Iterator
 
-from headrace.frontend.template_traits import Message, TemplateTraits
-from headrace.frontend.tool_formats import LLAMA, MISTRAL_V11, kimi_id, mistral_id
+from headrace.frontend import harmony
+from headrace.frontend.chat_messages import standard_message
+from headrace.frontend.prompted_tools import result_as_text
+from headrace.frontend.reply import ReplyParser
+from headrace.frontend.template_traits import Message, TemplateTraits, traits_of
+from headrace.frontend.tool_formats import HARMONY, LLAMA, MISTRAL_V11, kimi_id, mistral_id
+from headrace.frontend.tools import Tools
+
+_WITHOUT_REASONING = {"reasoning": "", "reasoning_content": "", "thinking": ""}
 
 
 def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     """The messages are those of `standard_message`, and may be changed."""
     if any(message["role"] == "system" for message in messages[1:]) and not traits.shows_later_system_messages:
         messages = _with_one_system_message(messages)
-    if not any("tool_calls" in message for message in messages):
-        return messages
+    if traits.is_harmony:
+        messages = [_parsed_if_raw(message) for message in messages]
+    if any("tool_calls" in message for message in messages):
+        messages = _fit_calls(messages, traits)
+    if traits.needs_tools_as_text:
+        messages = [result_as_text(message) for message in messages]
+    if messages[0]["role"] == "system" and traits.refuses_system_message:
+        messages = [messages[0] | {"role": "user"}, *messages[1:]]
+        return _with_alternating_roles(messages)
+    if traits.needs_alternating_roles:
+        return _with_alternating_roles(messages)
+    return messages
+
+
+def _fit_calls(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     if not traits.shows_id_of_result or traits.tool_format == MISTRAL_V11:  # Mistral's encoder sorts them too.
         messages = list(_results_in_order_of_calls(messages))
     if traits.tool_format and traits.tool_format.id_style != "openai":
         _rename_calls(messages, traits)
     if traits.takes_one_call_a_turn:
         messages = list(_one_call_a_turn(messages))
+    if traits.refuses_reasoning_with_preamble:
+        messages = [_without_preamble(message) for message in messages]
     if traits.shows_calls_only_without_content:
         messages = list(_calls_apart_from_content(messages))
     elif traits.hides_calls:
@@ -28,6 +50,45 @@ def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Mes
     if messages[0]["role"] == "system" and traits.loses_system_message_after_a_call:
         messages = _with_system_in_last_user_message(messages)
     return messages
+
+
+def _parsed_if_raw(message: Message) -> Message:
+    """Takes apart a Harmony reply that has been sent back as `LLM.chat` returned it."""
+    content = message["content"]
+    if message["role"] != "assistant" or harmony.MESSAGE not in content:
+        return message
+    if not content.lstrip().startswith((harmony.CHANNEL, "to=")):
+        return message
+    texts = {"reasoning": "", "content": ""}
+    calls = []
+    for event in ReplyParser(harmony.AT_HEADER, Tools([], HARMONY)).push(harmony.with_marks(content), "stop"):
+        if event.kind == "call":
+            calls.append({"function": {"name": event.text}})
+        elif event.kind == "arguments":
+            calls[-1]["function"]["arguments"] = event.text
+        else:
+            texts[event.kind] += event.text
+    return standard_message({"tool_calls": calls} | message | texts, traits_of(""))
+
+
+def _with_alternating_roles(messages: list[Message]) -> list[Message]:
+    """Joins plain messages of one role that follow each other, and lets the user begin."""
+    turns: list[Message] = []
+    for (role, has_calls), group in itertools.groupby(messages, key=lambda each: (each["role"], "tool_calls" in each)):
+        run = list(group)
+        if role == "assistant" and all(turn["role"] == "system" for turn in turns):
+            turns.append({"role": "user", "content": ""})
+        if role in ("user", "assistant") and not has_calls:
+            run = [run[0] | {"content": "\n\n".join(message["content"] for message in run)}]
+        turns += run
+    return turns
+
+
+def _without_preamble(message: Message) -> Message:
+    """The model needs its reasoning more than what it told the user."""
+    if "tool_calls" in message and message.get("thinking"):
+        return message | {"content": ""}
+    return message
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:
@@ -100,7 +161,9 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield message
             continue
         for index, call in enumerate(message["tool_calls"]):
-            single = message | {"tool_calls": [call], "content": "" if index else message["content"]}
+            single = message | {"tool_calls": [call]}
+            if index:
+                single |= {"content": "", **_WITHOUT_REASONING}
             waiting.setdefault(str(call.get("id")), deque()).append(single)
     yield from (call for calls in waiting.values() for call in calls)
 

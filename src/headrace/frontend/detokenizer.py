@@ -1,7 +1,7 @@
 """Tokens to text, one at a time, at a cost that does not grow with the output."""
 
 import codecs
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -38,8 +38,18 @@ _token_bytes_of = lru_cache(4)(_TokenBytes)
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Container[int]) -> None:
-        """The output goes on from `prompt`, which is empty if the output is a text of its own."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skipped: Container[int],
+        marked: Mapping[int, str] | None = None,
+    ) -> None:
+        """The output goes on from `prompt`, which is empty if the output is a text of its own.
+
+        `marked` gives the text for tokens that a parser must be able to tell from their spelling.
+        """
+        self._marked = marked or {}
         self._token_bytes = _token_bytes_of(tokenizer)
         self._skipped = skipped
         self._has_begun = any(token not in skipped for token in prompt)
@@ -47,6 +57,8 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
+        if token in self._marked:
+            return self.flush() + self._marked[token]
         if token in self._skipped:
             return ""
         if self._has_begun:

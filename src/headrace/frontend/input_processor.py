@@ -13,13 +13,15 @@ import numpy as np
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
+from headrace.frontend import harmony
 from headrace.frontend.chat import count_calls, reasoning_after, render_chat, with_default_kwargs
 from headrace.frontend.chat_template import read_template, select_template
 from headrace.frontend.detokenizer import Detokenizer
+from headrace.frontend.harmony_grammar import in_final_channel
 from headrace.frontend.markers import MarkerEscaper, turn_markers
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.shipped_templates import template_for
-from headrace.frontend.template_traits import Message, shows_tools
+from headrace.frontend.template_traits import Message, shows_tools, traits_of
 from headrace.frontend.token_limits import TokenLimits, token_limits
 from headrace.inputs import PromptType
 from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Grammar, Reasoning, ReasoningTags, Request, Sampling
@@ -44,6 +46,7 @@ class Prompt:
     begins_reply: bool = False  # The output is a text of its own, and does not go on from the prompt's.
     num_calls: int = 0  # the tool calls in the conversation so far
     shows_tools: bool = False  # The request has tools, and its chat template shows them.
+    for_parser: bool = False  # A `ReplyParser` will read the output.
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,10 @@ class InputProcessor:
 
     def reasoning_tags(self, template: str) -> ReasoningTags | None:
         """The tags in which the model reasons under this chat template, or None if it does not."""
+        if traits_of(template).is_harmony:
+            if missing := [token for token in harmony.TOKENS if token not in self.added_tokens]:
+                raise UserError(f"the chat template is for gpt-oss, and the tokenizer has no token {missing[0]}")
+            return harmony.TAGS
         for tags in (THINK_TAGS, MISTRAL_THINK_TAGS):
             if {tags.start, tags.end} <= self.added_tokens.keys() or tags.end in template:
                 return tags
@@ -132,7 +139,8 @@ class InputProcessor:
             prompt.token_ids = [*tokens[:num_leading], *tokens[len(tokens) - limit + num_leading :]]
         else:
             prompt.token_ids = tokens[:limit]
-            prompt.reasoning = None  # It was read from the end that has gone.
+            # How the reply begins was read from the end that has gone.
+            prompt.reasoning = harmony.AT_HEADER if harmony.is_harmony(prompt.reasoning) else None
         if prompt.text is not None and self._checkpoint.tokenizer:
             prompt.text = self.decode(prompt.token_ids[num_leading:])
 
@@ -163,6 +171,7 @@ class InputProcessor:
         *,
         truncates: Side | None = None,
         add_special_tokens: bool = False,
+        for_parser: bool = False,
         **options: Any,
     ) -> Prompt:
         """Render and tokenise a conversation. `render_chat` lists the options.
@@ -191,6 +200,7 @@ class InputProcessor:
         text = self._checked_text("".join(pieces))
         # The template writes BOS itself where the model wants one.
         prompt = Prompt(self.tokenizer.encode_pieces(pieces), text, num_calls=count_calls(messages))
+        prompt.for_parser = for_parser
         prompt.begins_reply = not options.get("continue_final_message")
         if add_special_tokens:
             prompt.token_ids = self._with_special_tokens(prompt.token_ids)
@@ -239,9 +249,7 @@ class InputProcessor:
             raise PromptTooLongError.because(cause, self.max_model_len)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         max_tokens = min(max_tokens, self.max_output_tokens or max_tokens)
-        grammar = checked.grammar
-        if grammar:
-            grammar = msgspec.structs.replace(grammar, reasoning=prompt.reasoning)
+        grammar = self._reply_grammar(prompt, checked)
         # As text, since `Random` drops an integer's sign.
         seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
         packed = tokens.tobytes()
@@ -261,9 +269,19 @@ class InputProcessor:
                 priority=priority,
                 grammar=grammar,
             )
-            detokenizer = self._detokenizer(text_before, params, prompt.markup)
-            choices.append(Choice(request, params, detokenizer, prompt.reasoning))
+            detokenizer = self._detokenizer(text_before, params, prompt)
+            choices.append(Choice(request, params, detokenizer, prompt.reasoning, for_parser=prompt.for_parser))
         return choices
+
+    def _reply_grammar(self, prompt: Prompt, checked: CheckedParams) -> Grammar | None:
+        """The request's grammar, made to leave the reasoning free."""
+        if checked.grammar is None:
+            return None
+        if not harmony.is_harmony(prompt.reasoning):
+            return msgspec.structs.replace(checked.grammar, reasoning=prompt.reasoning)
+        if checked.params.structured_outputs:
+            return in_final_channel(checked.grammar, prompt.reasoning, self.added_tokens)
+        return checked.grammar  # One for tools has all the channels already.
 
     def _use_template(self, option: str) -> None:
         try:
@@ -301,11 +319,14 @@ class InputProcessor:
         fields |= limits._asdict()
         return Sampling(**fields, masked=has_grammar or bool(limits.bad_words))
 
-    def _detokenizer(self, prompt: Sequence[int], params: SamplingParams, markup: str) -> Detokenizer | None:
+    def _detokenizer(self, text_before: Sequence[int], params: SamplingParams, prompt: Prompt) -> Detokenizer | None:
         if not params.detokenize or self._checkpoint.tokenizer is None:
             return None
-        skipped = self._skipped_ids(markup) if params.skip_special_tokens else ()
-        return Detokenizer(self.tokenizer.backend, prompt, skipped)
+        skipped = self._skipped_ids(prompt.markup) if params.skip_special_tokens else ()
+        marked = {}
+        if harmony.is_harmony(prompt.reasoning):
+            marked = {self.added_tokens[token]: harmony.MARK + token for token in harmony.TOKENS}
+        return Detokenizer(self.tokenizer.backend, text_before, skipped=skipped, marked=marked)
 
     def _special_ids_outside(self, markup: str) -> frozenset[int]:
         added = self.tokenizer.added_tokens

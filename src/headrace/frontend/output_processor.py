@@ -1,5 +1,6 @@
 """Turns the engine's updates into each sequence's text, tokens and logprobs."""
 
+from headrace.frontend import harmony
 from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.stop_strings import AnswerStopChecker, StopChecker
 from headrace.messages import FinishReason, Reasoning, Request, TokenLogprobs, Update
@@ -7,7 +8,7 @@ from headrace.sampling_params import SamplingParams
 
 
 class Choice:
-    """One sequence's output so far."""
+    """One sequence's output so far. With `for_parser`, its text keeps the marks that only `ReplyParser` reads."""
 
     def __init__(
         self,
@@ -15,9 +16,12 @@ class Choice:
         params: SamplingParams,
         detokenizer: Detokenizer | None,
         reasoning: Reasoning | None = None,
+        *,
+        for_parser: bool = False,
     ) -> None:
         self.request = request
         self.params = params
+        self.reasoning = reasoning
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
@@ -28,6 +32,7 @@ class Choice:
         self.is_user_error = False
         self._pieces: list[str] = []
         self._detokenizer = detokenizer
+        self._drops_marks = harmony.is_harmony(reasoning) and not for_parser
         self._stop_checker: StopChecker | AnswerStopChecker | None = None
         if params.stop and reasoning:
             self._stop_checker = AnswerStopChecker(tuple(params.stop), params.include_stop_str_in_output, reasoning)
@@ -57,6 +62,8 @@ class Choice:
             self.finish_reason = update.finish_reason
             self.error = update.error
             self.is_user_error = update.is_user_error
+        if self._drops_marks:
+            text = text.replace(harmony.MARK, "")
         self._pieces.append(text)
         return text
 

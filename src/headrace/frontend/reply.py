@@ -6,10 +6,12 @@ before that is no call, and stays text.
 """
 
 import re
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
 
+from headrace.frontend import harmony
 from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink
 from headrace.frontend.tool_reader import CallReader
 from headrace.frontend.tools import Tools
@@ -48,7 +50,16 @@ class ReplyParser:
         self._pieces: list[str] = []  # of the next event, which is of that kind
         self._space: list[str] = []  # Held back, because it is dropped next to a call.
         self._after_call = False
-        self._parsing = self._parse(reasoning, verbatim)
+        if harmony.is_harmony(reasoning):
+            self._parsing = harmony.read_messages(
+                self._scanner,
+                reasoning,
+                think=self._think,
+                say=self._say_at_once,
+                read_call=self._read_addressed_call,
+            )
+        else:
+            self._parsing = self._parse(reasoning, verbatim)
 
     def push(self, text: str, finish_reason: str | None = None) -> list[Event]:
         """What this text adds to the reply. The last text comes with the reason that the reply ended."""
@@ -127,7 +138,7 @@ class ReplyParser:
         scanner = self._scanner
         markup = tools.format
         # Reasoning may well mention the markup, so there a call must name one of the tools.
-        is_marked = marker in markup.openers and not is_reasoning
+        is_marked = marker in markup.openers and not is_reasoning and not markup.has_common_opener
         reader = CallReader(scanner, tools, self._begin_call, is_marked=is_marked)
         if marker == markup.inner_opener:
             scanner.put_back(marker)
@@ -156,6 +167,19 @@ class ReplyParser:
             self._space.clear()
         return ""
 
+    def _read_addressed_call(self, recipient: str) -> Parsing[str | None]:
+        """Read the body of a Harmony message that has a recipient. Returns its text so far if it is no call."""
+        if not self._tools:
+            return ""
+        scanner = self._scanner
+        name = recipient.removeprefix(harmony.NAMESPACE)
+        reader = CallReader(scanner, self._tools, self._begin_call, is_marked=name != recipient)
+        scanner.start_recording()
+        with suppress(Malformed):
+            yield from reader.read_arguments(name, ends=(harmony.MARK, "<|call|>"))
+        text = scanner.stop_recording()
+        return None if reader.has_begun else text
+
     def _begin_call(self, name: str) -> Sink:
         """Announce a call, and return the sink for its arguments."""
         assert self._tools
@@ -170,7 +194,7 @@ class ReplyParser:
         return self._add_arguments
 
     def _add_arguments(self, text: str) -> None:
-        self._add("arguments", text)
+        self._add("arguments", text.replace(harmony.MARK, ""))
 
     def _think(self, text: str) -> None:
         self._add("reasoning", text)

@@ -1,9 +1,10 @@
-"""Chat templates for DeepSeek's and Mistral's models, whose own are missing or never show tools."""
+"""Chat templates for DeepSeek's, Mistral's and OpenAI's models, whose own are missing or fall short with tools."""
 
 import itertools
 from importlib.resources import files
 
-from headrace.frontend.template_traits import shows_tools, try_template
+from headrace.frontend import harmony
+from headrace.frontend.template_traits import shows_tools, traits_of, try_template
 from headrace.frontend.tool_formats import DEEPSEEK_V3, DEEPSEEK_V31, ToolFormat, format_of
 from headrace.messages import MISTRAL_THINK_TAGS
 from headrace.tokenizer import ChatTemplates, Tokenizer
@@ -40,6 +41,11 @@ def template_for(tokenizer: Tokenizer) -> ChatTemplates:
         return _in_place_of_none(tokenizer)
     if not isinstance(own, str):
         return own
+    traits = traits_of(own)
+    if traits.is_harmony:
+        return _in_place_of_harmony(own)
+    if traits.needs_tools_as_text and (native := _for_tekken(tokenizer)):
+        return {"default": own, "tool_use": native}
     tool_format = format_of(own)
     if tool_format is None or tool_format not in _SETTINGS or shows_tools(own):
         return own
@@ -57,12 +63,33 @@ def read_shipped(name: str) -> str:
     return (files("headrace.frontend") / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
+def _in_place_of_harmony(own: str) -> str:
+    """The published template differs from OpenAI's own library, and fails on many tools."""
+    ours = read_shipped("harmony")
+    chats = ([_USER], [_SYSTEM, _USER, _ANSWER, _USER])
+    # Its versions differ in the blank lines after the instructions.
+    for chat in chats:
+        if try_template(own, chat).replace("\n", "") != try_template(ours, chat).replace("\n", ""):
+            return own
+    return ours
+
+
 def _in_place_of_none(tokenizer: Tokenizer) -> str | None:
-    added = {token.content for token in tokenizer.added_tokens.values()}
+    added = _added_tokens(tokenizer)
+    if added.issuperset(harmony.TOKENS):
+        return read_shipped("harmony")
     if {"｜DSML｜", "<｜User｜>"} <= added:
         return read_shipped("deepseek_v32")
+    return _for_tekken(tokenizer)
+
+
+def _added_tokens(tokenizer: Tokenizer) -> set[str]:
+    return {token.content for token in tokenizer.added_tokens.values()}
+
+
+def _for_tekken(tokenizer: Tokenizer) -> str | None:
     if settings := _MISTRAL_SETTINGS.get(tokenizer.tekken_version):
-        if MISTRAL_THINK_TAGS.end in added:
+        if MISTRAL_THINK_TAGS.end in _added_tokens(tokenizer):
             settings = settings | {"think": MISTRAL_THINK_TAGS.start, "end_think": MISTRAL_THINK_TAGS.end}
         return _with_settings(read_shipped("mistral"), settings)
     return None

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from functools import lru_cache
 
+from headrace.frontend import harmony
 from headrace.frontend.scanner import Parsing, Scanner
 from headrace.messages import Reasoning
 
@@ -97,6 +98,9 @@ class AnswerStopChecker:
     def _skip_reasoning(self, reasoning: Reasoning) -> Parsing[None]:
         scanner = self._scanner
         spare = self._spared.append
+        if harmony.is_harmony(reasoning):
+            yield from harmony.skip_to_answer(scanner, reasoning, spare)
+            return
         if not reasoning.is_open:
             space = yield from scanner.run()
             if not (yield from scanner.take(reasoning.tags.start)):

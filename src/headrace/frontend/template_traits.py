@@ -7,12 +7,24 @@ from typing import Any
 from headrace.errors import UserError
 from headrace.frontend.chat_template import render_template
 from headrace.frontend.reply import ReplyParser
-from headrace.frontend.tool_formats import FORMAT_ALIASES, FORMATS, MISTRAL, MISTRAL_V11, ToolFormat, format_of, kimi_id
+from headrace.frontend.tool_formats import (
+    FORMAT_ALIASES,
+    FORMATS,
+    HARMONY,
+    JSON_BLOCK,
+    MISTRAL,
+    MISTRAL_V11,
+    PROMPT_PARSERS,
+    ToolFormat,
+    format_of,
+    kimi_id,
+)
 from headrace.frontend.tools import Tools
 
 Message = dict[str, Any]
 
 _JOINS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*\+""")
+_FOLLOWS_TOOL_PROMPTS = re.compile(r"<start_of_turn>|\[INST\]")  # Gemma's turns, and Mistral's
 _NAME = "probe_tool"
 _TEXT = "probe text"
 _VALUE = "probe value"
@@ -48,8 +60,21 @@ class TemplateTraits:
         return f'"{word}"' in self.template or f"'{word}'" in self.template
 
     @cached_property
+    def is_harmony(self) -> bool:
+        return format_of(self.template) == HARMONY
+
+    @cached_property
+    def needs_tools_as_text(self) -> bool:
+        """Whether it has no syntax for tools, and is for a family that calls them when a prompt says how."""
+        if not _FOLLOWS_TOOL_PROMPTS.search(self.template):
+            return False
+        return format_of(self.template) is None and not self.shows_tools
+
+    @cached_property
     def tool_format(self) -> ToolFormat | None:
         """The format that the template's markup suggests, if a call that the template writes can be read in it."""
+        if self.needs_tools_as_text:
+            return JSON_BLOCK
         suggested = format_of(self.template)
         prompt = self._run(_USER, self._calling())
         if not suggested or not suggested.opener or _NAME not in prompt:
@@ -71,6 +96,19 @@ class TemplateTraits:
             message = _RESULT | {"role": role, "content": _TEXT}
             self._is_role_shown[role] = _TEXT in self._run(_USER, _ANSWER, message)
         return self._is_role_shown[role]
+
+    @cached_property
+    def refuses_system_message(self) -> bool:
+        return bool(self._run(_USER)) and not self._run(_SYSTEM, _USER)
+
+    @cached_property
+    def needs_alternating_roles(self) -> bool:
+        return bool(self._run(_USER, _ANSWER, _USER)) and not self._run(_USER, _USER)
+
+    @cached_property
+    def needs_tool_descriptions(self) -> bool:
+        undescribed = [{"type": "function", "function": {"name": _NAME, "parameters": _PARAMETERS}}]
+        return bool(self._run(_USER, tools=_TOOLS)) and not self._run(_USER, tools=undescribed)
 
     @cached_property
     def shows_later_system_messages(self) -> bool:
@@ -97,7 +135,15 @@ class TemplateTraits:
 
     @cached_property
     def takes_one_call_a_turn(self) -> bool:
-        return bool(self._run(_USER, self._calling())) and not self._run(_USER, self._calling(count=2))
+        """Whether it refuses a second call, or leaves it out."""
+        one = self._run(_USER, self._calling())
+        two = self._run(_USER, self._calling(count=2))
+        return bool(one) and (not two or (_NAME in one and two == one))
+
+    @cached_property
+    def refuses_reasoning_with_preamble(self) -> bool:
+        preamble = self._calling() | {"content": _TEXT}
+        return bool(self._run(_USER, preamble)) and not self._run(_USER, preamble | {"thinking": _TEXT})
 
     @cached_property
     def numbers_calls_by_turn(self) -> bool:
@@ -118,12 +164,21 @@ traits_of = lru_cache(16)(TemplateTraits)
 
 
 def shows_tools(template: str) -> bool:
-    return traits_of(template).shows_tools
+    """Whether a request's tools reach the prompt, through the template or as text."""
+    traits = traits_of(template)
+    return traits.shows_tools or traits.needs_tools_as_text
 
 
 def choose_tool_format(template: str, name: str | None = None) -> ToolFormat | None:
     """The format of this name, or else the template's own, or None if that is unknown."""
     own = traits_of(template).tool_format
+    if own in PROMPT_PARSERS.values():
+        return own
+    if name in PROMPT_PARSERS:
+        raise UserError(
+            f"the tool call parser {name} does not fit this chat template; leave out --tool-call-parser, "
+            "and any --chat-template that was written for it"
+        )
     if not name or (name == MISTRAL.name and own == MISTRAL_V11):  # vLLM has one name for both.
         return own
     return FORMAT_ALIASES.get(name) or FORMATS[name]

@@ -47,6 +47,7 @@ class ToolFormat:
     other_openers: tuple[str, ...] = ()
     inner_opener: str = ""  # the start of `lead`, if that begins a call even when `opener` is missing
     may_be_bare: bool = False  # A reply that begins with JSON may be a call.
+    has_common_opener: bool = False  # Answers hold it too, so a call must name one of the tools.
     id_style: Literal["openai", "mistral", "kimi"] = "openai"
 
     @cached_property
@@ -213,10 +214,41 @@ DEEPSEEK_V32 = ToolFormat(
         value_closer="</｜DSML｜parameter>",
     ),
 )
+MINIMAX_M2 = ToolFormat(
+    name="minimax_m2",
+    opener="<invoke",
+    closer="</invoke>",
+    lead=' name="%s">\n',
+    wrapper=("<minimax:tool_call>", "</minimax:tool_call>"),
+    tags=Tags(
+        key_opener='<parameter name="',
+        key_closer='"',
+        value_opener=">",
+        value_closer="</parameter>",
+    ),
+)
+# What `prompted_tools.py` asks for. The object is that of Google's guide for Gemma, which likes to fence it.
+JSON_BLOCK = ToolFormat(
+    name="JSON blocks",
+    opener="```json",
+    other_openers=("```tool_code", "```tool_call"),
+    closer="```",
+    lead="\n" + LLAMA.lead,
+    tail="}\n",
+    may_be_bare=True,
+    has_common_opener=True,
+)
+# A call is a message of its own, so `harmony.py` reads it, and `harmony_grammar.py` has its grammar.
+HARMONY = ToolFormat(
+    name="Harmony messages",
+    opener="",
+    lead="<|end|><|start|>assistant<|channel|>commentary to=functions.%s <|constrain|>json<|message|>",
+)
 
 # What gives each format away in a chat template, most specific first. Each is a regex, and all must be found.
 _SIGNS = {
     DEEPSEEK_V32: ["｜DSML｜", "function_calls>"],
+    MINIMAX_M2: ["<minimax:tool_call>", "<invoke name="],
     DEEPSEEK_V3: [_DEEPSEEK_SEPARATOR, "```json"],
     DEEPSEEK_V31: [_DEEPSEEK_SEPARATOR],
     KIMI: [re.escape("<|tool_call_argument_begin|>")],
@@ -232,10 +264,14 @@ _SIGNS = {
 FORMATS = {each.name: each for each in _SIGNS}
 # vLLM's other names for them
 FORMAT_ALIASES = {"granite4": HERMES, "llama4_json": LLAMA, "qwen3_json": HERMES, "qwen3_xml": QWEN_CODER}
+# vLLM's names for the parsers of models whose format the prompt decides
+PROMPT_PARSERS = {"openai": HARMONY, "pythonic": JSON_BLOCK}
 
 
 def format_of(chat_template: str) -> ToolFormat | None:
     """The format whose markup the template writes, or None if it is none of ours."""
+    if "<|channel|>" in chat_template and "<|message|>" in chat_template:
+        return HARMONY
     for tool_format, signs in _SIGNS.items():
         if all(re.search(sign, chat_template) for sign in signs):
             return tool_format

@@ -5,13 +5,12 @@ from typing import Any
 import msgspec
 
 from headrace.frontend.tool_formats import kimi_id
-from headrace.frontend.tool_rules import ANY_TEXT, OPTIONAL_NEWLINE, Rules, is_token, without
+from headrace.frontend.tool_rules import ANY_ARGUMENTS, ANY_TEXT, OPTIONAL_NEWLINE, Rules, is_token, without
 from headrace.frontend.tool_tag_rules import TaggedArguments
 from headrace.frontend.tools import Tools
 from headrace.messages import Grammar
 from headrace.structured_output.grammars import json_rule, lark_grammar, literal
 
-_ANY_ARGUMENTS = {"type": "object"}
 _BLANK_LINE = r"/\n{1,2}/"  # Models leave one after their reasoning.
 _NOT_JSON = r"/\s*([^\s{\[](?s:.*))?/"
 
@@ -65,7 +64,7 @@ class _CallRules:
         tail = rules.terminals(self._format.tail + self._format.closer)
         calls = []
         for index, name in enumerate(names):
-            schema = self._schemas[name] if name in held else _ANY_ARGUMENTS
+            schema = self._schemas[name] if name in held else ANY_ARGUMENTS
             arguments = tagged.terminals(schema) if tagged else None
             if arguments is None:
                 arguments = [rules.define(json_rule(schema, close_empty=True))]

@@ -67,6 +67,23 @@ class CallReader:
                 yield from self._read_end(has_all_arguments=False)
         self._writer.write("}")
 
+    def read_arguments(self, name: str, ends: tuple[str, ...]) -> Parsing[None]:
+        """Read a call whose name is known. Its JSON object must be followed by one of `ends`, or by nothing."""
+        scanner = self._scanner
+        self._set_name(name)
+        has_object = yield from scanner.take_word("{")
+        if has_object:
+            yield from read_members(scanner, self._writer, self._types)
+        else:
+            self._writer.hold("{")
+        yield from scanner.run()
+        if (yield from scanner.peek()):
+            if not (yield from scanner.sees(*ends)):
+                raise Malformed
+        elif scanner.is_cut_short and not has_object:
+            raise Malformed
+        self._writer.write("}")
+
     def _begin_with(self, piece: str) -> None:
         self.has_begun = True
         self._sink = self._begin(self._name)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from headrace.frontend.tool_formats import ToolFormat
 from headrace.structured_output.grammars import check_total_size, literal
 
+ANY_ARGUMENTS = {"type": "object"}
 ANY_TEXT = "/(?s:.*)/"
 OPTIONAL_NEWLINE = r'"\n"?'
 _TOKEN_PREFIX = "<["  # Lark names a token by its id, as <[7]>.

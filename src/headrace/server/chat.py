@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from threading import Event
 
 from headrace.errors import UserError
+from headrace.frontend import harmony, harmony_grammar
 from headrace.frontend.input_processor import Prompt
 from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
@@ -56,6 +57,9 @@ def open_chat(model: ServedModel, body: ChatBody, cancelled: Event, *, output_mu
     if tools:
         grammar = _tool_grammar(model, body, tools=tools, prompt=prompt, params=params)
         params.structured_outputs = None  # The tools' grammar includes it.
+    elif body.tools and harmony.is_harmony(prompt.reasoning) and not params.min_tokens:
+        # A call would end the reply, and leave it without an answer.
+        grammar = harmony_grammar.answer_grammar(prompt.reasoning, model.input_processor.added_tokens)
     if cancelled.is_set():
         raise CancelledError
     checked = model.input_processor.check_params(params, grammar)
@@ -126,6 +130,15 @@ def _tool_grammar(
                 raise UserError("beside tools, structured_outputs must be JSON")
         elif not tools.any_strict:
             return None
+    if harmony.is_harmony(prompt.reasoning):
+        return harmony_grammar.call_grammar(
+            tools,
+            model.input_processor.added_tokens,
+            reasoning=prompt.reasoning,
+            only=only,
+            required=required,
+            answer=answer,
+        )
     return tool_grammar(
         tools,
         model.input_processor.added_tokens,

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from itertools import accumulate
 
+from headrace.frontend import harmony
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.reply import Event, ReplyParser
 from headrace.server.generation import Progress
@@ -36,19 +37,26 @@ class ChatReply:
             events = self._parser.push(step.text, step.finish_reason)
         else:
             events = [Event("content", step.text)] if step.text else []
-        if self.has_answered or not events:
+        for event in events:
+            if event.kind == "reasoning":
+                self._reasoning.append(event.text)
+            else:
+                self.has_answered = True
+        if self._include_reasoning:
             return events
-        self.has_answered = events[-1].kind != "reasoning"
-        if events[0].kind == "reasoning":
-            self._reasoning.append(events[0].text)
-            if not self._include_reasoning:
-                return events[1:]
-        return events
+        return [event for event in events if event.kind != "reasoning"]
+
+    def count_tokens_before_content(self) -> int:
+        if harmony.is_harmony(self.choice.reasoning):
+            return harmony.count_tokens(self._token_texts(), self.choice.reasoning).before_content
+        return self.count_reasoning_tokens()
 
     def count_reasoning_tokens(self) -> int:
         """The tokens up to the end of the reasoning, with its tags. This reads the whole reply."""
         if not self._reasoning or not self._parser:
             return 0
+        if harmony.is_harmony(self.choice.reasoning):
+            return harmony.count_tokens(self._token_texts(), self.choice.reasoning).reasoning
         pieces = list(map(self._token_bytes, self.choice.token_ids))
         if not self.has_answered:
             return len(pieces)
@@ -58,3 +66,6 @@ class ChatReply:
             last_words = "".join(self._reasoning).encode()
         end = written.find(last_words) + len(last_words)
         return bisect_left(list(accumulate(map(len, pieces))), end) + 1
+
+    def _token_texts(self) -> list[str]:
+        return [self._token_bytes(token).decode(errors="replace") for token in self.choice.token_ids]

@@ -8,9 +8,21 @@ import msgspec
 from msgspec import Meta
 
 from headrace.errors import UserError
-from headrace.frontend.tool_formats import FORMAT_ALIASES, FORMATS
+from headrace.frontend.tool_formats import FORMAT_ALIASES, FORMATS, PROMPT_PARSERS
 
 Word = Annotated[str, Meta(min_length=1)]
+ReasoningParser = Literal[
+    "deepseek_r1",
+    "deepseek_v3",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "minimax_m2",
+    "minimax_m2_append_think",
+    "mistral",
+    "openai_gptoss",
+    "qwen3",
+]
 
 ANY_ORIGIN = "*"
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+")  # "null" is what a page from a file sends
@@ -99,13 +111,14 @@ class ServerConfig(HttpConfig, frozen=True, kw_only=True):
     ] = None
     enable_auto_tool_choice: Annotated[bool | None, Meta(description="always on; accepted as vLLM has it")] = None
     reasoning_parser: Annotated[
-        Literal["deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "mistral", "qwen3"] | None,
+        ReasoningParser | None,
         Meta(description="parse <think> blocks even if the tokenizer has no tokens for the tags"),
     ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.tool_call_parser not in (None, *FORMATS, *FORMAT_ALIASES):
-            raise UserError(f"tool_call_parser must be one of {', '.join([*FORMATS, *FORMAT_ALIASES])}")
+        parsers = [*FORMATS, *FORMAT_ALIASES, *PROMPT_PARSERS]
+        if self.tool_call_parser not in (None, *parsers):
+            raise UserError(f"tool_call_parser must be one of {', '.join(parsers)}")
         if self.enable_auto_tool_choice is False:
             raise UserError('enable_auto_tool_choice is always on; a request can send tool_choice "none"')

@@ -179,8 +179,8 @@ class ChatFormatter(ChoiceFormatter):
             if event.kind == "content":
                 message["content"] = (message["content"] or "") + event.text
             elif event.kind == "reasoning":
-                message["reasoning"] = event.text  # vLLM's name
-                message["reasoning_content"] = event.text  # DeepSeek's
+                message["reasoning"] = message.get("reasoning", "") + event.text  # vLLM's name
+                message["reasoning_content"] = message["reasoning"]  # DeepSeek's
             else:
                 self._add_to_calls(message.setdefault("tool_calls", []), event)
         return message

@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
+from headrace.frontend import harmony
 from headrace.frontend.input_processor import InputProcessor, Prompt
 from headrace.frontend.template_traits import choose_tool_format, shows_tools
 from headrace.frontend.tools import Tools
@@ -26,7 +27,7 @@ class ServedModel:
         # The engine may lower this limit, once it knows how large the cache is.
         self.input_processor = InputProcessor(checkpoint, checkpoint.context_length)
         self.input_processor.max_output_tokens = checkpoint.max_output_tokens
-        if config.reasoning_parser not in (None, "mistral"):  # Mistral's tags are always tokens.
+        if config.reasoning_parser not in (None, "mistral", "openai_gptoss"):  # Their tags are always tokens.
             self.input_processor.can_reason = True
         self.handoff = Handoff(checkpoint.options)
         self.token_bytes = lru_cache(2**16)(self._token_bytes)
@@ -45,6 +46,8 @@ class ServedModel:
         reasoning = "no reasoning blocks"
         if tags := self.input_processor.reasoning_tags(self.chat_template):
             reasoning = f"reasoning in {tags.start} blocks"
+        if tags == harmony.TAGS:
+            reasoning = "reasoning on the analysis channel"
         if self.tool_format is None or not shows_tools(self.chat_template):
             return f"{reasoning}, tool calls only when forced"
         return f"{reasoning}, tool calls as {self.tool_format.name}"
@@ -95,6 +98,7 @@ class ServedModel:
             body.messages,
             self._literal_markers,
             truncates=truncates,
+            for_parser=True,
             tools=body.offered_tools() or None,
             documents=body.documents,
             reasoning_effort=body.reasoning_effort,

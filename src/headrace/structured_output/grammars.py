@@ -17,6 +17,7 @@ MAX_DEFINITION_CHARACTERS = 2**20
 MAX_REGEX_CHARACTERS = 2**14
 MAX_GRAMMAR_CHARACTERS = 2**16
 MAX_GRAMMAR_LINES = 2048
+FRAMED = "framed"  # what a frame calls the grammar within it
 
 # Forcing allows fixed text only as the tokenizer splits it, and fails where that gives an added token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -81,6 +82,16 @@ def lark_grammar(rules: list[str], is_json: bool = False) -> Grammar:
 def check_total_size(characters: int) -> None:
     """For all of a grammar's rules. Closed and escaped, they are longer than what the user wrote."""
     _check_size("whole grammar", characters, 4 * MAX_DEFINITION_CHARACTERS)
+
+
+def whole_definition(grammar: Grammar) -> str:
+    """What llguidance compiles."""
+    definition = grammar.definition
+    if grammar.is_raw:
+        definition = convert_raw(definition).definition
+    if not grammar.frame:
+        return definition
+    return json.dumps({"grammars": [{"lark_grammar": grammar.frame}, {"name": FRAMED, "lark_grammar": definition}]})
 
 
 def convert_raw(text: str) -> Grammar:

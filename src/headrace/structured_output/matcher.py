@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headrace.errors import UserError
 from headrace.messages import Grammar, Reasoning
-from headrace.structured_output.grammars import convert_raw
+from headrace.structured_output.grammars import whole_definition
 from headrace.structured_output.protocol import VocabularySource
 from headrace.tokenizer import Tokenizer
 
@@ -46,8 +46,6 @@ class Vocabulary:
 
 def compile_grammar(vocabulary: Vocabulary, grammar: Grammar) -> LLMatcher:
     """A matcher at the grammar's start, for each sequence to copy."""
-    if grammar.is_raw:
-        grammar = convert_raw(grammar.definition)
     # llguidance's own limits on a mask fail ordinary schemas half way. The worker's budget replaces them.
     limits = LLParserLimits(
         max_items_in_row=_UNLIMITED,
@@ -56,7 +54,7 @@ def compile_grammar(vocabulary: Vocabulary, grammar: Grammar) -> LLMatcher:
         max_lexer_states=_UNLIMITED,
         verbose_errors=False,
     )
-    matcher = LLMatcher(vocabulary.tokenizer, grammar.definition, log_level=0, limits=limits)
+    matcher = LLMatcher(vocabulary.tokenizer, whole_definition(grammar), log_level=0, limits=limits)
     matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
         raise UserError(f"the schema or grammar cannot be enforced: {problem[:_MAX_ERROR_CHARACTERS]}")
@@ -74,12 +72,13 @@ class SequenceMatcher:
         call_openers: tuple[str, ...] = (),
     ) -> None:
         self.num_tokens = 0
+        self._start = start
         self._matcher = start.deep_copy()
         self._vocabulary = vocabulary
         self._is_json = is_json
         self._whitespace_run = 0
         self._is_reasoning = bool(reasoning and reasoning.is_open)
-        self._opener = None  # a token that may open reasoning, in first place only
+        self._opener = None  # a token that may open reasoning, as long as the answer has not begun
         if reasoning and not reasoning.is_open:
             self._opener = reasoning.opener
         self._closer = reasoning.tags.end.encode() if reasoning else b""
@@ -93,13 +92,16 @@ class SequenceMatcher:
             self._reason(token)
         elif token == self._opener:
             self._is_reasoning = True
+            if self.num_tokens > 1:  # The line break before it was not the answer's.
+                self._matcher = self._start.deep_copy()
         else:
             self._matcher.consume_token(token)
             if self._is_json and token in self._vocabulary.whitespace_ids:
                 self._whitespace_run += 1
             else:
                 self._whitespace_run = 0
-        self._opener = None
+        if self.num_tokens > 1 or self._vocabulary.token_bytes(token) != b"\n":  # GLM-4.5 reasons after a line break.
+            self._opener = None
 
     def next_mask(self) -> bytes:
         """A bit for each token that may come next. Raises UserError if the grammar has led nowhere."""

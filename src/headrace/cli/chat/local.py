@@ -7,6 +7,7 @@ import msgspec
 
 from headrace.cli.chat.conversation import Messages, Piece
 from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.reply import ReplyParser
 from headrace.llm import LLM
 
 
@@ -22,6 +23,14 @@ class LocalModel:
 
     def stream(self, messages: Messages, max_tokens: int) -> Generator[Piece, None, None]:
         params = msgspec.structs.replace(self._params, max_tokens=max_tokens)
-        with closing(self._llm.stream_chat_steps(messages, params)) as steps:
+        parser = None
+        with closing(self._llm.stream_chat_steps(messages, params, for_parser=True)) as steps:
             for choice, text in steps:
-                yield Piece(text, len(choice.token_ids), choice.finish_reason)
+                parser = parser or ReplyParser(choice.reasoning, tools=None)
+                events = parser.push(text, choice.finish_reason)
+                yield Piece(
+                    text="".join(event.text for event in events if event.kind == "content"),
+                    num_tokens=len(choice.token_ids),
+                    finish_reason=choice.finish_reason,
+                    reasoning="".join(event.text for event in events if event.kind == "reasoning"),
+                )

@@ -155,7 +155,7 @@ class ResponseResponder(BlockResponder):
     def _take_tokens(self, block: Block) -> range:
         """Give a content block the tokens that have been read since the reasoning, or since it was last given any."""
         if not self._scored:
-            self._num_scored = self._reply.count_reasoning_tokens()
+            self._num_scored = self._reply.count_tokens_before_content()
         end = self._num_tokens
         if self._choice.token_ids[end - 1] in self._choice.request.stop_token_ids:
             end -= 1
