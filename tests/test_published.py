@@ -134,7 +134,7 @@ _GEMMA_3_4B = {
         (_GEMMA_3_4B, 1, 2 * 3.88),
         (_MIXTRAL, 2, 2 * 46.7),
         exhaustive(_GLM_4_7_FLASH, 1, 2 * 29.9),
-        exhaustive(_MINIMAX_M2, 4, 230),
+        exhaustive(_MINIMAX_M2, 4, 230 * (1 + 4 / 128)),  # Each row holds its own copy of the scales.
         exhaustive(_GLM_4_7, 8, 2 * 352.8),
     ],
 )
