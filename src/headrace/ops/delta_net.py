@@ -18,7 +18,10 @@ L2_NORM_EPS = 1e-6
 
 
 class DeltaNetInputs(NamedTuple):
-    """Views of the projections' outputs. Each has its own strides, and is contiguous only in its last dimension."""
+    """Views of two projections' outputs: one holds q, k, v and z, and the other b and a.
+
+    Only the last dimension is contiguous. q has the strides of k, v those of z, and b those of a.
+    """
 
     q: Tensor  # [tokens, key heads, key dim]
     k: Tensor  # [tokens, key heads, key dim]
@@ -26,6 +29,12 @@ class DeltaNetInputs(NamedTuple):
     z: Tensor  # [tokens, key heads, group * value dim]: the output's gate
     b: Tensor  # [tokens, key heads, group]: how strongly a token writes, before the sigmoid
     a: Tensor  # [tokens, key heads, group]: how much the state decays, before the softplus
+
+    @classmethod
+    def split(cls, qkvz: Tensor, ba: Tensor, shape: "DeltaNetShape", *, interleaved: bool) -> "DeltaNetInputs":
+        """The outputs lie key head by key head if they are `interleaved`, and otherwise part by part."""
+        widths = [*shape.channel_widths, shape.group * shape.value_dim]
+        return cls(*_by_head(qkvz, widths, interleaved), *_by_head(ba, [shape.group] * 2, interleaved))
 
 
 class DeltaNetWeights(NamedTuple):
@@ -110,6 +119,16 @@ def gated_delta_net(inputs: DeltaNetInputs, state: Tensor, weights: DeltaNetWeig
                 rows[saves[token]] = torch.cat([matrices.flatten(1), history.flatten(1)], 1)
     normed = rms_norm.reference(out.flatten(0, 2), weights.norm).view(inputs.z.shape)
     return (normed * F.silu(inputs.z.float())).flatten(1).to(inputs.z.dtype)
+
+
+def _by_head(x: Tensor, widths: list[int], interleaved: bool) -> Iterator[Tensor]:
+    """Views as [tokens, heads, width]. `view` would not do, since it makes up a stride for a lone token or head."""
+    heads = x.shape[1] // sum(widths)
+    start = 0
+    for width in widths:
+        head_stride = sum(widths) if interleaved else width
+        yield x[:, start:].as_strided((len(x), heads, width), (x.stride(0), head_stride, 1))
+        start += width if interleaved else heads * width
 
 
 def _sequences(step: Step) -> Iterator[tuple[int, range]]:

@@ -13,6 +13,7 @@ from headrace.backends.base import Backend, Graphs, Work
 from headrace.backends.cuda_graphs import CUDA_GRAPH_SIZES, capture_cuda_graphs
 from headrace.backends.triton import (
     attention,
+    delta_net,
     drafts,
     experts,
     indexer,
@@ -38,6 +39,7 @@ KERNELS: ops.KernelTable = {
     "gqa_decode_part": attention.gqa_decode_part,
     "qk_mean_squares": joint_norm.qk_mean_squares,
     "joint_qk_norm": joint_norm.joint_qk_norm,
+    "gated_delta_net": delta_net.gated_delta_net,
     "rebase_entries": drafts.rebase_entries,
     "propose_ngrams": drafts.propose_ngrams,
     "accept_drafts": drafts.accept_drafts,

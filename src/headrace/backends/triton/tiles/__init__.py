@@ -1,1 +1,1 @@
-"""Tile sizes, and the rules that choose among them: `matmul` and `attention` hold the tables."""
+"""Tile sizes, and the rules that choose among them: `matmul`, `attention` and `delta_net` hold the tables."""
