@@ -6,12 +6,13 @@ from torch import Tensor
 
 from headrace.backends.triton.delta_parts import (
     channel_arguments,
-    convolve,
     gated_norm,
     history_blocks,
     l2_norm,
+    load_inputs,
     log_decay,
     save_histories,
+    silu,
 )
 from headrace.backends.triton.launch import cdiv, launch, padded, wait_for_inputs
 from headrace.backends.triton.tiles.delta_net import DELTA_DECODE_WARPS
@@ -19,25 +20,41 @@ from headrace.ops.delta_net import DeltaNetInputs, DeltaNetShape, DeltaNetWeight
 from headrace.ops.step import Step
 
 
-@triton.jit(do_not_specialize=["run"])
+@triton.jit
+def _convolve_token(
+    x, history, conv, index, tap, column, has_history,
+    TOKEN_STRIDE: tl.constexpr, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """The convolution and its SiLU, for one token.
+
+    The taps are a tile's rows. Loads of single rows would be repeated by every thread that uses the result.
+    """
+    column = column[None, :]
+    live = (tap < TAPS) & (column < WIDTH)
+    earlier = index + tap - (TAPS - 1)
+    inputs = load_inputs(x, history, earlier, column, live, has_history, TOKEN_STRIDE, CHANNELS, TAPS)
+    return silu(tl.sum(inputs * tl.load(conv + tap * CHANNELS + column, live, other=0.0), 0))
+
+
+@triton.jit
 def _delta_decode(
     q, k, v, z, b, a, state, conv, decay_rates, dt_bias, norm_weight, eps,
-    out, query_starts, sources, saves, arrivals, run,
+    out, query_starts, sources, saves, arrivals,
     TOKEN_STRIDE: tl.constexpr, KEY_HEAD_STRIDE: tl.constexpr, VALUE_HEAD_STRIDE: tl.constexpr,
     GATE_TOKEN_STRIDE: tl.constexpr, GATE_HEAD_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, HISTORY_START: tl.constexpr,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, QUERY_SCALE: tl.constexpr,
     KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, HISTORY_BLOCK: tl.constexpr, CHANNEL_BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    TAP_BLOCK: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program for each value head of each sequence, which holds that head's matrix through the `run` tokens."""
+    """A program for each value head of each sequence, which holds that head's matrix through the RUN tokens."""
     wait_for_inputs(PDL)
     head = tl.program_id(0)
     sequence = tl.program_id(1)
     key_head = head // GROUP
     member = head % GROUP
-    request = sequence * run
+    request = sequence * RUN
     first = tl.load(query_starts + request)
     source = tl.load(sources + request)
     if tl.load(query_starts + request + 1) - first != 1:  # padding, or a prefill
@@ -63,15 +80,16 @@ def _delta_decode(
     conv += key_head * TAPS * CHANNELS
     own_values = member * VALUE_DIM
     own_channels = 2 * KEY_DIM + own_values
-    for token in range(first, first + run):
-        index = token - first
-        query = convolve(q, history, conv, index, row, True, has_source, TOKEN_STRIDE, KEY_DIM, CHANNELS, TAPS)
-        key = convolve(
-            k, history + KEY_DIM, conv + KEY_DIM, index, row, True, has_source,
+    tap = tl.arange(0, TAP_BLOCK)[:, None]
+    for index in range(RUN):
+        token = first + index
+        query = _convolve_token(q, history, conv, index, tap, row, has_source, TOKEN_STRIDE, KEY_DIM, CHANNELS, TAPS)
+        key = _convolve_token(
+            k, history + KEY_DIM, conv + KEY_DIM, index, tap, row, has_source,
             TOKEN_STRIDE, KEY_DIM, CHANNELS, TAPS,
         )  # fmt: skip
-        value = convolve(
-            v + own_values, history + own_channels, conv + own_channels, index, column, True, has_source,
+        value = _convolve_token(
+            v + own_values, history + own_channels, conv + own_channels, index, tap, column, has_source,
             TOKEN_STRIDE, VALUE_DIM, CHANNELS, TAPS,
         )  # fmt: skip
         query = l2_norm(query) * QUERY_SCALE
@@ -98,7 +116,7 @@ def _delta_decode(
     tl.debug_barrier()
     if tl.atomic_add(arrivals + sequence * KEY_HEADS + key_head, 1, sem="acq_rel") % GROUP == GROUP - 1:
         save_histories(
-            q, k, v, state + HISTORY_START, saves, source, first, first + run,
+            q, k, v, state + HISTORY_START, saves, source, first, first + RUN,
             TOKEN_STRIDE, SLOT_STRIDE, KEY_DIM, CHANNELS, TAPS, HISTORY_BLOCK, CHANNEL_BLOCK,
         )  # fmt: skip
 
@@ -131,7 +149,6 @@ def decode(inputs: DeltaNetInputs, state: Tensor, weights: DeltaNetWeights, step
         sources=step.states.sources,
         saves=step.states.saves,
         arrivals=step.shared(_arrivals, sequences, key_heads),
-        run=step.states.run,
         GATE_TOKEN_STRIDE=inputs.b.stride(0),
         GATE_HEAD_STRIDE=inputs.b.stride(1),
         KEY_HEADS=key_heads,
@@ -141,6 +158,9 @@ def decode(inputs: DeltaNetInputs, state: Tensor, weights: DeltaNetWeights, step
         KEY_BLOCK=padded(shape.key_dim),
         VALUE_BLOCK=padded(shape.value_dim),
         **history_blocks(shape),
+        # With a row for each warp, the taps are laid out like the matrix, which then stays where it is.
+        TAP_BLOCK=padded(shape.taps, least=DELTA_DECODE_WARPS),
+        RUN=step.states.run,
         num_warps=DELTA_DECODE_WARPS,
         num_stages=1,
     )

@@ -1,4 +1,4 @@
-"""What Gated DeltaNet's decode and prefill kernels share: the convolution, the gates, the norms and the history.
+"""What Gated DeltaNet's decode and prefill kernels share: the gates, the norms and the history.
 
 A history is the part of a state's row that holds the convolution's last inputs.
 """
@@ -20,22 +20,19 @@ SAVES_AT_ONCE = tl.constexpr(256)
 
 
 @triton.jit
-def convolve(
-    x, history, conv, index, column, live, has_history,
-    TOKEN_STRIDE: tl.constexpr, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+def silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def load_inputs(
+    x, history, index, column, live, has_history,
+    TOKEN_STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """The convolution and its SiLU, at `index` tokens after the sequence's first in this step, where `x` points."""
-    live = live & (column < WIDTH)
-    total = 0.0
-    for tap in tl.static_range(TAPS):
-        earlier = index + tap - (TAPS - 1)
-        value = tl.load(x + earlier.to(tl.int64) * TOKEN_STRIDE + column, live & (earlier >= 0), other=0.0)
-        value = value.to(tl.float32)
-        if tap < TAPS - 1:
-            is_stored = live & has_history & (earlier < 0)
-            value += tl.load(history + (index + tap) * CHANNELS + column, is_stored, other=0.0)
-        total += value * tl.load(conv + tap * CHANNELS + column, column < WIDTH, other=0.0)
-    return total * tl.sigmoid(total)
+    """The convolution's inputs, `index` tokens after the one that `x` points at. Those before that are in `history`."""
+    new = tl.load(x + index.to(tl.int64) * TOKEN_STRIDE + column, live & (index >= 0), other=0.0)
+    old = tl.load(history + (index + TAPS - 1) * CHANNELS + column, live & has_history & (index < 0), other=0.0)
+    return new.to(tl.float32) + old
 
 
 @triton.jit
@@ -52,8 +49,7 @@ def log_decay(a, decay_rate, dt_bias):
 
 @triton.jit
 def gated_norm(x, z, norm_weight, eps, WIDTH: tl.constexpr):
-    z = z.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps) * norm_weight * z * tl.sigmoid(z)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps) * norm_weight * silu(z.to(tl.float32))
 
 
 @triton.jit

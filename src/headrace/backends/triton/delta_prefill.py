@@ -7,17 +7,33 @@ from torch import Tensor
 from headrace.backends.triton.delta_chunks import Chunks, plan_chunks, read_chunk
 from headrace.backends.triton.delta_parts import (
     channel_arguments,
-    convolve,
     gated_norm,
     history_blocks,
     l2_norm,
+    load_inputs,
     save_histories,
+    silu,
 )
 from headrace.backends.triton.delta_rule import chunked_delta_rule
 from headrace.backends.triton.launch import launch, padded, wait_for_inputs
 from headrace.backends.triton.tiles.delta_net import DELTA_ROWS, delta_prefill_tile
 from headrace.ops.delta_net import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
 from headrace.ops.step import Step
+
+
+@triton.jit
+def _convolve_rows(
+    x, history, conv, index, column, live, has_history,
+    TOKEN_STRIDE: tl.constexpr, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """The convolution and its SiLU, for a tile of tokens."""
+    live = live & (column < WIDTH)
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        earlier = index + tap - (TAPS - 1)
+        inputs = load_inputs(x, history, earlier, column, live, has_history, TOKEN_STRIDE, CHANNELS, TAPS)
+        total += inputs * tl.load(conv + tap * CHANNELS + column, column < WIDTH, other=0.0)
+    return silu(total)
 
 
 @triton.jit
@@ -51,9 +67,9 @@ def _convolve_chunks(
     conv += key_head * TAPS * CHANNELS
     channels += (token.to(tl.int64) * KEY_HEADS + key_head) * CHANNELS
 
-    query = convolve(q, history, conv, index, column, live, has_source, TOKEN_STRIDE, KEY_DIM, CHANNELS, TAPS)
+    query = _convolve_rows(q, history, conv, index, column, live, has_source, TOKEN_STRIDE, KEY_DIM, CHANNELS, TAPS)
     tl.store(channels + column, l2_norm(query) * QUERY_SCALE, live & (column < KEY_DIM))
-    key = convolve(
+    key = _convolve_rows(
         k, history + KEY_DIM, conv + KEY_DIM, index, column, live, has_source,
         TOKEN_STRIDE, KEY_DIM, CHANNELS, TAPS,
     )  # fmt: skip
@@ -61,7 +77,7 @@ def _convolve_chunks(
     VALUES: tl.constexpr = CHANNELS - 2 * KEY_DIM
     for offset in range(0, VALUES, KEY_BLOCK):
         at = offset + column
-        value = convolve(
+        value = _convolve_rows(
             v, history + 2 * KEY_DIM, conv + 2 * KEY_DIM, index, at, live, has_source,
             TOKEN_STRIDE, VALUES, CHANNELS, TAPS,
         )  # fmt: skip

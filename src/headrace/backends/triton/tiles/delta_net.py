@@ -25,7 +25,7 @@ DELTA_PREFILL = Tunable(
     "delta_prefill",
     _DELTA_PREFILL,
     families={"other": _DELTA_PREFILL._replace(num_stages=1)},
-    candidates=[_DELTA_PREFILL._replace(num_stages=3), _DELTA_PREFILL._replace(columns=64)],
+    candidates=[_DELTA_PREFILL._replace(num_stages=3), _DELTA_PREFILL._replace(columns=16)],
 )
 
 
