@@ -106,6 +106,7 @@ class ModelConfig(Struct, kw_only=True):
     num_experts_per_tok: Count = 0
     moe_intermediate_size: Count = 0
     n_shared_experts: Count = 0
+    shared_expert_intermediate_size: Count = 0  # Qwen3-Next's shared expert, which has a gate
     norm_topk_prob: bool = False
     routed_scaling_factor: float = 1.0
     topk_method: str = "greedy"
@@ -119,6 +120,17 @@ class ModelConfig(Struct, kw_only=True):
     # gpt-oss's clamped SwiGLU
     swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7.0
+
+    # Gated DeltaNet, and the attention between its layers
+    linear_num_key_heads: Count = 0
+    linear_num_value_heads: Size = 1
+    linear_key_head_dim: Size = 1
+    linear_value_head_dim: Size = 1
+    linear_conv_kernel_dim: Annotated[int, Meta(ge=2)] = 4
+    full_attention_interval: Size = 1  # The last of every so many layers has attention.
+    attn_output_gate: bool = False
+    output_gate_type: str = "silu"
+    layer_scale: bool = False
 
     # Latent attention
     kv_lora_rank: Count = 0
@@ -185,10 +197,18 @@ class ModelConfig(Struct, kw_only=True):
         settings = {name: value for name, value in asdict(self).items() if name not in _LAYER_RULES}
         return settings | {
             "sliding_window": self.window,
-            "layer_types": list(map(self.is_sliding, layers)),
+            "layer_types": [(self.is_sliding(layer), self.is_linear(layer)) for layer in layers],
             "mlp_layer_types": list(map(self.has_experts, layers)),
             "indexer_types": list(map(self.has_indexer, layers)),
         }
+
+    def is_linear(self, layer: int) -> bool:
+        """Whether a layer has Gated DeltaNet in place of attention. The prediction layer never does."""
+        if layer >= self.num_hidden_layers:
+            return False
+        if self.layer_types:
+            return self.layer_types[layer : layer + 1] == ["linear_attention"]
+        return (layer + 1) % self.full_attention_interval != 0
 
     def has_experts(self, layer: int) -> bool:
         if self.mlp_layer_types:
@@ -233,6 +253,28 @@ _GLM_4 = {
     "norm_topk_prob": True,
     "first_k_dense_replace": 1,
 }
+_QWEN3_5 = {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "norm_weight_offset": 1.0,
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_QWEN3_NEXT = _QWEN3_5 | {
+    "intermediate_size": 5632,
+    "num_key_value_heads": 2,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True,
+}
 
 # What each architecture assumes for a key that the file leaves out.
 ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -271,6 +313,9 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "num_experts_per_tok": 4,
     },
+    "Qwen3NextForCausalLM": _QWEN3_NEXT,
+    "Qwen3_5ForCausalLM": _QWEN3_5,
+    "Qwen3_5MoeForCausalLM": _QWEN3_NEXT | {"num_experts": 256, "num_experts_per_tok": 8},
     "GraniteForCausalLM": _LLAMA,
     "GraniteMoeForCausalLM": _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2},
     # Google's files leave out even the sizes that have these values.
@@ -347,6 +392,8 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 TEXT_MODELS: dict[str, str] = {
     "Gemma3ForConditionalGeneration": "Gemma3ForCausalLM",
     "KimiK25ForConditionalGeneration": "DeepseekV3ForCausalLM",
+    "Qwen3_5ForConditionalGeneration": "Qwen3_5ForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration": "Qwen3_5MoeForCausalLM",
 }
 
 

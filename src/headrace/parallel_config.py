@@ -76,6 +76,8 @@ class ParallelConfig(NamedTuple):
             return f"its {heads} attention heads do not divide by {self.tp}"
         if kv_heads % self.tp and self.tp % kv_heads:
             return f"neither of its {kv_heads} KV heads and {self.tp} tensor ranks divides the other"
+        if config.linear_num_key_heads % self.tp:
+            return f"its {config.linear_num_key_heads} linear attention key heads do not divide by {self.tp}"
         copies = self.ranks_per_kv_head(kv_heads)
         if copies % self.dcp:
             return f"decode context ranks must divide the number of ranks that hold each KV head, which is {copies}"

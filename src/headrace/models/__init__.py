@@ -14,7 +14,7 @@ from headrace.layers.mlp import activation_of
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.model_config import ARCHITECTURES, ModelConfig
-from headrace.models import deepseek, gemma, glm, gpt_oss, llama, minimax
+from headrace.models import deepseek, gemma, glm, gpt_oss, llama, minimax, qwen3_next
 from headrace.models.decoder import Decoder
 from headrace.models.reload import ModelWeights
 from headrace.models.sources import LoggedSource, open_weights
@@ -30,6 +30,9 @@ FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
     "Qwen3ForCausalLM": partial(llama.build, qk_norm=True),
     "GraniteForCausalLM": partial(llama.build, granite=True),
     "Qwen3MoeForCausalLM": partial(llama.build, qk_norm=True, mlp=llama.qwen_experts),
+    "Qwen3NextForCausalLM": partial(qwen3_next.build, interleaved=True),
+    "Qwen3_5ForCausalLM": qwen3_next.build,
+    "Qwen3_5MoeForCausalLM": qwen3_next.build,
     "GraniteMoeForCausalLM": partial(llama.build, granite=True, mlp=llama.granite_experts),
     "Gemma3ForCausalLM": gemma.build,
     "MiniMaxM2ForCausalLM": minimax.build,

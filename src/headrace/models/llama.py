@@ -19,13 +19,13 @@ def dense_mlp(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
     return GatedMlp(weights / "mlp", config)
 
 
-def qwen_experts(weights: Weights, config: ModelConfig, layer: int) -> Sublayer:
+def qwen_experts(weights: Weights, config: ModelConfig, layer: int, *, shared_width: int = 0) -> Sublayer:
     if not config.has_experts(layer):
         return dense_mlp(weights, config, layer)
     gating = Gating(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
     router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
     return Experts(
-        weights / "mlp", router, gating, width=config.moe_intermediate_size, activation=activation_of(config)
+        weights / "mlp", router, gating, width=config.moe_intermediate_size, gated_shared_width=shared_width, activation=activation_of(config)
     )
 
 
