@@ -161,7 +161,7 @@ def test_tokens_that_wipe_the_state_leave_later_decays_precise(kernels):
 
 @pytest.mark.parametrize("tokens", [exhaustive(600)])
 def test_a_save_far_into_a_long_prefill(kernels_in, tokens):
-    kernels = kernels_in(torch.bfloat16)
+    kernels = kernels_in(torch.float32)
     step = step_of([Request(tokens, source=0, saves={299: 6, tokens - 1: 0})])
     case = Case(SMALL, step, kernels.dtype, key_heads=1)
     case.check(*case.run(kernels.gated_delta_net))

@@ -13,7 +13,7 @@ from headrace.ops.dispatch import Op
 from headrace.ops.step import unpack_batch
 
 # The arguments that ops write to, by their names in the references.
-_WRITTEN = ("cache", "out", "lses", "found", "rows", "batch", "tokens", "sampled")
+_WRITTEN = ("cache", "state", "out", "lses", "found", "rows", "batch", "tokens", "sampled")
 # Those that carry a step's values into an op.
 ACTIVATIONS = ("x", "h", "q", "qkv", "queries", "inputs", "outs", "residual")
 _WRITTEN_IN_ROWS = ("settings", "pages", "tokens", "seen")

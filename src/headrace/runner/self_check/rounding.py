@@ -64,6 +64,11 @@ def _values(call: Call, expected: Call) -> dict[str, Tensor]:
     values = call.outputs()
     if "cache" in values:
         values["cache"] = _cached_rows(call)
+    if "state" in values:
+        # The two parts of a row differ in size, so an error in one could hide beside the other.
+        rows = values["state"].flatten(0, 2)
+        history_start = ops.DeltaNetShape.of(call["weights"]).history_start
+        values["state"], values["state.history"] = rows.tensor_split([history_start], 1)
     if call.op is ops.gqa_decode_part:
         values["result"] = values.pop("result.0")
         values["lses"] = values.pop("result.1")
