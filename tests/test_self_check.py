@@ -61,6 +61,12 @@ def writes_a_stray_row(kernel, qkv, cache, spec, step):
     return out
 
 
+def saves_half_a_matrix(kernel, inputs, state, weights, step):
+    out = kernel(inputs, state, weights, step)
+    state[step.states.saves.max(), 0, 0, :256] /= 2
+    return out
+
+
 def ignores_the_bias(kernel, x, norm, router, gating, step):
     return kernel(x, norm, router, gating._replace(bias=None), step)
 
@@ -93,6 +99,7 @@ def raises(kernel, *args):
         ("qwen3", "gqa_attention", writes_a_stray_row),
         ("qwen3", "sample", always_greedy),
         ("qwen3", "build_step", late_positions),
+        ("qwen3.5", "gated_delta_net", saves_half_a_matrix),
         ("deepseek-v3.2", "route", ignores_the_bias),
         ("deepseek-v3.2", "lightning_index", scores_with_one_head),
         ("deepseek-v3.2", "absorbed_attention", raises),

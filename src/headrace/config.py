@@ -41,7 +41,7 @@ def _help(text: str) -> Meta:
 class Speculation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fields of `speculative_config`."""
 
-    method: Literal["ngram", "mtp", "deepseek_mtp"]
+    method: Literal["ngram", "mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp"]
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)]
     # N-gram drafts start after a repeat of the first length, and follow the longest up to the second.
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] = 3

@@ -30,6 +30,7 @@ _LAYER_RULES = (
     "use_sliding_window",
     "max_window_layers",
     "sliding_window_pattern",
+    "full_attention_interval",
     "first_k_dense_replace",
     "index_topk_freq",
     "index_skip_topk_offset",

@@ -41,6 +41,9 @@ def save(family, folder, **overrides):
     model = tiny_models.save(family, folder, num_nextn_predict_layers=1, **overrides)
     one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "indexer_types": ["full"]}
     one_layer["mlp_layer_types"] = ["sparse"]
+    is_qwen = family.startswith("qwen")
+    if is_qwen:
+        one_layer |= {"layer_types": ["full_attention"], "mlp_only_layers": []}
     predictor = Predictor(model, tiny_models.save(family, folder / "block", **overrides | one_layer))
     prefix, weights = f"model.layers.{model.config.num_hidden_layers}.", load_file(folder / "model.safetensors")
     for name, tensor in load_file(folder / "block/model.safetensors").items():
@@ -49,7 +52,25 @@ def save(family, folder, **overrides):
     weights |= {
         f"{prefix}{name}.weight": getattr(predictor, name).weight.data for name in ("enorm", "hnorm", "eh_proj")
     }
+    if is_qwen:
+        weights = dict(_as_qwen_stores(name, tensor, prefix) for name, tensor in weights.items())
     save_file(
         {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors", {"format": "pt"}
     )
     return model, predictor
+
+
+def _as_qwen_stores(name, tensor, prefix):
+    if not name.startswith(prefix):
+        return name, tensor
+    match name.removeprefix(prefix):
+        case "enorm.weight":
+            return "mtp.pre_fc_norm_embedding.weight", tensor - 1
+        case "hnorm.weight":
+            return "mtp.pre_fc_norm_hidden.weight", tensor - 1
+        case "eh_proj.weight":
+            return "mtp.fc.weight", tensor
+        case "shared_head.norm.weight":
+            return "mtp.norm.weight", tensor
+        case in_block:
+            return f"mtp.layers.0.{in_block}", tensor

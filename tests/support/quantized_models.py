@@ -27,7 +27,7 @@ PRESETS = {
     "NVFP4": {},
 }
 # What published checkpoints quantize: every linear layer but the routers, the head and the indexer's head weights.
-LINEAR = re.compile(r"(?<!weights)(_proj|_proj_with_mqa|_linear|\.wk|\.wq_b|\.w[123])\.weight$")
+LINEAR = re.compile(r"(?<!weights)(_proj|_proj_with_mqa|_proj_qkvz?|_proj_z|_linear|\.wk|\.wq_b|\.w[123])\.weight$")
 
 
 def quantize(source, folder, name, block=128, skip="^$"):

@@ -18,7 +18,21 @@ _MLA = {
     "n_group": 1,
     "topk_group": 1,
 }
-FAMILIES = {"qwen3-moe": _COMMON | _EXPERTS | _GQA, "deepseek-v3": _COMMON | _EXPERTS | _MLA}
+_DELTA_NET = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "shared_expert_intermediate_size": 128,
+}
+FAMILIES = {
+    "qwen3-moe": _COMMON | _EXPERTS | _GQA,
+    "qwen3-next": _COMMON | _EXPERTS | _GQA | _DELTA_NET,
+    "deepseek-v3": _COMMON | _EXPERTS | _MLA,
+}
 BF16_TOLERANCE = 0.25  # of a logprob, against transformers in fp32
 
 

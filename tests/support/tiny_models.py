@@ -66,6 +66,15 @@ _GPT_OSS = {
     "swiglu_limit": 1.5,  # so that the clamps act
     **_rope("yarn", factor=16.0, original_max_position_embeddings=32, truncate=False),
 }
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 48,
+}
+_GATED_EXPERTS = _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 20}
 
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": True}),
@@ -78,6 +87,9 @@ FAMILIES = {
     "qwen3": ("Qwen3", {"head_dim": 24}),
     "granite": ("Granite", _GRANITE),
     "qwen3-moe": ("Qwen3Moe", _EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3-next": ("Qwen3Next", _DELTA_NET | _GATED_EXPERTS | {"linear_num_value_heads": 4, "mlp_only_layers": [0]}),
+    "qwen3.5": ("Qwen3_5Text", _DELTA_NET | {"linear_num_value_heads": 6, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("Qwen3_5MoeText", _DELTA_NET | _GATED_EXPERTS | {"linear_num_value_heads": 2}),
     "granite-moe": ("GraniteMoe", _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2}),
     "minimax-m2": ("MiniMaxM2", {"head_dim": 24, "rotary_dim": 8, "num_local_experts": 7, "num_experts_per_tok": 3}),
     "glm-4.5": ("Glm4Moe", _GLM_4 | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True}),
@@ -105,6 +117,8 @@ def save(family, folder, **overrides):
     for key, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             tensor.normal_(0, 1.5 * tensor.shape[-1] ** -0.5)
+        elif key.endswith("A_log"):
+            tensor.normal_(-4, 1)  # A state then lasts for tens of tokens, and a wrong one shows.
         else:
             tensor.normal_(0 if key.endswith("bias") else 1, 0.2)
     model.save_pretrained(folder)

@@ -27,6 +27,7 @@ class GatedDeltaNet:
         )
         value_heads = heads.times(shape.group)
         values = value_heads.times(shape.value_dim)
+        weights.backend.expect(ops.gated_delta_net)
         self.shape = shape
         self.interleaved = interleaved
 

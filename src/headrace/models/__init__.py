@@ -16,6 +16,7 @@ from headrace.layers.weights import Weights
 from headrace.model_config import ARCHITECTURES, ModelConfig
 from headrace.models import deepseek, gemma, glm, gpt_oss, llama, minimax, qwen3_next
 from headrace.models.decoder import Decoder
+from headrace.models.mtp import predictor_names
 from headrace.models.reload import ModelWeights
 from headrace.models.sources import LoggedSource, open_weights
 from headrace.parallel import Mesh
@@ -83,7 +84,8 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, *, max_len: int, mesh
 
 
 def _check_has_predictor(source: WeightSource, config: ModelConfig) -> None:
-    name = f"model.layers.{config.num_hidden_layers}.eh_proj.weight"
+    names = predictor_names(config)
+    name = f"{names.prefix}.{names.projection}.weight"
     if name not in source:
         raise UserError(
             f"the method mtp needs a prediction layer, and the checkpoint lacks the tensor {name}; "
@@ -105,5 +107,9 @@ def _check_supported(checkpoint: Checkpoint, *, dtype: torch.dtype, max_len: int
             raise UserError(f"{name} is not supported")
     if config.overflows_float16 and dtype is torch.float16:
         raise UserError(f"the activations of {checkpoint.architecture} overflow float16; use bfloat16 or float32")
-    if needs_predictor and not (config.kv_lora_rank or checkpoint.architecture == "Glm4MoeForCausalLM"):
-        raise UserError("the method mtp needs a DeepSeek or GLM checkpoint with its prediction layer; try ngram")
+    may_predict = config.kv_lora_rank or config.linear_num_key_heads or checkpoint.architecture == "Glm4MoeForCausalLM"
+    if needs_predictor and not may_predict:
+        raise UserError(
+            "the method mtp needs a DeepSeek or GLM checkpoint, or one of Qwen3-Next or Qwen3.5, "
+            "with its prediction layer; try ngram"
+        )

@@ -13,7 +13,7 @@ from headrace.layers.vocabulary import Vocabulary
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.models.block import PRE_NORMS, Block, BlockNorms, BuildBlock, Sublayer
-from headrace.models.mtp import MultiTokenPredictor
+from headrace.models.mtp import MultiTokenPredictor, predictor_names
 from headrace.models.parts import FINAL_NORM, VOCABULARY, Part
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Decoder:
     def load_predictor(self, weights: Weights, config: ModelConfig) -> None:
         """Add the multi-token-prediction layer."""
         load = partial(MultiTokenPredictor, config=config, build_block=self._build_block, vocabulary=self.vocabulary)
-        self.predictor = self._load_part(f"model.layers.{config.num_hidden_layers}", weights, load)
+        self.predictor = self._load_part(predictor_names(config).prefix, weights, load)
         self.cache_fields += self.predictor.cache_fields
 
     def __call__(self, step: ops.Step) -> Tensor:

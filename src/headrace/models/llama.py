@@ -25,7 +25,12 @@ def qwen_experts(weights: Weights, config: ModelConfig, layer: int, *, shared_wi
     gating = Gating(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
     router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
     return Experts(
-        weights / "mlp", router, gating, width=config.moe_intermediate_size, gated_shared_width=shared_width, activation=activation_of(config)
+        weights / "mlp",
+        router,
+        gating,
+        width=config.moe_intermediate_size,
+        gated_shared_width=shared_width,
+        activation=activation_of(config),
     )
 
 

@@ -12,7 +12,7 @@ from headrace.ops.packed import PackedMatrix
 
 VOCABULARY = "vocabulary"
 FINAL_NORM = "model.norm"
-_PART = re.compile(rf"(model\.layers\.\d+|{re.escape(FINAL_NORM)})\.")
+_PART = re.compile(rf"(model\.layers\.\d+|mtp|{re.escape(FINAL_NORM)})\.")
 # Other packages' objects, such as a cache field or a group of ranks, hold no weights.
 _HOLDERS = ("headrace.layers.", "headrace.models.", "headrace.ops.")
 

@@ -31,7 +31,7 @@ _OTHER_NAMES = {
     "data_parallel_rpc_port": "master_port",
 }
 _SAFETENSORS_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
-_DRAFT_METHODS = ("ngram", "mtp", "deepseek_mtp")
+_DRAFT_METHODS = ("ngram", "mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
 _TRANSPORTS = {
     "NixlConnector": "nixl",
     "NixlPullConnector": "nixl",

@@ -23,7 +23,7 @@ class MtpDrafter(Drafter):
         self._spare_row = len(rows.tokens)  # Padding reads and writes this one.
         # The hidden state of each row's newest computed token, after the final norm.
         norm_weight = self._final_norm.weight
-        self._carried = norm_weight.new_zeros(self._spare_row + 1, len(norm_weight))
+        self._carried = norm_weight.new_zeros(self._spare_row + 1, len(norm_weight), dtype=self._predictor.dtype)
 
     def prepare(self, plan: Plan) -> None:
         super().prepare(plan)
