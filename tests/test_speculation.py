@@ -96,8 +96,13 @@ def test_drafting_backs_off_for_large_batches_and_poor_drafts(tmp_path):
 
 @pytest.mark.parametrize(
     "family, right_drafts",
-    [*product(["deepseek-v3", "deepseek-v3.2", "glm-5"], [0, 1, K]), ("glm-4.5", 1), ("glm-4.7-flash", 1)]
-    + [("qwen3-next", 1), ("qwen3.5", 0)],
+    [
+        *product(["deepseek-v3", "deepseek-v3.2", "glm-5"], [0, 1, K]),
+        ("glm-4.5", 1),
+        ("glm-4.7-flash", 1),
+        ("qwen3-next", 1),
+        ("qwen3.5", 0),
+    ],
 )
 def test_the_mtp_layer_matches_plain_pytorch_at_any_acceptance(
     tmp_path, monkeypatch, never_pausing, family, right_drafts
