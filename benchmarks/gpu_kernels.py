@@ -134,6 +134,29 @@ def transposition(*, layers, blocks, op):
     return Case(run, moved=2 * len(caches) * caches[0].nbytes)
 
 
+def delta_net(*, batch, new, key_heads):
+    shape = ops.DeltaNetShape(group=2, key_dim=WIDTH, value_dim=WIDTH, taps=4)
+    step = Batch([(0, new)] * batch, page_size=PAGE).kernel_step()
+    slots = torch.arange(batch, dtype=torch.int32, device=DEVICE)
+    saves = torch.full_like(step.tokens, -1)
+    saves[new - 1 :: new] = slots
+    step.states = ops.StateSlots(sources=slots, saves=saves)
+    state = torch.zeros(batch, key_heads, 1, shape.row_width, device=DEVICE)
+    qkvz = normal(batch * new, key_heads * (shape.channels + shape.group * WIDTH))
+    ba = normal(batch * new, key_heads * 2 * shape.group)
+    weights = ops.DeltaNetWeights(
+        conv=randn(key_heads, shape.taps, shape.channels),
+        decay_rates=randn(key_heads, shape.group).exp(),
+        dt_bias=randn(key_heads, shape.group),
+        norm=ops.Norm(randn(WIDTH), 1e-6),
+    )
+    inputs = ops.DeltaNetInputs.split(qkvz, ba, shape, interleaved=True)
+    run = partial(ops.gated_delta_net, inputs, state, weights, step)
+    if new == 1:
+        return Case(run, moved=2 * state.nbytes)
+    return Case(run, flops=6 * batch * new * key_heads * shape.history_start)  # as the rule takes, token by token
+
+
 def plain_copy(*, values):
     source = normal(values)
     return Case(partial(torch.empty_like(source).copy_, source), moved=2 * source.nbytes)
@@ -181,6 +204,9 @@ def every_case(shrink):
         "Expanded MLA with its expansion, 8,192, 16 heads": partial(expanded, tokens=size(8192), heads=size(16)),
         "MLA preprocess, 1 token": partial(v3_preprocess, tokens=1),
         "MLA preprocess, 64 tokens": partial(v3_preprocess, tokens=size(64)),
+        "Gated DeltaNet decode, 1 sequence": partial(delta_net, batch=1, new=1, key_heads=size(16)),
+        "Gated DeltaNet decode, 128 sequences": partial(delta_net, batch=size(128), new=1, key_heads=size(16)),
+        "Gated DeltaNet prefill, 8,192": partial(delta_net, batch=1, new=size(8192), key_heads=size(16)),
         "Transposition in one launch": partial(transpose, op=ops.transpose_kv_cache_by_block),
         "Transposition layer by layer": partial(transpose, op=ops.transpose_kv_cache_by_block.reference),
         "A plain copy of 1 GiB": partial(plain_copy, values=size(2**29)),

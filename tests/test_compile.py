@@ -26,6 +26,9 @@ W8A8 = {
         }
     },
 }
+# The first two layers, which are all that is built, then hold both kinds.
+HYBRID = {"full_attention_interval": 2}
+DELTA_NET_KERNELS = {"_delta_decode", "_convolve_chunks", "_solve_chunks", "_scan_chunks", "_gated_norm_chunks"}
 
 
 @pytest.mark.parametrize(
@@ -91,28 +94,61 @@ def test_no_candidate_for_tuning_has_a_hazard(shape, options):
     assert not [kernel for kernel in candidates if kernel["hazards"]]
 
 
+@pytest.mark.parametrize("gpu", ["H100", *map(exhaustive, ["A100", "L4", "B200", "MI300X"])])
+def test_gated_delta_net_compiles_for_every_card_and_prefills_on_tensor_cores(gpu):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3}
+    kernels = compiled("qwen3-next-slice", gpu, config=HYBRID, ops=["gated_delta_net"], speculative_config=drafts)
+    assert {kernel["name"] for kernel in kernels} >= DELTA_NET_KERNELS
+    assert_fit(kernels, gpu)
+    if gpu == "H100":
+        assert_no_spills(kernels)
+        assert {kernel["name"] for kernel in kernels if "wgmma" in kernel["uses"]} == {"_solve_chunks", "_scan_chunks"}
+
+
+@pytest.mark.parametrize("value_heads, ranks", [exhaustive(16, 1), exhaustive(48, 1), exhaustive(64, 8)])
+def test_gated_delta_net_compiles_at_the_other_sizes_of_qwen3_5_with_every_candidate(value_heads, ranks):
+    config = HYBRID | {"linear_num_value_heads": value_heads}
+    options = {"ops": ["gated_delta_net"], "candidates": True, "tensor_parallel_size": ranks}
+    kernels = compiled("qwen3-next-slice", "H100", config=config, **options)
+    assert not [kernel for kernel in kernels if kernel["hazards"]]
+    assert_no_spills([kernel for kernel in kernels if kernel["at_start"]])
+
+
+@pytest.mark.parametrize("shape, config", [exhaustive("qwen3-next-slice", HYBRID), exhaustive("gpt-oss-slice", {})])
+def test_the_models_with_state_or_windows_compile_whole(shape, config):
+    compile_and_check(shape, config=config)
+
+
 def compiled(shape, gpu, **options):
     settings = [f"{name}={json.dumps(value)}" for name, value in options.items()]
     command = [sys.executable, "-m", "support.compile_kernels", ROOT / "benchmarks/shapes" / shape, f"gpu={gpu}"]
     printed = subprocess.check_output([*command, *settings], text=True, cwd=ROOT / "tests")
     kernels = [json.loads(line) for line in printed.splitlines()]
-    assert len(kernels) > 20
+    assert len(kernels) > (0 if "ops" in options else 20)
     return kernels
 
 
 def compile_to_fit(shape, gpu, **options):
     kernels = compiled(shape, gpu, **options)
     assert {"_build_step", "_linear", "_plan_work", "_choose"} <= {kernel["name"] for kernel in kernels}
+    assert_fit(kernels, gpu)
+    return kernels
+
+
+def assert_fit(kernels, gpu):
     for kernel in kernels:
         assert kernel["shared_bytes"] <= CARDS[gpu].shared_bytes, kernel
         assert kernel.get("tensor_memory_columns", 0) <= TENSOR_MEMORY_COLUMNS, kernel
         assert not kernel.get("hazards"), kernel
         assert kernel["at_start"], kernel
-    return kernels
+
+
+def assert_no_spills(kernels):
+    """The tiles are chosen for Hopper, so there no kernel may spill."""
+    assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
 
 
 def compile_and_check(shape, **options):
-    """The tiles are chosen for Hopper, so there no kernel may spill either."""
     kernels = compile_to_fit(shape, "H100", **options)
-    assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
+    assert_no_spills(kernels)
     return kernels

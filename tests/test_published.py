@@ -126,6 +126,23 @@ _GEMMA_3_4B = {
         "sliding_window": 1024,
     },
 }
+_QWEN3_NEXT = {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+}
+_QWEN3_5_35B = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "text_config": {
+        "vocab_size": 248_320,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 16,
+        "rope_parameters": {"rope_type": "default", "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25},
+    },
+}
 
 
 @pytest.mark.parametrize(
@@ -135,6 +152,8 @@ _GEMMA_3_4B = {
         (_MIXTRAL, 2, 2 * 46.7),
         exhaustive(_GLM_4_7_FLASH, 1, 2 * 29.9),
         exhaustive(_MINIMAX_M2, 4, 230 * (1 + 4 / 128)),  # Each row holds its own copy of the scales.
+        exhaustive(_QWEN3_5_35B, 1, 2 * 34.7),
+        exhaustive(_QWEN3_NEXT, 2, 2 * 79.7),
         exhaustive(_GLM_4_7, 8, 2 * 352.8),
     ],
 )

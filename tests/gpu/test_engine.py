@@ -9,7 +9,7 @@ from support.reference import assert_matches, greedy, load, poison_cache, random
 from headrace import LLM, SamplingParams
 
 SMALL = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 64}
-FAMILIES = ["qwen3-moe", "deepseek-v3", "deepseek-v3.2"]
+FAMILIES = ["qwen3-moe", "qwen3-next", "deepseek-v3", "deepseek-v3.2"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

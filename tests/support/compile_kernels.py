@@ -2,7 +2,8 @@
 
     python -m support.compile_kernels ../benchmarks/shapes/qwen3-8b [option=JSON ...] [config=JSON] [gpu=L4]
 
-With `candidates=true`, it also compiles the other options in the tile tables.
+With `candidates=true`, it also compiles the other options in the tile tables. With `ops=[NAME, ...]`, it compiles
+only the kernels of those ops.
 It runs the engine's own start-up on tensors without data, so these are the very variants that a GPU gets.
 Such tensors also raise if anything in a step reads a device value on the host.
 """
@@ -17,7 +18,7 @@ import torch.distributed as dist
 import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from headrace.backends.triton.launch import compile_only, hardware
+from headrace.backends.triton.launch import compile_only, hardware, skipping_launches
 from headrace.backends.triton.tiles.tunable import watching_entries
 from headrace.messages import Request
 from headrace.parallel import Mesh
@@ -81,6 +82,13 @@ def compile_candidates(runner, entries):
         runner.warm_up()
 
 
+def skip_other_ops(runner, ops):
+    card = hardware()
+    backend = runner.backend
+    others = {op: skipping_launches(card)(kernel) for op, kernel in backend.kernels.items() if op not in ops}
+    backend.kernels = {**backend.kernels, **others}
+
+
 def parsed(text):
     with suppress(ValueError):
         return json.loads(text)
@@ -91,6 +99,7 @@ def main(shape, *settings):
     options = {name: parsed(value) for name, value in (setting.split("=") for setting in settings)}
     triton.runtime.driver.set_active(CARDS[options.pop("gpu", "H100")].driver())
     with_candidates = options.pop("candidates", False)
+    only_ops = options.pop("ops", None)
     kernels = {}
 
     def record(*, fn, key, **_):
@@ -101,6 +110,8 @@ def main(shape, *settings):
     layout = ParallelConfig.of(checkpoint.options)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.world_size)
     runner = Runner(checkpoint, Mesh.connect(layout))
+    if only_ops:
+        skip_other_ops(runner, only_ops)
     with watching_entries() as entries:
         runner.warm_up()
     at_start = set(kernels)
