@@ -100,6 +100,7 @@ CHECKS = {
     tiles.GQA_PREFILL: lambda: check_gqa([(250, 12)]),
     tiles.GQA_PREFILL_FP8: lambda: check_gqa([(150, 9)], fp8=True),
     tiles.GQA_PREFILL_256: lambda: check_gqa([(70, 12)], width=256),
+    tiles.GQA_PREFILL_256_FP8: lambda: check_gqa([(40, 5)], width=256, fp8=True),
     tiles.MLA_ABSORBED_SHORT: lambda: check_absorbed([(150, 1)]),
     tiles.MLA_ABSORBED_TALL: lambda: check_absorbed([(100, 30)]),
     tiles.MLA_ABSORBED_TALL_FP8: lambda: check_absorbed([(100, 9)], fp8=True),

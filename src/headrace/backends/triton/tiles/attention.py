@@ -55,7 +55,13 @@ GQA_PREFILL_SMALL = _GQA_PREFILL._replace(rows=32, keys=32)  # for wide heads th
 GQA_PREFILL_256 = Tunable(
     "gqa_prefill_256",
     GQA_PREFILL_SMALL,
-    families={"hopper": _GQA_PREFILL._replace(keys=32)},
+    families={"hopper": _GQA_PREFILL},
+    candidates=[_GQA_PREFILL._replace(keys=32)],
+)
+GQA_PREFILL_256_FP8 = Tunable(
+    "gqa_prefill_256_fp8",
+    GQA_PREFILL_SMALL,
+    families={"hopper": _GQA_PREFILL._replace(keys=16)},
 )
 
 SHORT_ROWS = 16
@@ -130,7 +136,7 @@ def gqa_tile(*, decode: bool, heads_per_kv_head: int, width: int, itemsize: int,
     if decode:
         tile = GQA_DECODE_WIDE if is_wide else GQA_DECODE.get()
     elif width == 256 and itemsize == 2:
-        tile = GQA_PREFILL_256.get()
+        tile = GQA_PREFILL_256_FP8.get() if is_fp8 else GQA_PREFILL_256.get()
     elif is_wide:
         tile = GQA_PREFILL_SMALL
     elif is_fp8:
