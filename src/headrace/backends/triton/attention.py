@@ -31,7 +31,7 @@ from headrace.backends.triton.cache_rows import (
     queries_for_fp8,
     store_part,
 )
-from headrace.backends.triton.launch import hardware, launch, padded, wait_for_inputs
+from headrace.backends.triton.launch import cdiv, hardware, launch, padded, wait_for_inputs
 from headrace.backends.triton.split_kv import (
     ITEM_WORDS,
     UNBOUNDED,
@@ -46,6 +46,8 @@ from headrace.backends.triton.split_results import allocate_results, finish_item
 from headrace.backends.triton.tiles import attention as tiles
 from headrace.ops.attention import GqaHeads, GqaSpec
 from headrace.ops.step import Step
+
+_HEADS_AT_ONCE = 8  # in the kernels that take a token at a time
 
 
 @triton.jit
@@ -247,21 +249,43 @@ def _gqa_attention(
             row_max, row_sum, acc = add_sinks(row_max, row_sum, acc, sink_scores)
         if gates is not None:  # The merge is a weighted sum, so each split can be gated on its own.
             gate_rows = gates + (first_token + token) * QKV_WIDTH + head * QUERY_STRIDE
-            gate = load_columns(gate_rows, live, WIDTH, BLOCK)
-            acc *= tl.sigmoid(gate.to(tl.float32)).to(gate.dtype)
+            acc *= tl.sigmoid(load_columns(gate_rows, live, WIDTH, BLOCK).to(tl.float32))
         finish_item(
             out, out_lses, partials, partial_lses, arrivals, item, kv_head, row_max, row_sum, acc,
             GROUP, HEADS, WIDTH, LIVE_ROWS,
         )  # fmt: skip
 
 
+@triton.jit
+def _gate_outputs(
+    out, gates,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr, QKV_WIDTH: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A program for each token and ROWS of its heads."""
+    wait_for_inputs(PDL)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    d = tl.arange(0, BLOCK)[None, :]
+    live = head < HEADS
+    rows = out + (token * HEADS + head) * WIDTH
+    gate = load_columns(gates + token * QKV_WIDTH + head * QUERY_STRIDE, live, WIDTH, BLOCK)
+    gated = load_columns(rows, live, WIDTH, BLOCK) * tl.sigmoid(gate.to(tl.float32))
+    tl.debug_barrier()  # Several threads may read a value that one of them overwrites.
+    tl.store(rows[:, None] + d, gated, live[:, None] & (d < WIDTH))
+
+
 def gqa_attention(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> Tensor:
-    out = qkv.new_empty(spec.split(qkv, cache).queries.shape)
+    heads = spec.split(qkv, cache)
+    out = qkv.new_empty(heads.queries.shape)
     if step.shape.prefills:
         # A prefill's tokens read each other's keys, so those are written in a launch of their own.
         queries = torch.empty_like(out)
         gqa_write(qkv, cache, spec, step, queries=queries)
         _attend(qkv, cache, spec, step, out=out, queries=queries)
+        # A prefill's tile has no registers left for its gates. The decodes' rows are overwritten below.
+        if heads.gates is not None:
+            _gate(out, heads.gates)
     if step.shape.decodes:
         _attend(qkv, cache, spec, step, out=out)
     return out.flatten(1)
@@ -283,7 +307,7 @@ def gqa_write(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step, queries: Te
         positions=step.positions,
         slots=step.slots,
         **_layer_arguments(spec.split(qkv, cache), cache, spec),
-        ROWS=8,
+        ROWS=_HEADS_AT_ONCE,
     )
 
 
@@ -331,7 +355,7 @@ def _attend(
         source=qkv if decode else queries,
         slots=slots,
         sinks=spec.sinks,
-        gates=heads.gates,
+        gates=heads.gates if decode else None,
         **results._asdict(),
         items=work.items,
         arrivals=None if tile.merges_apart else work.arrivals,
@@ -349,6 +373,22 @@ def _attend(
     )
     if tile.merges_apart:
         merge_splits(results, work, group=group)
+
+
+def _gate(out: Tensor, gates: Tensor) -> None:
+    num_tokens, num_heads, width = out.shape
+    launch(
+        _gate_outputs,
+        (num_tokens, cdiv(num_heads, _HEADS_AT_ONCE)),
+        out=out,
+        gates=gates,
+        HEADS=num_heads,
+        WIDTH=width,
+        BLOCK=padded(width),
+        QUERY_STRIDE=2 * width,
+        QKV_WIDTH=gates.stride(0),
+        ROWS=_HEADS_AT_ONCE,
+    )
 
 
 def _layer_arguments(heads: GqaHeads, cache: Tensor, spec: GqaSpec) -> dict[str, Any]:
