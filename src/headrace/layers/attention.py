@@ -38,8 +38,6 @@ class Attention:
             raise UserError(f"num_key_value_heads ({all_kv_heads}) does not divide num_attention_heads ({all_heads})")
         if sinks and weights.mesh.context.size > 1:
             raise UserError("context parallelism does not support a model with attention sinks")
-        if window >= len(rope):  # The table has a row for each position, so this window never slides.
-            window = 0
         self._tp = weights.mesh.tp
         heads = self._tp.shard(all_heads)
         kv_heads = weights.mesh.shard_map(all_kv_heads).heads

@@ -196,7 +196,12 @@ def _gqa_attention(
     start, end = item_keys(item, KEYS)
     angles = rope + item_rope_position(item) * ROTARY
     if tokens > 0:
-        token, head, live = tile_rows(tl.arange(0, ROWS), kv_head, tokens, GROUP, HEADS)
+        row = tl.arange(0, ROWS)
+        if not DECODE and GROUP & (GROUP - 1) != 0:
+            # This adds 0, which the compiler cannot know. To save dividing by GROUP again for the output,
+            # it would otherwise keep the quotients in registers that the loop needs.
+            row += tl.minimum(request, 0).to(tl.int32)
+        token, head, live = tile_rows(row, kv_head, tokens, GROUP, HEADS)
         pages = page_table + request * table_stride
         head_cache = cache + kv_head.to(tl.int64) * HEAD_STRIDE
         # The item gives the address of every load before the keys', so they can be in flight together.
@@ -369,6 +374,7 @@ def _attend(
         LIVE_ROWS=live_rows,
         KEYS=tile.keys,
         num_warps=tile.num_warps,
+        maxnreg=255 if block >= 256 else None,  # Shared memory limits occupancy, so ptxas gains nothing by spilling.
         num_stages=tiles.num_stages(tile, key_bytes=2 * head_bytes, other_bytes=tile.rows * head_bytes),
     )
     if tile.merges_apart:
