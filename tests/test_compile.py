@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import exhaustive
+from support import exhaustive, published
 from support.cards import CARDS
 
 pytestmark = pytest.mark.slow
@@ -117,6 +117,14 @@ def test_gated_delta_net_compiles_at_the_other_sizes_of_qwen3_5_with_every_candi
 @pytest.mark.parametrize("shape, config", [exhaustive("qwen3-next-slice", HYBRID), exhaustive("gpt-oss-slice", {})])
 def test_the_models_with_state_or_windows_compile_whole(shape, config):
     compile_and_check(shape, config=config)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model, ranks", [("GEMMA_3_4B", 1), ("GLM_4_7", 8), ("GLM_4_7_FLASH", 1), ("MINIMAX_M2", 4)])
+def test_other_published_shapes_compile_without_spills(tmp_path, model, ranks):
+    (tmp_path / "config.json").write_text(json.dumps(getattr(published, model)))
+    every_kind_of_layer = {"sliding_window_pattern": 2, "first_k_dense_replace": 1}
+    compile_and_check(tmp_path, tensor_parallel_size=ranks, config=every_kind_of_layer)
 
 
 def compiled(shape, gpu, **options):

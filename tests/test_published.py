@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import exhaustive, quantized_models, tiny_models
+from support import exhaustive, published, quantized_models, tiny_models
 from support.reference import assert_matches, greedy, load, random_prompts
 
 from headrace.checkpoint import Checkpoint
@@ -74,87 +74,16 @@ def test_kimis_text_model_loads_with_only_its_routed_experts_in_4_bits(tmp_path)
     assert_answers_as(model, load(folder, kernels="torch"))
 
 
-_GLM_4_7 = {
-    "architectures": ["Glm4MoeForCausalLM"],
-    "vocab_size": 151_552,
-    "hidden_size": 5120,
-    "intermediate_size": 12_288,
-    "moe_intermediate_size": 1536,
-    "num_hidden_layers": 92,
-    "first_k_dense_replace": 3,
-    "num_attention_heads": 96,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "attention_bias": True,
-    "use_qk_norm": True,
-    "n_routed_experts": 160,
-}
-_GLM_4_7_FLASH = {
-    "architectures": ["Glm4MoeLiteForCausalLM"],
-    "vocab_size": 154_880,
-    "hidden_size": 2048,
-    "intermediate_size": 10_240,
-    "num_hidden_layers": 47,
-    "num_attention_heads": 20,
-    "partial_rotary_factor": 1.0,
-}
-_MINIMAX_M2 = {
-    "architectures": ["MiniMaxM2ForCausalLM"],
-    "vocab_size": 200_064,
-    "hidden_size": 3072,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 62,
-    "num_attention_heads": 48,
-    "rotary_dim": 64,
-    "quantization_config": {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
-}
-_MIXTRAL = {
-    "architectures": ["MixtralForCausalLM"],
-    "vocab_size": 32_000,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-_GEMMA_3_4B = {
-    "architectures": ["Gemma3ForConditionalGeneration"],
-    "text_config": {
-        "hidden_size": 2560,
-        "intermediate_size": 10_240,
-        "num_hidden_layers": 34,
-        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
-        "sliding_window": 1024,
-    },
-}
-_QWEN3_NEXT = {
-    "architectures": ["Qwen3NextForCausalLM"],
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 16,
-}
-_QWEN3_5_35B = {
-    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
-    "text_config": {
-        "vocab_size": 248_320,
-        "hidden_size": 2048,
-        "num_hidden_layers": 40,
-        "num_attention_heads": 16,
-        "rope_parameters": {"rope_type": "default", "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25},
-    },
-}
-
-
 @pytest.mark.parametrize(
     "config, ranks, gigabytes",
     [
-        (_GEMMA_3_4B, 1, 2 * 3.88),
-        (_MIXTRAL, 2, 2 * 46.7),
-        exhaustive(_GLM_4_7_FLASH, 1, 2 * 29.9),
-        exhaustive(_MINIMAX_M2, 4, 230 * (1 + 4 / 128)),  # Each row holds its own copy of the scales.
-        exhaustive(_QWEN3_5_35B, 1, 2 * 34.7),
-        exhaustive(_QWEN3_NEXT, 2, 2 * 79.7),
-        exhaustive(_GLM_4_7, 8, 2 * 352.8),
+        (published.GEMMA_3_4B, 1, 2 * 3.88),
+        (published.MIXTRAL, 2, 2 * 46.7),
+        exhaustive(published.GLM_4_7_FLASH, 1, 2 * 29.9),
+        exhaustive(published.MINIMAX_M2, 4, 230 * (1 + 4 / 128)),  # Each row holds its own copy of the scales.
+        exhaustive(published.QWEN3_5_35B, 1, 2 * 34.7),
+        exhaustive(published.QWEN3_NEXT, 2, 2 * 79.7),
+        exhaustive(published.GLM_4_7, 8, 2 * 352.8),
     ],
 )
 def test_the_whole_model_starts_on_tensors_without_data_and_has_its_published_size(tmp_path, config, ranks, gigabytes):
