@@ -3,7 +3,7 @@
 import re
 
 _TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.)+(model\.)?")
-# Vision and audio models, and Qwen's prediction layer.
+# Vision and audio models, and Qwen's prediction layer, which only drafts need.
 _OTHER_PART = re.compile(r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector|mtp)\.")
 
 
