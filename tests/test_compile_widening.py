@@ -42,7 +42,7 @@ def test_on_hopper_nothing_spills_and_one_token_takes_few_instructions():
 
 
 @pytest.mark.parametrize(
-    "mixture, tokens",
+    "case, tokens",
     [
         ("gpt-oss:fp4:32", [1, 2048]),
         exhaustive("gpt-oss:fp4:32", [16, 256]),
@@ -51,11 +51,13 @@ def test_on_hopper_nothing_spills_and_one_token_takes_few_instructions():
         exhaustive("qwen3-next:bf16:0", [1, 64, 1024, 8192]),
         exhaustive("qwen3-next:fp8:128", [1, 16, 64, 8192]),
         exhaustive("qwen3-next:int4:128", [1, 64, 8192]),
+        exhaustive("geglu:bf16:0", [1, 16, 2048]),
+        exhaustive("geglu:fp8:128", [2048]),
     ],
     ids=str,
 )
-def test_on_hopper_no_kernel_of_a_mixture_spills(mixture, tokens):
-    for kernel in compile_to_fit("H100", *(f"{mixture}:{count}" for count in tokens)):
+def test_on_hopper_no_kernel_of_these_mlps_spills(case, tokens):
+    for kernel in compile_to_fit("H100", *(f"{case}:{count}" for count in tokens)):
         assert not kernel["spilled_bytes"], kernel
 
 
@@ -66,6 +68,8 @@ def test_on_hopper_no_kernel_of_a_mixture_spills(mixture, tokens):
         ("L4", "linear:int8:32:32"),
         ("B200", "linear:awq:128:2048"),
         ("MI300X", "linear:fp4:32:16"),
+        exhaustive("MI300X", "gpt-oss:fp4:32:16"),
+        exhaustive("L4", "gpt-oss:fp4:32:2048"),
     ],
 )
 def test_they_compile_for_other_cards_and_fit_them(gpu, case):

@@ -16,6 +16,7 @@ from headrace import ops
 from headrace.backends import Backend, Place
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
+from headrace.errors import UserError
 from headrace.layers.expert_layouts import INTERLEAVED, NUMBERED
 from headrace.layers.experts import Experts
 from headrace.layers.residual import Residual
@@ -121,6 +122,13 @@ def test_a_gated_shared_expert_that_alone_is_not_quantized(tmp_path, layout):
     ]
     assert layers[0].weights.down.values.dtype == ops.FP8
     assert error_of(layers, block, layout) < 1e-5
+
+
+def test_experts_without_a_width_are_refused(tmp_path):
+    save(tmp_path, {"gate.weight": torch.zeros(EXPERTS, HIDDEN)})
+    (weights,) = ranks_weights(tmp_path, ParallelConfig())
+    with pytest.raises(UserError, match="moe_intermediate_size"):
+        Experts(weights, torch.zeros(EXPERTS, HIDDEN), GATING, width=0)
 
 
 def gpt_oss_block(width):

@@ -42,7 +42,7 @@ def test_every_tensor_is_read_and_the_logprobs_are_transformers(published):
     assert_matches(model, answers(llm))
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, exhaustive({"dp": 2, "ep": True})], ids=name_of)
+@pytest.mark.parametrize("layout", [exhaustive({"tp": 2}), exhaustive({"dp": 2, "ep": True})], ids=name_of)
 def test_ranks_give_the_same_logprobs(published, layout):
     folder, model, _ = published
     with start(folder, layout, kernels="torch") as llm:

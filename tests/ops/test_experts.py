@@ -44,6 +44,20 @@ def test_route_over_hundreds_of_experts(kernels):
     assert_close(routes.weights, expected.weights)
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_mixture_of_one_expert_is_that_mlp_times_its_gate(kernels, tokens):
+    """A gated shared expert runs so, if it cannot join the others."""
+    dtype = kernels.dtype
+    x = randn(tokens, HIDDEN, dtype=dtype)
+    gate, gate_up = randn(1 + 2 * WIDTH, HIDDEN, dtype=dtype, scale=HIDDEN**-0.5).split([1, 2 * WIDTH])
+    down = randn(HIDDEN, WIDTH, dtype=dtype, scale=WIDTH**-0.5)
+    step = Batch([(0, tokens)]).kernel_step(kernels=kernels)
+    routes = kernels.route(x, None, kernels.pack(gate), ops.Gating(1, sigmoid=True), step)
+    weights = ops.ExpertWeights(kernels.pack(gate_up[None], gated=True), kernels.pack(down[None]))
+    mlp = ops.linear.reference(ops.linear.reference(x, gate_up, gated=True), down)
+    assert_close(kernels.run_experts(x, None, weights, routes, 1.0, None), mlp * (x @ gate.T).sigmoid())
+
+
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_experts_with_biases_and_clamps(kernels, tokens):
     dtype = kernels.dtype

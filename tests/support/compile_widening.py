@@ -4,6 +4,7 @@
 
 A case is an op, a code, a group and a number of tokens. The sizes are those of Qwen3-8B's and Qwen3-30B-A3B's MLPs.
 In place of the op, a case may name a family in `MIXTURES`, whose routing and experts it then compiles.
+The op `geglu` is `linear` with Gemma's activation. These cases also take the code `bf16`, and print every kernel.
 """
 
 import json
@@ -41,6 +42,7 @@ class Mixture(NamedTuple):
     has_biases: bool = False
 
 
+ACTIVATIONS = {"linear": ops.SWIGLU, "geglu": ops.GEGLU}
 _CLAMPED = ops.Activation(slope=1.702, limit=7.0, up_offset=1.0)
 _GPT_OSS = Mixture(2880, 2880, 32, ops.Gating(4, renormalize=True), _CLAMPED, has_biases=True)
 MIXTURES = {
@@ -84,11 +86,11 @@ def run_case(op, code, group, tokens):
 
     if op in MIXTURES:
         return run_mixture(MIXTURES[op], weight, tokens)
-    hidden = 4096 if op == "linear" else 2048
+    hidden = 2048 if op == "experts" else 4096
     x = empty(tokens, hidden)
     norm = ops.Norm(empty(hidden), 1e-6)
-    if op == "linear":
-        KERNELS["linear"](x, weight(24_576, hidden), norm=norm, gated=True)
+    if op in ACTIVATIONS:
+        KERNELS["linear"](x, weight(24_576, hidden), norm=norm, gated=True, activation=ACTIVATIONS[op])
     else:
         weights = ops.ExpertWeights(weight(128, 1536, hidden), weight(128, hidden, 768))
         routes = ops.Routes(empty(tokens, 8, dtype=torch.int32), empty(tokens, 8, dtype=torch.float32))
@@ -121,7 +123,7 @@ def main(gpu, *cases):
         with compile_only():
             run_case(op, code, int(group), int(tokens))
         for kernel in kernels:
-            if op in MIXTURES:
+            if op not in ("linear", "experts"):
                 print(json.dumps(resources(kernel) | {"case": case}, default=str))
             elif "CODE" in kernel.src.fn.arg_names:
                 found = resources(kernel) | {"case": case}

@@ -39,16 +39,18 @@ class Experts:
     ) -> None:
         experts, hidden = router.shape
         _check_gating(gating, experts)
+        if not width:
+            raise UserError("the experts need a width, and moe_intermediate_size is 0 or missing")
         mesh = weights.mesh
         layout = layout or find_layout(weights)
 
         shared_width = gated_shared_width or gating.shared * width
         shared = weights / ("shared_expert" if gated_shared_width else "shared_experts")
         shared_gate = weights.take("shared_expert_gate.weight", 1, hidden) if gated_shared_width else None
+        is_stored_alike = _is_quantized(weights, layout.first_tensor) == _is_quantized(shared, _DOWN)
+        can_join = is_stored_alike and shared_width % width == 0
         self._shared_mlp: _SharedMlp | _GatedSharedMlp | None = None
-        if shared_width and (
-            shared_width % width or _is_quantized(weights, layout.first_tensor) != _is_quantized(shared, _DOWN)
-        ):
+        if shared_width and not can_join:
             gating = gating._replace(shared=0)
             if shared_gate is None:
                 self._shared_mlp = _SharedMlp(shared, hidden=hidden, width=shared_width, activation=activation)
