@@ -116,6 +116,13 @@ def test_parallel_calls_are_taken_apart_for_a_template_that_allows_one():
     assert shown == "[assistant]findb[tool]bok[assistant]finda[tool]aok"
 
 
+def test_a_user_may_follow_a_result_where_the_template_wants_an_answer_first():
+    check = "{{ raise_exception('answer first') if loop.index > 1 and loop.previtem.role + m.role == 'tooluser' }}"
+    template = CALLS.replace("CALL", "{{ c.function.name }}").replace("[", check + "[", 1)
+    shown = render(template, user(), calling("{}"), result("a"), user())
+    assert shown == "[user]Hi[assistant]find[tool]aok[assistant] [user]Hi"
+
+
 def test_system_messages_are_gathered_for_a_template_that_allows_one():
     template = "{% for m in messages %}{{ '[%s]' % m.content if loop.first or m.role != 'system' }}{% endfor %}"
     system = {"role": "system", "content": "a"}

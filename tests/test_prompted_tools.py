@@ -51,7 +51,7 @@ def test_tools_calls_and_results_are_written_as_text(turns):
     question, calling, results = turns(
         say("system", "Be brief."),
         say("user", "Hi"),
-        say("assistant", None, tool_calls=calls),
+        say("assistant", "On it.", tool_calls=calls),
         say("tool", "2", tool_call_id="b"),
         say("tool", "1", tool_call_id="a"),
         say("user", "Thanks"),
@@ -59,7 +59,7 @@ def test_tools_calls_and_results_are_written_as_text(turns):
     )
     assert question.startswith(f"Be brief.\n\nYou can call these functions:\n{json.dumps(FUNCTION)}\n")
     assert question.endswith("\n\nHi") and '```json\n{"name": ' in question
-    assert calling == f"{BLOCK}\n{BLOCK}"
+    assert calling == f"On it.\n{BLOCK}\n{BLOCK}"
     assert results == "<tool_response>\n1\n</tool_response>\n\n<tool_response>\n2\n</tool_response>\n\nThanks"
 
 

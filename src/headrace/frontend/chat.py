@@ -92,12 +92,12 @@ def with_default_kwargs(options: dict[str, Any], defaults: dict[str, Any]) -> di
 
 
 def reasoning_after(
-    prompt: str, *, continued: Message | None, tags: ReasoningTags, opener: int | None
+    prompt: str, *, continued: Message | None, traits: TemplateTraits, tags: ReasoningTags, opener: int | None
 ) -> Reasoning | None:
     """How the reply may reason, or None if it cannot. `continued` is the message that the reply continues."""
     has_just_opened = _ends_with(prompt, tags.start)
     if continued is not None:
-        continued = standard_message(continued, traits_of(""))
+        continued = standard_message(continued, traits)
         if _unclosed_reasoning(continued, tags) is not None:
             return Reasoning(opener, is_open=True, is_continued=not has_just_opened, tags=tags)
         if tags == harmony.TAGS:
@@ -125,7 +125,9 @@ def _standard_messages(
             message = standard_message(message, traits)
         except UserError as error:
             raise UserError(f"messages[{index}] {error}") from None
-        if escape and message["role"] not in _TRUSTED_ROLES:
+        # gpt-oss may have quoted a user's markers, and its template writes all the markup of a reply itself.
+        is_trusted = message["role"] in _TRUSTED_ROLES and not (traits.is_harmony and message["role"] == "assistant")
+        if escape and not is_trusted:
             message = _map_strings(message, escape)
         conversation.append(message)
     return conversation

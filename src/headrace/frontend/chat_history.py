@@ -5,13 +5,9 @@ import json
 from collections import deque
 from collections.abc import Iterator
 
-from headrace.frontend import harmony
-from headrace.frontend.chat_messages import standard_message
 from headrace.frontend.prompted_tools import result_as_text
-from headrace.frontend.reply import ReplyParser
-from headrace.frontend.template_traits import Message, TemplateTraits, traits_of
-from headrace.frontend.tool_formats import HARMONY, LLAMA, MISTRAL_V11, kimi_id, mistral_id
-from headrace.frontend.tools import Tools
+from headrace.frontend.template_traits import Message, TemplateTraits
+from headrace.frontend.tool_formats import LLAMA, MISTRAL_V11, kimi_id, mistral_id
 
 _WITHOUT_REASONING = {"reasoning": "", "reasoning_content": "", "thinking": ""}
 
@@ -20,8 +16,6 @@ def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Mes
     """The messages are those of `standard_message`, and may be changed."""
     if any(message["role"] == "system" for message in messages[1:]) and not traits.shows_later_system_messages:
         messages = _with_one_system_message(messages)
-    if traits.is_harmony:
-        messages = [_parsed_if_raw(message) for message in messages]
     if any("tool_calls" in message for message in messages):
         messages = _fit_calls(messages, traits)
     if traits.needs_tools_as_text:
@@ -49,26 +43,9 @@ def _fit_calls(messages: list[Message], traits: TemplateTraits) -> list[Message]
         _write_calls_as_content(messages, traits)
     if messages[0]["role"] == "system" and traits.loses_system_message_after_a_call:
         messages = _with_system_in_last_user_message(messages)
+    if traits.needs_answer_after_results:
+        messages = list(_answers_after_results(messages))
     return messages
-
-
-def _parsed_if_raw(message: Message) -> Message:
-    """Takes apart a Harmony reply that has been sent back as `LLM.chat` returned it."""
-    content = message["content"]
-    if message["role"] != "assistant" or harmony.MESSAGE not in content:
-        return message
-    if not content.lstrip().startswith((harmony.CHANNEL, "to=")):
-        return message
-    texts = {"reasoning": "", "content": ""}
-    calls = []
-    for event in ReplyParser(harmony.AT_HEADER, Tools([], HARMONY)).push(harmony.with_marks(content), "stop"):
-        if event.kind == "call":
-            calls.append({"function": {"name": event.text}})
-        elif event.kind == "arguments":
-            calls[-1]["function"]["arguments"] = event.text
-        else:
-            texts[event.kind] += event.text
-    return standard_message({"tool_calls": calls} | message | texts, traits_of(""))
 
 
 def _with_alternating_roles(messages: list[Message]) -> list[Message]:
@@ -105,6 +82,15 @@ def _with_system_in_last_user_message(messages: list[Message]) -> list[Message]:
             message["content"] = f"{system['content']}\n\n{message['content']}"
             return others
     return messages
+
+
+def _answers_after_results(messages: list[Message]) -> Iterator[Message]:
+    """A blank answer wherever the user speaks straight after a tool. Some templates refuse an empty one."""
+    yield messages[0]
+    for before, message in itertools.pairwise(messages):
+        if before["role"] == "tool" and message["role"] == "user":
+            yield {"role": "assistant", "content": " "}
+        yield message
 
 
 def _results_in_order_of_calls(messages: list[Message]) -> Iterator[Message]:
@@ -182,6 +168,8 @@ def _write_calls_as_content(messages: list[Message], traits: TemplateTraits) -> 
     for message in messages:
         if functions := [call["function"] for call in message.pop("tool_calls", ())]:
             calls = [(function["name"], _as_json(function["arguments"])) for function in functions]
+            if message["content"] and traits.needs_tools_as_text:
+                message["content"] += "\n"  # A fenced block begins a line.
             message["content"] += (traits.tool_format or LLAMA).write(calls)
 
 

@@ -8,7 +8,11 @@ from typing import Any
 import msgspec
 
 from headrace.errors import UserError
+from headrace.frontend import harmony
+from headrace.frontend.reply import ReplyParser
 from headrace.frontend.template_traits import Message, TemplateTraits
+from headrace.frontend.tool_formats import HARMONY
+from headrace.frontend.tools import Tools
 
 _ROLES = ("system", "user", "assistant", "tool")
 _OTHER_NAMES = {"developer": "system", "function": "tool", "human": "user", "ai": "assistant", "model": "assistant"}
@@ -28,6 +32,8 @@ def standard_message(message: Message, traits: TemplateTraits) -> Message:
     if "content" not in message and role != "assistant":
         raise UserError("needs content: a string or a list of text parts")
     _join_parts(plain)
+    if role == "assistant" and traits.is_harmony and harmony.is_raw_reply(plain["content"]):
+        plain = _fields_of_raw_reply(plain.pop("content")) | plain
     if not plain["content"] and isinstance(plain.get("refusal"), str):
         plain["content"] = plain["refusal"]
     if role is None:
@@ -85,6 +91,20 @@ def _join_parts(message: Message) -> None:
                 other = part.get("type") if isinstance(part, dict) else type(part).__name__
                 raise UserError(f"has a {other!r} part without text; only text is supported")
     message["content"] = "\n".join(texts)
+
+
+def _fields_of_raw_reply(text: str) -> Message:
+    """Takes apart a Harmony reply that has been sent back as `LLM.chat` returned it."""
+    fields: Message = {"reasoning": "", "content": ""}
+    parser = ReplyParser(harmony.AT_HEADER, Tools([], HARMONY))
+    for event in parser.push(harmony.with_marks(text), "stop"):
+        if event.kind == "call":
+            fields.setdefault("tool_calls", []).append({"function": {"name": event.text}})
+        elif event.kind == "arguments":
+            fields["tool_calls"][-1]["function"]["arguments"] = event.text
+        else:
+            fields[event.kind] += event.text
+    return fields
 
 
 def _standard_calls(calls: Any, as_text: bool) -> list[Message]:

@@ -74,6 +74,10 @@ def is_harmony(reasoning: Reasoning | None) -> TypeGuard[Reasoning]:
     return reasoning is not None and reasoning.tags == TAGS
 
 
+def is_raw_reply(text: str) -> bool:
+    return text.startswith((CHANNEL, " to=")) and MESSAGE in text
+
+
 def with_marks(text: str) -> str:
     """For text whose tokens are no longer known."""
     return _ANY_TOKEN.sub(lambda token: MARK + token[0], text)

@@ -209,7 +209,9 @@ class InputProcessor:
         if tags:
             continued = None if prompt.begins_reply else messages[-1]
             opener = self.added_tokens.get(tags.start)
-            prompt.reasoning = reasoning_after(text, continued=continued, tags=tags, opener=opener)
+            prompt.reasoning = reasoning_after(
+                text, continued=continued, traits=traits_of(template), tags=tags, opener=opener
+            )
             prompt.markup = tags.start + tags.end
         return prompt
 

@@ -106,6 +106,11 @@ class TemplateTraits:
         return bool(self._run(_USER, _ANSWER, _USER)) and not self._run(_USER, _USER)
 
     @cached_property
+    def needs_answer_after_results(self) -> bool:
+        turn = (_USER, self._calling(), _RESULT)
+        return bool(self._run(*turn)) and not self._run(*turn, _USER)
+
+    @cached_property
     def needs_tool_descriptions(self) -> bool:
         undescribed = [{"type": "function", "function": {"name": _NAME, "parameters": _PARAMETERS}}]
         return bool(self._run(_USER, tools=_TOOLS)) and not self._run(_USER, tools=undescribed)

@@ -271,7 +271,7 @@ ROWS = [
         structured_outputs_config=tuple({"backend": name} for name in ("auto", "guidance", "xgrammar", "outlines")),
     ),
     *_missing(
-        "reasoning is what stands in <think> tags; default_chat_template_kwargs can switch it",
+        "reasoning is read in the model's own markup; default_chat_template_kwargs can switch it",
         "reasoning_config reasoning_effort_map",
         anthropic_disabled_thinking_effort=("auto",),
     ),
