@@ -78,3 +78,22 @@ def test_messages_with_the_reasoning_passed_back(gpt_oss):
     result_tokens = gpt_oss.json("/tokenize", {"prompt": shown, "add_special_tokens": False})["count"]
     added = count([*HELLO, {"role": "assistant", "content": message.content}, result]) - count(HELLO)
     assert added == message.usage.output_tokens + result_tokens
+
+
+def test_the_tool_choice_holds_a_random_model_to_a_call_or_to_an_answer(harmony_model):
+    schema = {"type": "object", "properties": {"n": {"enum": [1]}}, "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "find", "parameters": schema}}]
+    with Server(harmony_model, "--kernels=torch", "--dtype=float32", "--max-model-len=1024") as server:
+        ends = server.ready().json("/tokenize", {"prompt": "<|end|><|return|>", "add_special_tokens": False})["tokens"]
+        body = {"messages": HELLO, "tools": tools, "seed": 0, "n": 3, "logit_bias": dict.fromkeys(ends, 4)}
+
+        def messages(**fields):
+            return [choice["message"] for choice in server.json("/v1/chat/completions", body | fields)["choices"]]
+
+        for message in messages(tool_choice="required"):
+            assert [call["function"] for call in message["tool_calls"]] == [{"name": "find", "arguments": '{"n": 1}'}]
+        forbidden = body | {"tool_choice": "none", "return_token_ids": True}
+        for choice in server.json("/v1/chat/completions", forbidden)["choices"]:
+            assert "<|channel|>final" in server.json("/detokenize", {"tokens": choice["token_ids"]})["prompt"]
+        answer = {"type": "json_schema", "json_schema": {"schema": {"const": 42}}}
+        assert {message["content"] for message in messages(tool_choice="none", response_format=answer)} == {"42"}
