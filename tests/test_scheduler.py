@@ -1,188 +1,17 @@
-"""The scheduler against a fake device, which hashes what it reads through the page table.
-
-So a wrong, stale or overwritten page gives a wrong token.
-"""
+"""The scheduler, against a fake device on which a wrong, stale or overwritten page gives a wrong token."""
 
 import random
 from array import array
-from collections import deque
 from types import SimpleNamespace
 
 import pytest
+from support.fake_device import VOCAB, expected_output
+from support.scheduler_harness import Harness
 
+from headrace.cache_groups import BoundedGroups, most_window_pages
 from headrace.config import Speculation
-from headrace.messages import DROPPED, FAILED, Fetch, Request, Sampling, Save, Source, StepResult
-from headrace.scheduler import Replicas, Scheduler
-
-VOCAB = 3  # Small, so that prompts share prefixes by chance.
-
-
-def next_token(state):
-    return hash((state, 1)) % VOCAB
-
-
-def expected_output(prompt, max_tokens, stops=()):
-    state, output = 0, []
-    for token in prompt:
-        state = hash((state, token))
-    while len(output) < max_tokens and not (output and output[-1] in stops):
-        output.append(next_token(state))
-        state = hash((state, output[-1]))
-    return output
-
-
-class FakeDevice:
-    def __init__(self, page_size):
-        self.page_size = page_size
-        self.slots = {}
-        self.rows = {}
-        self.rejected = {}
-        self.counted = {}  # For each row with penalties, the length up to which they have counted its tokens.
-        self.rng = random.Random(0)
-
-    def run(self, plan, without_mask=()):
-        """The rows in `without_mask` sample a token that no right output has."""
-        kinds = [0 if count == 1 else 1 if start else 2 for start, count in zip(plan.starts, plan.counts)]
-        assert kinds == sorted(kinds) and plan.num_decodes == kinds.count(0) and plan.num_tokens == sum(plan.counts)
-        assert plan.drafting or len(set(plan.rows)) == len(plan.rows)
-        for join in plan.new_requests:
-            self.rows[join.row] = list(array("i", join.tokens)), dict(enumerate(join.pages))
-            self.rejected[join.row] = 0
-            self.counted[join.row] = len(join.tokens) // 4 if join.sampling.adjusts_logits else None
-        for row, column, page in plan.grown:
-            self.rows[row][1][column] = page
-        entries, tokens = list(zip(plan.rows, plan.starts, plan.counts, plan.last_pages)), []
-        if plan.rejected:
-            starts = [start + known - self.rejected[row] for (row, start, *_), known in zip(entries, plan.rejected)]
-            entries = [(row, start, count, None) for (row, _, count, _), start in zip(entries, starts)]
-        for index, (row, start, count, last_page) in enumerate(entries):
-            is_draft = index and plan.rows[index - 1] == row
-            if is_draft and (tokens[-1] == DROPPED or self.rng.random() < 0.3):
-                self.slots[self.rows[row][1][start // self.page_size], start % self.page_size] = "a wrong draft's"
-                self.rejected[row] += 1
-                tokens.append(DROPPED)
-            else:
-                tokens.append(self._entry(row, start, count, last_page))
-                if row in without_mask:
-                    self.rows[row][0].pop()  # The next step writes that position again.
-                    tokens[-1] = VOCAB
-        return StepResult(tokens)
-
-    def _entry(self, row, start, count, last_page):
-        tokens, pages = self.rows[row]
-        if last_page is not None:
-            pages[(start + count - 1) // self.page_size] = last_page
-        state = 0
-        for position in range(start + count):
-            slot = pages[position // self.page_size], position % self.page_size
-            if position >= start:
-                self.slots[slot] = state, tokens[position]
-            state = hash((state, tokens[position])) if self.slots[slot] == (state, tokens[position]) else -1
-        if start + count == len(tokens):
-            if self.counted[row] is not None:
-                assert self.counted[row] == len(tokens), "the penalties count a token that was discarded"
-                self.counted[row] += 1
-            tokens.append(next_token(state))
-        return next_token(state) if state != -1 else VOCAB
-
-
-class Harness:
-    def __init__(self, pages=64, page_size=2, in_flight=2, max_seqs=8, max_tokens=16, **options):
-        self.scheduler = Scheduler(
-            num_pages=pages, page_size=page_size, max_num_seqs=max_seqs, max_num_batched_tokens=max_tokens, **options
-        )
-        self.device = FakeDevice(page_size)
-        self.depth = in_flight
-        self.results = deque()
-        self.plans = []
-        self.deferred = []
-        self.late_masks = 0.0  # the chance that a mask is late
-        self.outputs, self.cached, self.finished, self.computed = [], {}, {}, 0
-        self.orders, self.pool, self.rng = [], {}, random.Random(0)
-
-    def add(self, prompt, max_tokens=4, **settings):
-        self.scheduler.add_request(Request(len(self.outputs), array("i", prompt).tobytes(), max_tokens, **settings))
-        self.outputs.append([])
-        return len(self.outputs) - 1
-
-    def launch(self):
-        while len(self.results) < self.depth and (plan := self.scheduler.schedule()):
-            assert plan.drafting or plan.num_tokens <= self.scheduler.max_num_batched_tokens
-            self.computed += plan.num_tokens
-            self.plans.append(plan)
-            assert not set(plan.masked.values()) & set(self.deferred)
-            while plan.masked and self.results:  # As in the engine, a mask needs the token before it.
-                self.complete()
-            self.results.append(self.device.run(plan, without_mask=self.defer_some(plan)))
-
-    def defer_some(self, plan):
-        late = [row for row, request in plan.masked.items() if self.outputs[request]]
-        late = [row for row in late if self.rng.random() < self.late_masks]
-        for row in late:
-            self.scheduler.defer(plan.masked[row])
-            self.deferred.append(plan.masked[row])
-        return late
-
-    def run_some_orders(self, rng):
-        """Copies end late, in any order, and a fetch may stop anywhere."""
-        self.orders += self.scheduler.take_orders()
-        slots, size = self.device.slots, self.scheduler.page_size
-        rng.shuffle(self.orders)
-        while self.orders and rng.random() < 0.5:
-            order = self.orders.pop()
-            if isinstance(order, Fetch):
-                end, stop = order.first, rng.randint(order.first, len(order.hashes) + 1)
-                for column in range(order.first, len(order.pages)):
-                    arrives = end == column < min(stop, len(order.hashes)) and order.hashes[column] in self.pool
-                    values = self.pool[order.hashes[column]] if arrives else [None] * size
-                    slots.update({(order.pages[column], offset): value for offset, value in enumerate(values)})
-                    end += arrives
-                self.scheduler.fetched(order.request, end * size, from_pool=True)
-                continue
-            if isinstance(order, Save):
-                for page_hash, page in zip(order.hashes, order.pages):
-                    self.pool[page_hash] = [slots[page, offset] for offset in range(size)]
-            else:
-                prompt = list(array("i", order.request.prompt))
-                assert [slots[order.pages[at // size], at % size][1] for at in range(len(prompt))] == prompt
-            self.scheduler.unpin(order)
-
-    def step(self):
-        self.launch()
-        self.run_some_orders(self.rng)
-        if self.deferred and self.rng.random() < 0.4:
-            self.scheduler.resume(self.deferred.pop(0))
-        if self.results:
-            self.complete()
-
-    def complete(self):
-        for update in self.scheduler.update_from_output(self.results.popleft()):
-            assert update.id not in self.finished
-            self.outputs[update.id] += update.tokens
-            self.cached[update.id] = update.num_cached_tokens
-            if update.finish_reason:
-                self.finished[update.id] = update.finish_reason
-
-    def drain(self):
-        for _ in range(100_000):
-            if not self.scheduler.has_work and not self.scheduler.pages.in_use:
-                return
-            self.step()
-        pytest.fail("a sequence is stuck, or a page has leaked")
-
-    def steps_until_finished(self, request, each_step=lambda: None):
-        for steps in range(1, 1000):
-            each_step()
-            self.step()
-            if request in self.finished:
-                return steps
-        pytest.fail("the request is starved")
-
-    def cached_tokens(self, prompt, **settings):
-        request = self.add(prompt, **settings)
-        self.drain()
-        assert self.outputs[request] == expected_output(prompt, 4)
-        return self.cached[request]
+from headrace.messages import FAILED, Request, Sampling, Source
+from headrace.scheduler import Replicas
 
 
 @pytest.fixture
@@ -222,11 +51,30 @@ def test_sequences_that_sit_out_for_their_masks_give_up_the_rows_that_others_nee
     assert harness.outputs == [expected_output(prompt, 6) for prompt in ([0], [1], [2], [1, 2], [2, 2])]
 
 
-@pytest.mark.parametrize("seed", range(400))
-def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed, clock):
+def random_groups(rng, kinds, page_size):
+    """Often as small as an engine ever makes them."""
+    window = rng.choice([1, 2, 5, 9]) if "window" in kinds else 0
+    least_pages = 2 * (most_window_pages(page_size=page_size, window=window) + 1)
+    num_window_pages = least_pages + rng.choice([0, 2, 40]) if window else 0
+    num_states = rng.choice([8, 9, 40]) if "state" in kinds else 0
+    return BoundedGroups(window, num_window_pages, num_states)
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 20) for first in range(0, 400, 20)], ids=str)
+@pytest.mark.parametrize("kinds", ["full", "window", "state", "window and state"])
+def test_random_traffic_gives_right_outputs_and_leaks_nothing(kinds, seeds, clock, monkeypatch):
+    monkeypatch.setattr("headrace.scheduler.state_group.CHECKPOINT_TOKENS", 6)
+    monkeypatch.setattr("headrace.scheduler.kv_cache_manager.PROMPT_MARGIN_TOKENS", 2)
+    for seed in seeds:
+        run_random_traffic(seed, kinds, clock)
+
+
+def run_random_traffic(seed, kinds, clock):
     rng = random.Random(seed)
-    page_size, ranks = rng.randint(1, 4), rng.choice([1, 1, 2, 3])
+    page_size = rng.randint(1, 4)
+    ranks = rng.choice([1, 1, 2, 3]) if kinds == "full" else 1
     harness = Harness(
+        groups=random_groups(rng, kinds, page_size),
         pages=-(-24 // (page_size * ranks)) + rng.choice([0, 2, 20]),
         context_ranks=ranks,
         speculation=Speculation(method="mtp", num_speculative_tokens=rng.randint(1, 3)) if seed % 2 else None,
@@ -238,6 +86,7 @@ def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed, clock):
         pooled=caching and rng.random() < 0.6,
     )
     harness.late_masks = 0.3
+    harness.handoffs = 0.3
     expected, stem = [], rng.choices(range(VOCAB), k=8)
     for _ in range(60):
         clock.now += 1
@@ -257,7 +106,7 @@ def test_random_traffic_gives_right_outputs_and_leaks_nothing(seed, clock):
             harness.step()
     harness.drain()
     for request, (output, whole) in enumerate(zip(harness.outputs, expected)):
-        assert output == (whole[: len(output)] if harness.finished[request] == "abort" else whole)
+        assert output == (whole[: len(output)] if harness.finished[request] == "abort" else whole), seed
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])

@@ -108,6 +108,11 @@ class Checkpoint:
         return frozenset(token for token in ids if token is not None and 0 <= token < self.config.vocab_size)
 
     @property
+    def max_len(self) -> int:
+        """The longest sequence that the options allow. A small cache may lower it."""
+        return self.options.max_model_len or self.context_length
+
+    @property
     def context_length(self) -> int:
         return self.config.context_length
 

@@ -3,6 +3,7 @@
 from itertools import product
 from typing import NamedTuple, Self
 
+from headrace.cache_groups import Group
 from headrace.config import EngineConfig
 from headrace.errors import UserError
 from headrace.model_config import ModelConfig
@@ -11,6 +12,11 @@ from headrace.model_config import ModelConfig
 def kv_heads_of(config: ModelConfig) -> int:
     """The heads in the KV cache. Latent attention has one."""
     return 1 if config.kv_lora_rank else config.num_key_value_heads
+
+
+def group_heads_of(config: ModelConfig) -> dict[Group, int]:
+    """The heads that each cache group is split by."""
+    return {"full": kv_heads_of(config), "window": kv_heads_of(config), "state": config.linear_num_key_heads}
 
 
 class ParallelConfig(NamedTuple):
@@ -59,16 +65,16 @@ class ParallelConfig(NamedTuple):
             options.append("enable_expert_parallel=True")
         return ", ".join(options) or "one rank"
 
-    def check(self, config: ModelConfig, nnodes: int) -> None:
+    def check(self, config: ModelConfig, nnodes: int, max_len: int) -> None:
         """Refuse a layout that this model cannot take, naming those on as many ranks that it can."""
         world = self.world_size
         if world % nnodes:
             raise UserError(f"the number of ranks, {world}, does not divide over nnodes={nnodes}")
-        if problem := self._problem(config):
-            working = "".join(f"\n  {other}" for other in _layouts_of(world) if not other._problem(config))
+        if problem := self._problem(config, max_len):
+            working = "".join(f"\n  {other}" for other in _layouts_of(world) if not other._problem(config, max_len))
             raise UserError(f"this model cannot run with {self}: {problem}. On as many ranks it can with:{working}")
 
-    def _problem(self, config: ModelConfig) -> str | None:
+    def _problem(self, config: ModelConfig, max_len: int) -> str | None:
         heads = config.num_attention_heads
         kv_heads = kv_heads_of(config)
         experts = config.num_experts
@@ -78,6 +84,12 @@ class ParallelConfig(NamedTuple):
             return f"neither of its {kv_heads} KV heads and {self.tp} tensor ranks divides the other"
         if config.linear_num_key_heads % self.tp:
             return f"its {config.linear_num_key_heads} linear attention key heads do not divide by {self.tp}"
+        if self.context_size > 1:
+            layers = range(config.num_hidden_layers)
+            if any(map(config.is_linear, layers)):
+                return "context parallelism does not support recurrent state, which its linear attention has"
+            if any(config.layer_window(layer, max_len) for layer in layers):
+                return f"context parallelism does not support its sliding window of {config.window} tokens"
         copies = self.ranks_per_kv_head(kv_heads)
         if copies % self.dcp:
             return f"decode context ranks must divide the number of ranks that hold each KV head, which is {copies}"

@@ -19,7 +19,8 @@ def load(folder, **options):
 
 @torch.inference_mode()
 def poison_cache(llm):
-    llm.engine.ranks.runner.cache[:100].fill_(torch.nan)
+    for cache in llm.engine.ranks.runner.caches.values():
+        cache[:100].fill_(torch.nan)
 
 
 def random_prompts(*lengths, seed=0):

@@ -17,6 +17,7 @@ from headrace.server.site import tls_context
 from headrace.vllm_options import read_variables, sort_options, unread_variables
 
 _MIB = 2**20
+_PAGE_NAMES = {"full": "pages", "window": "sliding-window pages", "state": "recurrent states"}
 
 
 def dry_run(engine_options: dict[str, Any], server_config: ServerConfig, gpu_bytes: int | None) -> None:
@@ -31,7 +32,7 @@ def dry_run(engine_options: dict[str, Any], server_config: ServerConfig, gpu_byt
     tls_context(server_config)
     checkpoint = Checkpoint(config)
     layout = ParallelConfig.of(config)
-    layout.check(checkpoint.config, config.nnodes)
+    layout.check(checkpoint.config, config.nnodes, max_len=checkpoint.max_len)
     chat = ServedModel(checkpoint, server_config).describe_chat()
     _section("Model", [checkpoint.architecture, f"layout: {layout}", f"chat: {chat}"])
     _report_memory(checkpoint, layout, gpu_bytes)
@@ -45,7 +46,10 @@ def _report_memory(checkpoint: Checkpoint, layout: ParallelConfig, gpu_bytes: in
         [
             f"memory that it may use: {_size(rank.allowed_bytes)}",
             f"weights and buffers: {_size(rank.loaded_bytes)}",
-            f"cache: {_size(rank.num_pages * rank.page_bytes)} in {rank.num_pages:,} pages",
+            *(
+                f"cache: {_size(rank.cache_bytes[group])} in {size:,} {_PAGE_NAMES[group]}"
+                for group, size in rank.group_sizes.items()
+            ),
         ],
     )
     tokens = rank.num_pages * layout.context_size * options.block_size

@@ -52,7 +52,7 @@ class Engine:
         options = checkpoint.options
         self.checkpoint = checkpoint
         self.parallel_config = ParallelConfig.of(options)
-        self.parallel_config.check(checkpoint.config, options.nnodes)
+        self.parallel_config.check(checkpoint.config, options.nnodes, max_len=checkpoint.max_len)
         if options.quantization or checkpoint.config.quantization_config:
             from headrace.quantization import choose_format  # It imports PyTorch, which a server's front must not.
 
@@ -201,6 +201,7 @@ class Engine:
                 context_ranks=self.parallel_config.context_size,
                 pooled=bool(options.kv_pool),
                 speculation=options.speculative_config,
+                groups=capacity.groups,
             )
             for _ in range(self.parallel_config.dp)
         ]

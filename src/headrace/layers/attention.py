@@ -61,7 +61,7 @@ class Attention:
         if joint_qk_norm:
             weight = weights.stack({"q_norm.weight": q_width, "k_norm.weight": kv_width})
             self.joint_norm = ops.JointNorm(weight, q_width=q_width.size, eps=config.rms_norm_eps, ranks=self._tp.size)
-        self.cache = weights.cache_field(len(kv_heads), head_dim, head_dim)
+        self.cache = weights.cache_field(len(kv_heads), head_dim, head_dim, window=window)
         self.cache_fields = [self.cache]
 
     def __call__(self, residual: Residual, step: ops.Step) -> None:
@@ -73,4 +73,7 @@ class Attention:
         if self.joint_norm:
             mean_squares = self._tp.all_reduce(ops.qk_mean_squares(qkv, self.joint_norm))
             qkv = ops.joint_qk_norm(qkv, mean_squares, self.joint_norm)
+        if self.spec.window:
+            assert step.window is not None
+            step = step.window
         return step.context.gqa_attention(qkv, self.cache.pages, self.spec, step)

@@ -61,5 +61,5 @@ class Controls:
 
     def _tensors(self, memory: Memory) -> list[Tensor]:
         if memory == "kv_cache":
-            return [self._runner.cache]
+            return list(self._runner.caches.values())
         return [tensor for part in self._runner.weights.tensors_by_part() for tensor in part]

@@ -24,13 +24,19 @@ class CacheProfile:
         self._runner = runner
         context_ranks = runner.mesh.context.size
         self.gpu_memory_utilization = runner.options.gpu_memory_utilization
-        self.context_pages = -(-runner.rows.max_pages // context_ranks)
+        # A platform counts the room for all the groups in pages of the leading one.
         self.page_bytes = runner.cache[0].nbytes
+        context_bytes = runner.layout.total_bytes(-(-runner.layout.pages_for_one_context // context_ranks))
+        self.context_pages = -(-context_bytes // self.page_bytes)
         self.step_bytes = 0
         self.scratch_bytes = 0
         if context_ranks > 1:  # A prefill may gather every rank's pages of one layer, and of its indexer.
             field_bytes = max(field.pages[0].nbytes for field in runner.model.cache_fields)
             self.scratch_bytes = 2 * (context_ranks + 1) * field_bytes
+
+    def leading_pages(self, room: int) -> int:
+        """The leading group's share of the pages that a platform has counted."""
+        return self._runner.layout.pages_within(room * self.page_bytes)
 
     def working_bytes(self, peak_bytes: Callable[[Work], int]) -> int:
         """Room for the heaviest eager step, and for the memory that the graphs keep."""
@@ -83,6 +89,7 @@ def _plan(starts: list[int], counts: list[int], *, page_size: int, top: int) -> 
     last_prompt = PromptScoring(
         index=rows[-1], first=starts[-1] + 1, end=starts[-1] + min(counts[-1], _PROMPT_TOKENS), top=top
     )
+    requests = [_request(row, starts[row] + counts[row], page_size) for row in rows]
     return Plan(
         rows=rows,
         starts=starts,
@@ -90,10 +97,11 @@ def _plan(starts: list[int], counts: list[int], *, page_size: int, top: int) -> 
         last_pages=[0] * len(rows),
         num_decodes=counts.count(1),
         num_tokens=sum(counts),
-        new_requests=[_request(row, starts[row] + counts[row], page_size) for row in rows],
+        new_requests=requests,
         all_argmax=False,
         logprobs=dict.fromkeys(rows, top),
         scorings=[last_prompt],
+        window_pages=[(each.row, *place) for each in requests for place in enumerate(each.pages)],
     )
 
 

@@ -13,11 +13,15 @@ from headrace import ops, parallel
 from headrace.backends import Backend, Graphs, Place, Work, create_backend, place_rank, platform_of
 from headrace.backends.fitness import check_fitness, refusing_what_does_not_fit
 from headrace.backends.platform import Download
+from headrace.cache_groups import Group
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
+from headrace.kv_cache.layout import CacheLayout
 from headrace.kv_cache.memory import allocate_cache
 from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
 from headrace.models import load_weights
+from headrace.parallel_config import group_heads_of
+from headrace.runner.cache_groups import GroupTables
 from headrace.runner.graphs import NO_GRAPHS, Buckets, ForwardKey, GraphKey, SamplingKey, covering
 from headrace.runner.logprobs import PendingLogprobs, Scorer
 from headrace.runner.profile import CacheProfile, heaviest_plans
@@ -28,6 +32,8 @@ from headrace.runner.tile_tables import load_choices
 from headrace.runner.tuning import tune
 
 _MAX_SLOTS = 2**31 - 1  # A slot is an int32.
+_MOST_TEMPORARY_STATES = 33  # One can take 150 MB.
+_ONE_PAGE: dict[Group, int] = {"full": 1, "window": 1, "state": 1}  # enough for the dry run and the profile run
 
 
 class PendingStep:
@@ -71,7 +77,7 @@ class Runner:
         self.mesh = mesh or parallel.Mesh()
         self.device = place.device
         self.dtype = platform_of(place).pick_dtype(options.dtype, checkpoint.config.dtype)
-        self.max_len = options.max_model_len or checkpoint.context_length
+        self.max_len = checkpoint.max_len
         if self.max_len > checkpoint.context_length:
             raise UserError(f"max_model_len is {self.max_len}, and the model's context is {checkpoint.context_length}")
         check_place(checkpoint, place)
@@ -90,6 +96,11 @@ class Runner:
             self.backend.close()
             raise
 
+    @property
+    def cache(self) -> Tensor:
+        """The memory of the leading group, whose pages measure the cache's size."""
+        return self.caches[self.layout.leading]
+
     # A step
 
     def execute(self, plan: Plan, peers: Sequence[BatchSize] = ()) -> PendingStep:
@@ -101,6 +112,7 @@ class Runner:
             for request in plan.new_requests:
                 add_request(self.rows, request)
             self._speculator.prepare(plan)
+            self._group_tables.upload(plan)
             if self.mesh.context.size == 1:
                 hidden = self._forward(plan, peers)
             else:
@@ -148,6 +160,7 @@ class Runner:
         step = ops.build_step(self.rows, self._batch, shape, plan)
         step.peer_tokens = peer_tokens
         step.has_drafts = plan.drafting
+        self._group_tables.attach(step, self._batch, plan)
         self._speculator.add_drafts(step)
         return self._run_model(self._contexts.localize(step), self._last_hidden)
 
@@ -197,10 +210,11 @@ class Runner:
             self_check.prepare_kernels()
             if self.options.tune:
                 tune(self)
-            num_pages = self._make_cache_and_graphs()
+            self._make_cache_and_graphs()
             self_check.check_graphs()
         return Capacity(
-            num_pages=num_pages,
+            num_pages=self.layout.num_full_pages(self.group_sizes),
+            groups=self.groups,
             max_seqs=self.max_seqs,
             max_tokens=self.max_tokens,
             max_len=self.max_len,
@@ -233,9 +247,10 @@ class Runner:
 
     @contextmanager
     def temporary_cache(self, num_pages: int) -> Iterator[None]:
-        """A cache for steps that run before the real one is made."""
+        """A cache for steps that run before the real one is made. It has the same pages in each group of pages."""
+        num_states = min(num_pages, self.max_seqs + 1, _MOST_TEMPORARY_STATES)
         with self.backend.activate():
-            self._allocate_cache(num_pages)
+            self._allocate_caches({"full": num_pages, "window": num_pages, "state": max(num_states, 2)})
         yield
         self._release_cache_and_graphs()
 
@@ -295,39 +310,59 @@ class Runner:
         self._speculator = create_speculator(
             speculation, rows=self.rows, batch=self._batch, model=self.model, contexts=self._contexts
         )
-        self._allocate_cache(num_pages=1)  # enough for the dry run and the profile run
+        self.group_heads = group_heads_of(config)
+        self.layout = CacheLayout(
+            self.model.cache_fields,
+            dtype=self.dtype,
+            page_size=self.options.block_size,
+            max_len=self.max_len,
+            max_seqs=self.max_seqs,
+            max_tokens=self.max_tokens,
+        )
+        self._group_tables = GroupTables(
+            self.layout,
+            self.rows,
+            max_requests=2 * max_entries,  # A graph has room for so many decodes, and for prefills too.
+            max_tokens=max(max_entries, self.max_tokens),
+            draft_width=drafts.width,
+        )
+        self._allocate_caches(_ONE_PAGE)
 
-    def _allocate_cache(self, num_pages: int) -> None:
-        fields = self.model.cache_fields
-        self.cache = allocate_cache(fields, self.backend, num_pages=num_pages, page_size=self.rows.page_size)
+    def _allocate_caches(self, sizes: dict[Group, int]) -> None:
+        layout = self.layout
+        self.group_sizes = {group: sizes[group] for group in layout.fields}
+        self.groups = layout.bounded_groups(self.group_sizes)
+        self.caches = {
+            group: allocate_cache(fields, self.backend, num_pages=sizes[group], page_size=layout.page_sizes[group])
+            for group, fields in layout.fields.items()
+        }
 
-    def _make_cache_and_graphs(self) -> int:
-        """Returns the number of pages, which every rank has room for."""
+    def _make_cache_and_graphs(self) -> None:
+        """Every rank gets the same number of pages."""
         if num_pages := self.options.num_gpu_blocks_override:
             self._allocate_and_capture(num_pages)
-            return num_pages
+            return
         platform = self.backend.platform
         profile = CacheProfile(self)
         addressable = _MAX_SLOTS // (self.rows.page_size * self.mesh.context.size)
         with self.backend.activate():
-            num_pages = self._least_of_ranks(min(platform.count_cache_pages(profile), addressable))
-        self._allocate_and_capture(num_pages)
+            room = self._least_of_ranks(min(platform.count_cache_pages(profile), addressable))
+        self._allocate_and_capture(profile.leading_pages(room))
         with self.backend.activate():
-            fitting_pages = self._least_of_ranks(platform.recount_cache_pages(profile, num_pages))
-        if fitting_pages < num_pages:
+            room_left = self._least_of_ranks(platform.recount_cache_pages(profile, room))
+        if room_left < room:
             self._release_cache_and_graphs()
-            self._allocate_and_capture(fitting_pages)
-        return fitting_pages
+            self._allocate_and_capture(profile.leading_pages(room_left))
 
     def _allocate_and_capture(self, num_pages: int) -> None:
         with self.backend.activate():
-            self._allocate_cache(num_pages)
+            self._allocate_caches(self.layout.sizes(num_pages))
         if not self.options.enforce_eager:
             self.capture(self.backend.capture)
 
     def _release_cache_and_graphs(self) -> None:
         self.graphs = {}
-        self._allocate_cache(num_pages=1)
+        self._allocate_caches(_ONE_PAGE)
         self.backend.platform.release_memory()
 
     def _least_of_ranks(self, count: int) -> int:

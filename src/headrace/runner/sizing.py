@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from headrace.backends import Backend, Place, cgroups, place_rank, platform_of
 from headrace.backends.counting import CountedCpu, CountedGpu, held_bytes
 from headrace.backends.platform import GIB, Platform
+from headrace.cache_groups import Group
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.parallel.unconnected import unconnected_mesh
@@ -26,8 +27,9 @@ class RankSize(NamedTuple):
     dtype: str
     allowed_bytes: int  # the rank's share of its device
     loaded_bytes: int  # the weights, and the buffers that steps keep
-    page_bytes: int
-    num_pages: int
+    cache_bytes: dict[Group, int]
+    group_sizes: dict[Group, int]
+    num_pages: int  # in the full group
     max_len: int
 
 
@@ -49,21 +51,22 @@ def size_rank(checkpoint: Checkpoint, gpu_bytes: int | None = None) -> RankSize:
     mesh = unconnected_mesh(layout, rank=layout.world_size - 1)
     held_before = held_bytes()
     with closing(Runner(Checkpoint(without_data), mesh, backend=_counted_backend(platform, dtype))) as runner:
-        loaded_bytes = held_bytes() - held_before - runner.cache.nbytes
-        page_bytes = runner.cache[0].nbytes
-        needed_bytes = loaded_bytes + (options.num_gpu_blocks_override or 1) * page_bytes
+        loaded_bytes = held_bytes() - held_before - sum(cache.nbytes for cache in runner.caches.values())
+        needed_bytes = loaded_bytes + runner.layout.total_bytes(options.num_gpu_blocks_override or 1)
         if needed_bytes > allowed_bytes:
             raise UserError(
                 f"the model does not fit: a rank may use {allowed_bytes / GIB:.2f} GiB, its weights take "
                 f"{loaded_bytes / GIB:.2f}, and with the cache it needs {needed_bytes / GIB:.2f}; {_HOW_TO_FIT}"
             )
+        sizes = runner.layout.sizes(options.num_gpu_blocks_override or _count_pages(runner, platform))
         return RankSize(
             is_cpu=platform.is_cpu,
             dtype=dtype_name,
             allowed_bytes=allowed_bytes,
             loaded_bytes=loaded_bytes,
-            page_bytes=page_bytes,
-            num_pages=options.num_gpu_blocks_override or _count_pages(runner, platform),
+            cache_bytes={group: size * runner.layout.page_bytes[group] for group, size in sizes.items()},
+            group_sizes=sizes,
+            num_pages=runner.layout.num_full_pages(sizes),
             max_len=runner.max_len,
         )
 
@@ -73,7 +76,8 @@ def _count_pages(runner: Runner, platform: Platform) -> int:
     sublayers = runner.model.sublayers
     runner.model.sublayers = sublayers[:2] + sublayers[2:][-2:]
     with runner.backend.activate():
-        return platform.count_cache_pages(CacheProfile(runner))
+        profile = CacheProfile(runner)
+        return profile.leading_pages(platform.count_cache_pages(profile))
 
 
 def _counted_platform(checkpoint: Checkpoint, local_ranks: int, gpu_bytes: int | None) -> tuple[Platform, int]:

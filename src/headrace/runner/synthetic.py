@@ -3,12 +3,12 @@
 import random
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.messages import Masks, NewRequest, Plan, Sampling, StepResult
+from headrace.messages import NO_STATE, Masks, NewRequest, Plan, Sampling, StepResult
 
 if TYPE_CHECKING:
     from headrace.runner.runner import Runner
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _FILL_TOKENS = 2048  # in one step
 _REPETITIVE_VOCAB = 8  # so that n-gram drafts find matches
 _EVERY_OTHER_TOKEN = b"\x55"
+_CONTEXT_STATE = 0
 _GREEDY = (Sampling(),)
 EVERY_SAMPLING = (
     Sampling(),
@@ -39,7 +40,8 @@ class Entry(NamedTuple):
 class SyntheticSteps:
     """Plans on the cache's first `num_pages`. Some are filled once, and then serve every request as its context.
 
-    A plan that is too large for the engine's limits, or for these pages, is cut down.
+    A plan that is too large for the engine's limits, or for these pages, is cut down. The window group has the
+    same pages as the full one. State 0 is the context's, and no step writes over its source, so each can run again.
     """
 
     def __init__(self, runner: "Runner", *, num_pages: int, context_tokens: int) -> None:
@@ -49,13 +51,15 @@ class SyntheticSteps:
         self._num_context_pages = min(self._pages_for(context_tokens), 2 * num_pages // 3)
         self._context_pages = cycle(range(self._num_context_pages))
         self._most_tokens = min(runner.max_tokens, max(runner.max_len - 1, 1))  # of one entry
+        self._most_entries = runner.groups.num_states - 1 if runner.groups.num_states else len(runner.rows.tokens)
         self._vocab_size = runner.checkpoint.num_real_tokens
         self._random = random.Random(0)
 
     def filling_plans(self) -> list[Plan]:
         """Clear the pages, and return the prefills that fill the context."""
         with self._runner.backend.activate():
-            self._runner.cache[: self._num_pages].zero_()
+            for group, cache in self._runner.caches.items():
+                cache[: 1 if group == "state" else self._num_pages].zero_()
         tokens = min(_FILL_TOKENS, self._most_tokens)
         pages_at_once = self._pages_for(tokens)
         plans = []
@@ -63,6 +67,7 @@ class SyntheticSteps:
             pages = list(range(first, self._num_context_pages)[:pages_at_once])
             entry = Entry(cached=0, new=min(tokens, len(pages) * self._page_size))
             plans.append(self._plan([entry], [pages], _GREEDY, self._vocab_size))
+            plans[-1].state_saves = [(token, _CONTEXT_STATE) for token, _ in plans[-1].state_saves]
         return plans
 
     def plans(self, batches: Iterable[Sequence[Entry]], samplings: Sequence[Sampling] = _GREEDY) -> list[Plan]:
@@ -90,7 +95,10 @@ class SyntheticSteps:
         plan.starts = [start + offset for start in plan.starts for offset in range(width)]
         plan.last_pages = [pages[row][start // self._page_size] for row, start in zip(plan.rows, plan.starts)]
         size = len(plan.rows)
-        return [replace(plan, counts=[1] * size, num_decodes=size, num_tokens=size, drafting=True, rejected=[0] * size)]
+        if size > self._most_entries:
+            return []
+        plan = replace(plan, counts=[1] * size, num_decodes=size, num_tokens=size, drafting=True, rejected=[0] * size)
+        return [self._with_states(plan)]
 
     def _fit(self, batch: Sequence[Entry]) -> tuple[list[Entry], list[list[int]]]:
         """As much of a batch as there is room for, in a step's order, and each entry's pages."""
@@ -98,7 +106,7 @@ class SyntheticSteps:
         free_pages = list(range(self._num_context_pages, self._num_pages))
         free_tokens = runner.max_tokens
         fitted = []
-        for wanted in batch[: runner.max_seqs]:
+        for wanted in batch[: min(runner.max_seqs, self._most_entries)]:
             if not free_pages or not free_tokens:
                 break
             room = len(free_pages) * self._page_size
@@ -130,7 +138,7 @@ class SyntheticSteps:
             )
             requests.append(request)
         counts = [entry.new for entry in entries]
-        return Plan(
+        plan = Plan(
             rows=list(range(len(entries))),
             starts=[entry.cached for entry in entries],
             counts=counts,
@@ -140,6 +148,15 @@ class SyntheticSteps:
             new_requests=requests,
             all_argmax=all(request.sampling.is_argmax for request in requests),
         )
+        if self._runner.groups.window:
+            plan.window_pages = [(row, *place) for row, own in enumerate(pages) for place in enumerate(own)]
+        return self._with_states(plan)
+
+    def _with_states(self, plan: Plan) -> Plan:
+        if self._runner.groups.num_states:
+            plan.state_sources = [_CONTEXT_STATE if start else NO_STATE for start in plan.starts]
+            plan.state_saves = [(end - 1, 1 + entry) for entry, end in enumerate(accumulate(plan.counts))]
+        return plan
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)

@@ -217,7 +217,9 @@ def _count_pages(runner: "Runner", context_tokens: int) -> int:
     available = runner.options.num_gpu_blocks_override
     if not available:
         with runner.backend.activate():
-            available = max(runner.backend.platform.count_cache_pages(CacheProfile(runner)) // 2, 1)
+            profile = CacheProfile(runner)
+            room_bytes = runner.backend.platform.count_cache_pages(profile) * profile.page_bytes
+        available = max(room_bytes // runner.layout.attention_page_bytes // 2, 1)
     return min(of_every_rank(runner, min(wanted, available)))
 
 

@@ -1,6 +1,6 @@
 """The scheduler's side of the pool and the handoff: it orders copies, and pins pages until those end."""
 
-from headrace.messages import Fetch, Hold, Save
+from headrace.messages import Fetch, Hold, Save, Tail
 from headrace.scheduler.kv_cache_manager import KVCacheManager
 from headrace.scheduler.sequence import Sequence
 
@@ -10,40 +10,39 @@ Order = Fetch | Save | Hold
 class ConnectorScheduler:
     def __init__(self, kv_cache: KVCacheManager, pooled: bool) -> None:
         self._kv_cache = kv_cache
-        self._pages = kv_cache.pages
+        self._pools = kv_cache.pools
         self._pooled = pooled
         self._orders: list[Order] = []
-        self._num_pages_being_saved = 0
+        self._num_pages_being_saved = dict.fromkeys(self._pools, 0)
 
     def take_orders(self) -> list[Order]:
         orders = self._orders
         self._orders = []
         return orders
 
-    def fetch(self, sequence: Sequence) -> bool:
-        """Order a copy into a sequence's new pages, if a prefill instance or the pool may have what it lacks."""
-        num_reusable = self._kv_cache.num_reusable_pages(sequence)
-        num_found = sequence.num_published_pages
+    def wants_fetch(self, sequence: Sequence, num_found: int) -> bool:
+        """Whether a prefill instance or the pool may have more than the pages that the prefix cache has."""
         is_handed_off = sequence.request.source is not None and sequence.started_at is None
-        may_be_in_pool = self._pooled and num_found < num_reusable
-        if not is_handed_off and not may_be_in_pool:
-            return False
+        return is_handed_off or (self._pooled and num_found < self._kv_cache.num_reusable_pages(sequence))
+
+    def fetch(self, sequence: Sequence) -> None:
+        """Order a copy into a sequence's new pages."""
         order = Fetch(
             request=sequence.request.id,
-            hashes=sequence.page_hashes(0, num_reusable),
+            hashes=sequence.page_hashes(0, self._kv_cache.num_reusable_pages(sequence)),
             pages=sequence.pages[:],
-            first=num_found,
+            first=sequence.num_published_pages,
             tokens=sequence.num_reusable_tokens,
+            tails=sequence.blank_tails,
         )
         self._orders.append(order)
-        return True
 
     def offer_prompt(self, sequence: Sequence) -> None:
         """Make a prompt that has just been computed available to a decode instance and to the pool."""
-        is_first_time = len(sequence.tokens) == sequence.num_prompt_tokens  # and not after a preemption
-        if sequence.request.lease and is_first_time:
+        if sequence.awaits_handoff:
             num_pages = -(-sequence.num_prompt_tokens // sequence.page_size)
-            self._orders.append(Hold(sequence.request, self._pin(sequence, num_pages)))
+            tails = self._kv_cache.tails_of_prompt(sequence)
+            self._order(Hold(sequence.request, sequence.pages[:num_pages], tails))
         self.save(sequence)
 
     def save(self, sequence: Sequence) -> None:
@@ -51,18 +50,25 @@ class ConnectorScheduler:
         num_pages = sequence.num_published_pages
         if not self._pooled or num_pages <= sequence.num_saved_pages:
             return
-        if self._num_pages_being_saved > self._pages.size // 2:
+        if any(count > self._pools[group].size // 2 for group, count in self._num_pages_being_saved.items()):
             return  # A slow pool may not take more than half the cache from the sequences.
-        self._orders.append(Save(sequence.page_hashes(0, num_pages), self._pin(sequence, num_pages)))
+        tails = self._kv_cache.cached_tails(sequence)
+        self._order(Save(sequence.page_hashes(0, num_pages), sequence.pages[:num_pages], tails))
         sequence.num_saved_pages = num_pages
-        self._num_pages_being_saved += num_pages
 
     def unpin(self, order: Save | Hold) -> None:
-        self._pages.release(order.pages)
-        if isinstance(order, Save):
-            self._num_pages_being_saved -= len(order.pages)
+        for run in _runs_of(order):
+            self._pools[run.group].release(run.pages)
+            if isinstance(order, Save):
+                self._num_pages_being_saved[run.group] -= len(run.pages)
 
-    def _pin(self, sequence: Sequence, num_pages: int) -> list[int]:
-        pages = sequence.pages[:num_pages]
-        self._pages.pin(pages)
-        return pages
+    def _order(self, order: Save | Hold) -> None:
+        for run in _runs_of(order):
+            self._pools[run.group].pin(run.pages)
+            if isinstance(order, Save):
+                self._num_pages_being_saved[run.group] += len(run.pages)
+        self._orders.append(order)
+
+
+def _runs_of(order: Save | Hold) -> list[Tail]:
+    return [Tail("full", 0, order.pages), *order.tails]

@@ -66,10 +66,7 @@ class DraftPolicy:
         return entries
 
     def _reserve_slots(self, batch: list[Sequence]) -> bool:
-        return all(
-            self._kv_cache.reserve(sequence, sequence.num_computed_tokens + self._drafts_per_round)
-            for sequence in batch
-        )
+        return all(self._kv_cache.reserve_drafts(sequence, self._drafts_per_round) for sequence in batch)
 
     def _is_worthwhile(self, plan: Plan, batch: list[Sequence]) -> bool:
         # Drafts pay only while a step's time is that of reading the weights.

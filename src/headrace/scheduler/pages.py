@@ -15,6 +15,7 @@ class PagePool:
         # Each rank's free pages: those that hold nothing, and those that can still be found, oldest first.
         self._blank = [list(reversed(range(rank, size, ranks))) for rank in range(ranks)]
         self._idle: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(ranks)]
+        self._demoted: OrderedDict[int, None] = OrderedDict()  # idle pages that are evicted before the others
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -27,18 +28,17 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def acquire(self, found: list[int], total: int) -> list[int] | None:
-        """Share the `found` pages and add new ones up to `total`, or do nothing if there are too few."""
-        idle = [page for page in found if not self._ref_counts[page]]
-        if self.in_use + len(idle) + total - len(found) > self.size:
-            return None
-        for page in idle:
-            del self._idle[page % self._ranks][page]
-        self.in_use += len(idle)
-        self.pin(found)
-        pages = found[:]
-        while len(pages) < total:
+    def has_room(self, found: list[int], num_new: int) -> bool:
+        """Whether the `found` pages can be pinned, and this many more taken."""
+        num_idle = sum(not self._ref_counts[page] for page in found)
+        return self.in_use + num_idle + num_new <= self.size
+
+    def take(self, count: int) -> list[int]:
+        """New pages, for which there must be room."""
+        pages: list[int] = []
+        for _ in range(count):
             self.grow(pages)
+        assert len(pages) == count
         return pages
 
     def grow(self, pages: list[int]) -> bool:
@@ -49,7 +49,8 @@ class PagePool:
         if self._blank[rank]:
             page = self._blank[rank].pop()
         else:
-            page, _ = self._idle[rank].popitem(last=False)
+            page = next(iter(self._demoted or self._idle[rank]))
+            self._leave_idle(page)
             del self._page_of[self._hash_of.pop(page)]
         self._ref_counts[page] = 1
         self.in_use += 1
@@ -57,8 +58,11 @@ class PagePool:
         return True
 
     def pin(self, pages: list[int]) -> None:
-        """Add a reference to pages that are in use."""
+        """Add a reference to pages that are in use, or that `find` has just returned."""
         for page in pages:
+            if not self._ref_counts[page]:
+                self._leave_idle(page)
+                self.in_use += 1
             self._ref_counts[page] += 1
 
     def release(self, pages: list[int]) -> None:
@@ -73,11 +77,21 @@ class PagePool:
             else:
                 self._blank[page % self._ranks].append(page)
 
+    def demote(self, page: int) -> None:
+        """Have a page evicted before those that a prompt is likelier to want, if it is idle."""
+        assert self._ranks == 1
+        if page in self._idle[0]:
+            self._demoted[page] = None
+
     def publish(self, page: int, page_hash: bytes) -> None:
         """Make a full, written page findable, unless another page already holds the same prefix."""
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
+
+    def _leave_idle(self, page: int) -> None:
+        del self._idle[page % self._ranks][page]
+        self._demoted.pop(page, None)
 
     def _next_rank(self, pages: list[int]) -> int:
         """The rank for a sequence's next page.

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from headrace.cache_groups import BoundedGroups
 from headrace.config import Speculation
 from headrace.errors import UserError
 from headrace.messages import DROPPED, FAILED, NOT_FINITE, Hold, Plan, Request, Save, SchedulerStats, StepResult, Update
@@ -43,12 +44,13 @@ class Scheduler:
         context_ranks: int = 1,
         pooled: bool = False,
         speculation: Speculation | None = None,
+        groups: BoundedGroups | None = None,
     ) -> None:
-        """`num_pages` is what each of the `context_ranks` holds."""
+        """`num_pages` is what each of the `context_ranks` holds in the full group."""
         self.page_size = page_size
         self.max_num_batched_tokens = max_num_batched_tokens
         self.pages = PagePool(num_pages * context_ranks, context_ranks)
-        self.kv_cache = KVCacheManager(self.pages, page_size, prefix_caching)
+        self.kv_cache = KVCacheManager(self.pages, page_size, prefix_caching, groups or BoundedGroups())
         self._connector = ConnectorScheduler(self.kv_cache, pooled)
         self._plans = PlanBuilder(page_size)
         self._drafts = DraftPolicy(speculation, self.kv_cache) if speculation else None
@@ -72,7 +74,7 @@ class Scheduler:
         stats = SchedulerStats(
             running=len(self.running),
             waiting=len(self.waiting) + len(self.fetching),
-            cache_usage=self.pages.in_use / self.pages.size,
+            cache_usage=self.kv_cache.usage,
             preemptions=self.preemptions,
         )
         if self._drafts:
@@ -129,15 +131,17 @@ class Scheduler:
         """The copies to start. Answer each `Fetch` with `fetched`, and each other order with `unpin`."""
         return self._connector.take_orders()
 
-    def fetched(self, request_id: int, tokens: int, from_pool: bool) -> None:
-        """The copy has stopped, and the sequence's first `tokens` are in its pages. The rest will be computed."""
+    def fetched(self, request_id: int, tokens: int, from_pool: bool, shared_tokens: int = 0) -> None:
+        """The copy has stopped, and the sequence's first `tokens` are in its pages. The rest will be computed.
+
+        `shared_tokens` is how far the pool had the full group's pages, with or without the other groups' tails.
+        """
         sequence = self.fetching.pop(request_id)
         if sequence.is_finished:
             self._free(sequence)
             return
         local_hit = sequence.num_computed_tokens
-        sequence.num_computed_tokens = max(tokens, local_hit)
-        self.kv_cache.publish(sequence, sequence.num_computed_tokens)
+        self.kv_cache.take_in_fetched(sequence, tokens, num_shared_tokens=shared_tokens)
         # What a prefill instance has just computed is not reported as a cache hit.
         self._start(sequence, num_cached_tokens=sequence.num_computed_tokens if from_pool else local_hit)
 
@@ -146,10 +150,13 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until a step, a copy or a mask is done."""
+        drafts_in_flight = any(step.plan.drafting for step in self._in_flight)
+        if drafts_in_flight and self.kv_cache.has_states:
+            return None  # Which state a sequence goes on from depends on how many of its drafts are accepted.
         if len(self.waiting) > len(self._free_rows):
             self._reclaim_idle_rows()
         preemptions_before = self.preemptions
-        if not self._make_room_for_decodes():
+        if not self._make_room_for_next_tokens():
             return None
         batch = [
             sequence
@@ -171,8 +178,8 @@ class Scheduler:
         number = next(self._step_numbers)
         plan = self._plans.build(number, batch, counts)
         if self._drafts:
-            drafts_in_flight = any(step.plan.drafting for step in self._in_flight)
             batch = self._drafts.extend(plan, batch, drafts_in_flight=drafts_in_flight)
+        self.kv_cache.add_to_plan(plan, batch)
         self._in_flight.append(_StepInFlight(number, plan, batch, deferred=set(), planned_at=time.monotonic()))
         return plan
 
@@ -255,7 +262,7 @@ class Scheduler:
     def _is_in_flight(self, sequence: Sequence) -> bool:
         return bool(self._in_flight) and sequence.last_step >= self._in_flight[0].number
 
-    def _make_room_for_decodes(self) -> bool:
+    def _make_room_for_next_tokens(self) -> bool:
         """Give a page to each sequence that has filled its last one, preempting others if need be."""
         full = [
             sequence
@@ -264,7 +271,8 @@ class Scheduler:
         ]
         for sequence in full:
             # It may itself be preempted, for its own sake or for that of one before it.
-            while sequence.request.id in self.running and not self.kv_cache.reserve(sequence, sequence.num_tokens):
+            needed = sequence.num_computed_tokens + 1
+            while sequence.request.id in self.running and not self.kv_cache.reserve(sequence, needed):
                 if self._in_flight:  # Its result may free pages, and a victim must have no token on the way.
                     return False
                 youngest_first = reversed(self.running.values())
@@ -286,6 +294,10 @@ class Scheduler:
 
         admit = partial(self._admit, pending_hashes=pending_hashes)
         counts = share_budget(budget, running=running, waiting=waiting, admit=admit, kv_cache=self.kv_cache)
+        for sequence, count in counts.items():
+            # The window group's pages come a step at a time, and a chunk is cut to those that are free.
+            if not self.kv_cache.reserve(sequence, sequence.num_computed_tokens + count):
+                counts[sequence] = sequence.num_slots - sequence.num_computed_tokens
         # Single tokens, then extends, then chunks from position 0.
         order = sorted(counts, key=lambda sequence: (counts[sequence] > 1, sequence.num_computed_tokens == 0))
         return [(sequence, counts[sequence]) for sequence in order]
@@ -296,17 +308,17 @@ class Scheduler:
         `pending_hashes` are those of the pages that other sequences are about to fill, and it adds its own.
         """
         prefix = self.kv_cache.find_prefix(sequence)
-        if len(prefix) < self.kv_cache.num_reusable_pages(sequence):
-            (first_missing,) = sequence.page_hashes(len(prefix), len(prefix) + 1)
-            if first_missing in pending_hashes:
-                return Admission.NOT_READY  # It will soon be a hit.
-        if not self.kv_cache.allocate(sequence, prefix):
+        if not pending_hashes.isdisjoint(self.kv_cache.awaited_hashes(sequence, prefix)):
+            return Admission.NOT_READY  # It will soon be a hit.
+        will_fetch = self._connector.wants_fetch(sequence, num_found=len(prefix.pages))
+        if not self.kv_cache.allocate(sequence, prefix, will_fetch=will_fetch):
             return Admission.NO_ROOM
 
         self.waiting.discard(sequence.request.id)
         sequence.row = self._free_rows.pop()
         pending_hashes.update(self.kv_cache.unpublished_hashes(sequence))
-        if self._connector.fetch(sequence):
+        if will_fetch:
+            self._connector.fetch(sequence)
             self.fetching[sequence.request.id] = sequence
             return Admission.NOT_READY
         self._start(sequence, num_cached_tokens=sequence.num_computed_tokens)

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 from hashlib import sha256
 
+from headrace.cache_groups import Group
 from headrace.messages import Request
 
 _BRIEF_WAIT_S = 0.1  # Any grammar's masks can be this late.
@@ -35,10 +36,13 @@ class Sequence:
 
         self.row = -1  # in the device's request table
         self.pages: list[int] = []
-        self.num_slots = 0  # tokens that `pages` can hold
+        self.num_slots = 0  # tokens that its pages can hold, in every group
         self.num_published_pages = 0  # leading pages that the prefix cache has been offered
         self.num_saved_pages = 0  # leading pages that the pool has been offered
         self.num_sent_pages = 0  # leading pages that its row has been told of
+        # For the window and state groups:
+        self.resume_points: list[int] = []  # the positions whose tails are worth keeping
+        self.blank_tails: dict[Group, list[int]] = {}  # while a fetch fills them
 
         self.num_rejected_drafts = 0  # since its row was last written
         self.draft_pause = 0  # tokens for which a poor round of drafts stops the next
@@ -56,6 +60,11 @@ class Sequence:
         if self.first_unscored < self.num_prompt_tokens:
             return self.first_unscored - 1
         return self.num_tokens - 1
+
+    @property
+    def awaits_handoff(self) -> bool:
+        """Whether a decode instance will take its prompt. That happens once, and not again after a preemption."""
+        return bool(self.request.lease) and len(self.tokens) == self.num_prompt_tokens
 
     def mostly_waits_for_masks(self, now: float) -> bool:
         """Whether it is deferred, and has been for most of its time."""

@@ -43,7 +43,7 @@ class HeadraceForCausalLM(nn.Module):
         checkpoint = Checkpoint(options)
         check_model(checkpoint, vllm_config)
         parallel_config = ParallelConfig.of(options)
-        parallel_config.check(checkpoint.config, nnodes=1)
+        parallel_config.check(checkpoint.config, nnodes=1, max_len=checkpoint.max_len)
         ranks = get_tp_group()
         group = TensorGroup(rank=ranks.rank_in_group, size=ranks.world_size, processes=ranks.device_group)
         mesh = Mesh(parallel_config, world=group, replica=group, tp=group)

@@ -76,7 +76,8 @@ class SelfCheck:
         runner = self._runner
         if not self._is_on or runner.options.enforce_eager or self._verdict.graphs_checked:
             return
-        steps = self._steps(min(self._count_pages(), len(runner.cache)))
+        available = [size for group, size in runner.group_sizes.items() if group != "state"]
+        steps = self._steps(min([self._count_pages(), *available]))
         for plan in steps.filling_plans():
             run_step(runner, plan)
         fault = find_graph_fault(runner, _checked_plans(steps))
@@ -165,7 +166,7 @@ class SelfCheck:
         context_pages = -(-min(_CONTEXT, runner.max_len) // runner.rows.page_size)
         own_pages = min(_MOST_OWN_PAGES, runner.max_seqs * runner.rows.max_pages)
         wanted = context_pages + max(own_pages, context_pages)
-        affordable = max(_CACHE_BYTES // runner.cache[0].nbytes, 3)
+        affordable = max(_CACHE_BYTES // runner.layout.attention_page_bytes, 3)
         return min(of_every_rank(runner, min(wanted, affordable)))
 
     def _steps(self, num_pages: int) -> SyntheticSteps:
