@@ -34,7 +34,10 @@ def test_default_settings(tiny, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_pages_odd_chunks_and_preemption(tiny, family):
     folder, model = tiny(family)
-    llm = load(folder, **CRAMPED)
+    options = CRAMPED
+    if family == "mistral-window":  # It keeps so few pages that it needs a smaller cache to run out.
+        options = CRAMPED | {"num_gpu_blocks_override": 14}
+    llm = load(folder, **options)
     llm.engine.max_in_flight = 2
     poison_cache(llm)
     assert_matches(model, llm.generate(random_prompts(18, 1, 35, 4, 60), greedy(25, logprobs=3, prompt_logprobs=1)))

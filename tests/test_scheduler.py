@@ -60,7 +60,7 @@ def random_groups(rng, kinds, page_size):
     return BoundedGroups(window, num_window_pages, num_states)
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 20) for first in range(0, 400, 20)], ids=str)
+@pytest.mark.parametrize("seeds", [range(first, first + 100) for first in range(0, 400, 100)], ids=str)
 @pytest.mark.parametrize("kinds", ["full", "window", "state", "window and state"])
 def test_random_traffic_gives_right_outputs_and_leaks_nothing(kinds, seeds, clock, monkeypatch):
     monkeypatch.setattr("headrace.scheduler.state_group.CHECKPOINT_TOKENS", 6)

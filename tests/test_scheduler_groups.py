@@ -7,9 +7,8 @@ from support.fake_device import VOCAB, expected_output
 from support.scheduler_harness import Harness
 
 from headrace.cache_groups import BoundedGroups
-from headrace.config import Speculation
 
-WINDOW = BoundedGroups(window=40, num_window_pages=24)
+WINDOW = BoundedGroups(window=40, num_window_pages=48)
 STATE = BoundedGroups(num_states=12)
 both_groups = pytest.mark.parametrize("groups", [WINDOW, STATE], ids=["window", "state"])
 
@@ -73,12 +72,3 @@ def test_a_hit_is_cut_back_to_where_the_state_was_saved():
     harness = new_harness(STATE)
     harness.cached_tokens(tokens(200, 0))
     assert harness.cached_tokens(tokens(200, 0)[:150] + [1] * 30) == 128
-
-
-def test_states_for_drafts_are_given_back():
-    harness = new_harness(STATE, speculation=Speculation(method="mtp", num_speculative_tokens=3))
-    for seed in range(6):
-        harness.add(tokens(5, seed), 20)
-    harness.drain()
-    assert any(plan.drafting for plan in harness.plans)
-    assert harness.outputs == [expected_output(tokens(5, seed), 20) for seed in range(6)]

@@ -204,10 +204,10 @@ class KVCacheManager:
             self.reserve(sequence, self._window.tokens_at_start(sequence, sequence.num_computed_tokens))
 
     def _add_resume_points(self, sequence: Sequence, num_shared_tokens: int) -> None:
-        """Later prompts are likely to branch off near the end of this one, and where this one left another."""
+        """Later prompts are likely to branch off near the end of this one, at its hit, and where it left another."""
         if not self._bounded or not self._prefix_caching:
             return
-        points = [sequence.num_prompt_tokens - PROMPT_MARGIN_TOKENS]
+        points = [sequence.num_prompt_tokens - PROMPT_MARGIN_TOKENS, sequence.num_computed_tokens]
         if num_shared_tokens - sequence.num_computed_tokens > PROMPT_MARGIN_TOKENS + self.page_size:
             points.append(num_shared_tokens)
         for point in points:
