@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
@@ -116,6 +117,14 @@ def test_dummy_weights_need_only_the_configuration(tiny, tmp_path):
 def test_a_model_with_a_window_is_left_to_vllm(tiny, family, cause):
     with pytest.raises(ValueError, match=f"Headrace does not support {cause}"):
         host.Worker(host.configure(tiny(family)[0]))
+
+
+def test_a_checkpoint_with_a_vision_model_is_left_to_vllm(tiny, tmp_path):
+    text_config = json.loads((tiny("deepseek-v3")[0] / "config.json").read_text())
+    config = {"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": text_config}))
+    with pytest.raises(ValueError, match="Headrace does not support a checkpoint with a vision model"):
+        host.Worker(host.configure(tmp_path))
 
 
 def test_a_second_loading_is_refused_and_not_ignored(tiny):
