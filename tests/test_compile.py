@@ -28,6 +28,28 @@ W8A8 = {
 }
 # The first two layers, which are all that is built, then hold both kinds.
 HYBRID = {"full_attention_interval": 2}
+GQA_OPS = ["gqa_attention", "qk_mean_squares", "joint_qk_norm"]
+GEMMA_3_HEADS = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "use_sliding_window": True,
+    "sliding_window_pattern": 2,
+}
+MINIMAX_M2_HEADS = {
+    "architectures": ["MiniMaxM2ForCausalLM"],
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "rotary_dim": 64,
+}
+QWEN3_5_HEADS = HYBRID | {"num_attention_heads": 24, "num_key_value_heads": 4}
+GQA_VARIANTS = {
+    "gpt-oss": ("gpt-oss-slice", {}),
+    "qwen3.5": ("qwen3-next-slice", QWEN3_5_HEADS),
+    "gemma3": ("qwen3-8b", GEMMA_3_HEADS),
+    "minimax-m2": ("qwen3-30b-a3b", MINIMAX_M2_HEADS),
+}
 DELTA_NET_KERNELS = {"_delta_decode", "_convolve_chunks", "_solve_chunks", "_scan_chunks", "_gated_norm_chunks"}
 
 
@@ -125,6 +147,26 @@ def test_other_published_shapes_compile_without_spills(tmp_path, model, ranks):
     (tmp_path / "config.json").write_text(json.dumps(getattr(published, model)))
     every_kind_of_layer = {"sliding_window_pattern": 2, "first_k_dense_replace": 1}
     compile_and_check(tmp_path, tensor_parallel_size=ranks, config=every_kind_of_layer)
+
+
+@pytest.mark.parametrize(
+    "family, gpu, cache",
+    [
+        ("gpt-oss", "H100", "auto"),
+        exhaustive("qwen3.5", "H100", "auto"),
+        *(exhaustive(family, "H100", "fp8") for family in GQA_VARIANTS),
+        *(exhaustive("gemma3", gpu, "auto") for gpu in ("A100", "L4", "B200", "MI300X")),
+    ],
+)
+def test_attention_compiles_with_windows_sinks_gates_and_wide_heads(family, gpu, cache):
+    shape, overrides = GQA_VARIANTS[family]
+    kernels = compiled(shape, gpu, hf_overrides=overrides, ops=GQA_OPS, kv_cache_dtype=cache)
+    attention = [kernel for kernel in kernels if kernel["name"] == "_gqa_attention"]
+    assert len(attention) == (4 if family in ("gpt-oss", "gemma3") else 2)  # decode and prefill, of each kind of layer
+    assert_fit(kernels, gpu)
+    if gpu == "H100":
+        assert_no_spills(kernels)
+        assert all("wgmma" in kernel["uses"] for kernel in attention if not kernel["constants"]["DECODE"])
 
 
 def compiled(shape, gpu, **options):
