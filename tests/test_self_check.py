@@ -67,6 +67,15 @@ def saves_half_a_matrix(kernel, inputs, state, weights, step):
     return out
 
 
+def sees_one_key_less(kernel, qkv, cache, spec, step):
+    """Only in the layers with a window."""
+    return kernel(qkv, cache, spec._replace(window=max(spec.window - 1, 0)), step)
+
+
+def takes_the_mean_twice(kernel, qkv, mean_squares, norm):
+    return kernel(qkv, mean_squares, norm._replace(ranks=2))
+
+
 def ignores_the_bias(kernel, x, norm, router, gating, step):
     return kernel(x, norm, router, gating._replace(bias=None), step)
 
@@ -97,6 +106,8 @@ def raises(kernel, *args):
         ("qwen3", "linear", one_column_off_in_large_steps),
         ("qwen3", "gqa_attention", planted.wrong_scale),
         ("qwen3", "gqa_attention", writes_a_stray_row),
+        ("gpt-oss", "gqa_attention", sees_one_key_less),
+        ("minimax-m2", "joint_qk_norm", takes_the_mean_twice),
         ("qwen3", "sample", always_greedy),
         ("qwen3", "build_step", late_positions),
         ("qwen3.5", "gated_delta_net", saves_half_a_matrix),

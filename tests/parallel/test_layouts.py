@@ -30,6 +30,8 @@ FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
         ("deepseek-v2-lite", {}, {"dp": 2, "tp": 2, "ep": True}),
         ("qwen3", {"num_attention_heads": 4}, {"tp": 4, "dcp": 2}),
         ("granite", {}, {"pcp": 2}),
+        ("minimax-m2", {"num_key_value_heads": 1}, {"tp": 2, "dcp": 2}),
+        exhaustive("glm-4.5", {}, {"pcp": 2}),
         ("qwen3-moe", {"num_key_value_heads": 1}, {"tp": 2, "dcp": 2, "pcp": 2}),
         ("deepseek-v3", FOUR_HEADS, {"tp": 2, "dcp": 2, "pcp": 2, "ep": True}),
         ("glm-5", {}, {"tp": 2, "dcp": 2, "pcp": 2}),
@@ -76,6 +78,12 @@ def test_an_impossible_layout_is_refused_with_those_that_work(tiny, family, layo
     with pytest.raises(ValueError, match=problem) as refusal:
         start(tiny(family)[0], layout)
     assert remedy in str(refusal.value)
+
+
+@pytest.mark.exhaustive
+def test_context_parallelism_is_refused_with_sinks_even_if_the_window_never_slides(tiny):
+    with pytest.raises(ValueError, match="attention sinks"):
+        start(tiny("gpt-oss")[0], {"pcp": 2}, max_model_len=10)
 
 
 def test_a_step_large_enough_to_overlap_its_reductions(tmp_path):
