@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import mtp, tiny_models
+from support import exhaustive, mtp, tiny_models
 from support.reference import load, random_prompts
 
 from headrace import SamplingParams
@@ -12,9 +12,10 @@ pytestmark = pytest.mark.slow
 # Past two segments of keys, so that a decode is split between threads and a prefill is not.
 LENGTH = 1100
 PARAMS = SamplingParams(seed=5, top_p=0.9, max_tokens=6, ignore_eos=True, logprobs=3)
+FAMILIES = ["qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v3", "deepseek-v3.2", exhaustive("gpt-oss")]
 
 
-@pytest.fixture(scope="module", params=["qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v3", "deepseek-v3.2"])
+@pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     sizes = {"intermediate_size": 300, "max_position_embeddings": 1200}
