@@ -12,6 +12,7 @@ from headrace.parallel import Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.transfer import copy_queue
 from headrace.transfer.copy_queue import StillWriting
+from headrace.transfer.groups import GroupShard
 from headrace.transfer.jobs import Endpoint, Offer, PullPages
 from headrace.transfer.puller import Puller
 from headrace.transfer.transports import Nixl
@@ -67,14 +68,14 @@ def test_pulls_pass_through_the_host_only_if_the_gpus_memory_cannot_be_used(monk
     ours = torch.zeros_like(theirs)
     cache = CacheOnGpu(ours)
     transport = CountingTransport(cache, fails_at)
-    puller = Puller(transport=transport, cache=cache, shard_map=Mesh().shard_map(1), timeout=60)
+    puller = Puller(transport=transport, groups={"full": GroupShard(cache, Mesh().shard_map(1))}, timeout=60)
     pages = list(range(PAGES))
     job = PullPages(Offer(ParallelConfig(), [Endpoint("peer", b"", theirs.data_ptr(), 0)], pages), pages[::-1], 0)
 
     failures = 0
     while puller.submit(job).result().failure:  # Each failure uses up one or more of the GPU's buffers.
         failures += 1
-        assert fails_at == "read" and failures <= copy_queue.batches_at_once(cache)
+        assert fails_at == "read" and failures <= copy_queue.batches_at_once(GPU)
     puller.close()
     assert torch.equal(ours, theirs.flip(0))
     assert min(sum(transport.host_reads), ours.nbytes) == host_bytes

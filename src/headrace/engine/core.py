@@ -73,6 +73,7 @@ class Engine:
                 self.transfers = Coordinator(
                     options=options,
                     fingerprint=fingerprint.finish(capacity.page_format),
+                    window=capacity.groups.window,
                     run_job=self.ranks.run_job,
                     wake=self._wakeup.set,
                 )

@@ -65,11 +65,11 @@ class ShardMap(NamedTuple):
         return self.config.ranks_per_kv_head(self.kv_heads) // self.config.dcp
 
     def units(self, pages: Sequence[int], first: int = 0) -> list[Unit]:
-        """This rank's units of a sequence's pages, in order, from the logical page `first` on."""
+        """This rank's units of some pages, in order. They are a sequence's logical pages from `first` on."""
         stripes = self.stripes
         heads = self.heads
         units = []
-        for logical_page, page in enumerate(pages[first:], first):
+        for logical_page, page in enumerate(pages, first):
             if stripes.holds(page):
                 first_row = stripes.local_page(page) * len(heads)
                 units += [Unit(logical_page, head, first_row + index) for index, head in enumerate(heads)]

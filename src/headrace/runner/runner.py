@@ -221,7 +221,7 @@ class Runner:
             on_cpu=platform.is_cpu,
             steps_in_flight=platform.steps_in_flight,
             description=f"{str(self.dtype).removeprefix('torch.')} on {self.device} with {self.backend.name}",
-            page_format=f"{self.dtype} {self.cache.dtype} {self.cache[0, 0].nbytes}",
+            page_format=self._page_format(),
         )
 
     def warm_up(self) -> None:
@@ -336,6 +336,12 @@ class Runner:
             group: allocate_cache(fields, self.backend, num_pages=sizes[group], page_size=layout.page_sizes[group])
             for group, fields in layout.fields.items()
         }
+
+    def _page_format(self) -> str:
+        """What two instances' pages must have in common. The pool's keys cover this text, so it must not change."""
+        labels = {"full": "", "window": f"window {self.groups.window} ", "state": "state "}
+        parts = [f"{labels[group]}{cache.dtype} {cache[0, 0].nbytes}" for group, cache in sorted(self.caches.items())]
+        return " ".join([str(self.dtype), *parts])
 
     def _make_cache_and_graphs(self) -> None:
         """Every rank gets the same number of pages."""

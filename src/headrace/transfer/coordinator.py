@@ -14,11 +14,22 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
+from headrace.cache_groups import pages_to_resume
 from headrace.config import EngineConfig
-from headrace.messages import Fetch, Hold, Request, Save, Source
+from headrace.messages import Fetch, Hold, Request, Save, Source, Tail
 from headrace.parallel_config import ParallelConfig
 from headrace.scheduler import Scheduler
-from headrace.transfer.jobs import Describe, Endpoint, Job, JobResult, LoadPages, Offer, PullPages, SavePages
+from headrace.transfer.jobs import (
+    Describe,
+    Endpoint,
+    FindResumePoint,
+    Job,
+    JobResult,
+    LoadPages,
+    Offer,
+    PullPages,
+    SavePages,
+)
 from headrace.transfer.leases import ClaimedLease, Consumer, Producer, Terms
 from headrace.transfer.loop_thread import LoopThread
 from headrace.transfer.peers import Peers
@@ -41,12 +52,21 @@ _SAVES = _Counters("pool_saved_bytes", "pool_save_seconds", "pool_failures")
 _PULLS = _Counters("handoff_received_bytes", "handoff_seconds", "handoff_failures")
 
 
+class _Found(NamedTuple):
+    """What the ranks agree that the pool holds, in logical pages."""
+
+    end: int  # the latest point at which every group can resume
+    shared_end: int = 0  # of the full pages, if that is known
+    seconds_used: float = 0.0  # of the pool's timeout
+
+
 class Coordinator:
     def __init__(
         self,
         *,
         options: EngineConfig,
         fingerprint: bytes,
+        window: int,
         run_job: Callable[[int, Job], list[Future[JobResult]]],
         wake: Callable[[], None],
     ) -> None:
@@ -56,6 +76,7 @@ class Coordinator:
         self._options = options
         self._parallel_config = ParallelConfig.of(options)
         self.fingerprint = fingerprint  # The engine changes it with the weights, while no job runs.
+        self._window = window
         self._run_job = run_job
         self._wake = wake
         self._for_schedulers: deque[Callable[[], None]] = deque()
@@ -122,27 +143,30 @@ class Coordinator:
         results = [future.result() for future in self._run_job(replica, Describe())]
         return [result.endpoint for result in results if result.endpoint]
 
-    def _tell_scheduler(self, method: Callable[..., None], *arguments: object) -> None:
-        self._for_schedulers.append(partial(method, *arguments))
+    def _tell_scheduler(self, method: Callable[..., None], *arguments: object, **keywords: object) -> None:
+        self._for_schedulers.append(partial(method, *arguments, **keywords))
         self._wake()
 
     def _hold(self, replica: int, scheduler: Scheduler, order: Hold) -> None:
         assert self._producer
-        offer = Offer(self._parallel_config, self._endpoints[replica], order.pages)
+        offer = Offer(self._parallel_config, self._endpoints[replica], order.pages, order.tails)
         free = partial(self._tell_scheduler, scheduler.unpin, order)
         self._loop.call(self._producer.hold, order.request, offer, free)
 
     async def _fetch(self, replica: int, scheduler: Scheduler, order: Fetch) -> None:
         tokens = 0
+        shared_tokens = 0
         from_pool = False
         try:
             if self._consumer and (lease := self._consumer.take(order.request)):
                 tokens = await self._pull(replica, order, lease)
             if not tokens and self._options.kv_pool and order.first < len(order.hashes):
-                tokens = await self._load(replica, order)
+                found = await self._find(replica, order)
+                shared_tokens = found.shared_end * self._options.block_size
+                tokens = await self._load(replica, order, found)
                 from_pool = True
         finally:
-            self._tell_scheduler(scheduler.fetched, order.request, tokens, from_pool)
+            self._tell_scheduler(scheduler.fetched, order.request, tokens, from_pool, shared_tokens=shared_tokens)
 
     async def _pull(self, replica: int, order: Fetch, lease: ClaimedLease) -> int:
         """Fill pages from the prefill instance. Returns the tokens that they then hold, or 0."""
@@ -152,8 +176,8 @@ class Coordinator:
         try:
             if missing_tokens <= 0:
                 return 0
-            job = PullPages(await lease.offer(), pages, order.first)
-            if await self._run(replica, job, _PULLS) < len(pages):
+            job = PullPages(await lease.offer(), pages, order.first, self._tails_at(order.tokens, order))
+            if _common_end(await self._run(replica, job, _PULLS)) < len(pages):
                 return 0
             await lease.release()
         except OSError as error:
@@ -164,35 +188,74 @@ class Coordinator:
         self.counters["handoff_received_tokens"] += missing_tokens
         return order.tokens
 
-    async def _load(self, replica: int, order: Fetch) -> int:
-        """Fill pages from the pool. Returns the tokens that they then hold."""
+    async def _find(self, replica: int, order: Fetch) -> _Found:
+        """Choose the point to load up to. Without tails any will do, so the load simply goes as far as it can."""
+        end = len(order.hashes)
+        if not order.tails:
+            return _Found(end)
+        shared_end = 0
+        seconds_used = 0.0
+        while True:
+            job = FindResumePoint(
+                fingerprint=self.fingerprint,
+                hashes=order.hashes[:end],
+                first=order.first,
+                page_size=self._options.block_size,
+                window=self._window,
+                seconds_used=seconds_used,
+            )
+            results = await self._run(replica, job, _LOADS)
+            end = _common_end(results)
+            shared_end = max(shared_end, min(result.shared_end for result in results))
+            seconds_used = max(result.seconds_used for result in results)
+            # A rank that has named a later point may lack this one, and so is asked again.
+            if end <= order.first or all(result.end == end for result in results):
+                return _Found(end, shared_end, seconds_used)
+
+    async def _load(self, replica: int, order: Fetch, found: _Found) -> int:
+        """Fill pages from the pool. Returns the tokens that they then hold, or 0 if those are no more than before."""
+        if found.end <= order.first:
+            return 0
         page_size = self._options.block_size
         job = LoadPages(
             fingerprint=self.fingerprint,
-            hashes=order.hashes,
-            pages=order.pages[: len(order.hashes)],
+            hashes=order.hashes[: found.end],
+            pages=order.pages[: found.end],
             first=order.first,
             seconds_per_page=self.seconds_per_token and self.seconds_per_token * page_size,
+            tails=self._tails_at(found.end * page_size, order),
+            seconds_used=found.seconds_used,
         )
-        end = max(await self._run(replica, job, _LOADS), order.first)
+        end = _common_end(await self._run(replica, job, _LOADS))
+        if end <= order.first:
+            return 0
         self.counters["pool_hit_tokens"] += (end - order.first) * page_size
         return end * page_size
 
+    def _tails_at(self, tokens: int, order: Fetch) -> list[Tail]:
+        """What the order's blank pages must hold if it ends with this many tokens."""
+        tails = []
+        for group, pages in order.tails.items():
+            needed = pages_to_resume(group, tokens, page_size=self._options.block_size, window=self._window)
+            assert len(needed) <= len(pages), f"a fetch has too few pages of the {group} group"
+            tails.append(Tail(group, needed.start, pages[: len(needed)]))
+        return tails
+
     async def _save(self, replica: int, scheduler: Scheduler, order: Save) -> None:
         try:
-            await self._run(replica, SavePages(self.fingerprint, order.hashes, order.pages), _SAVES)
+            await self._run(replica, SavePages(self.fingerprint, order.hashes, order.pages, order.tails), _SAVES)
         finally:
             self._tell_scheduler(scheduler.unpin, order)
 
-    async def _run(self, replica: int, job: Job, names: _Counters) -> int:
-        """Run a job on a replica's ranks. Returns the logical page up to which each has its part."""
+    async def _run(self, replica: int, job: Job, names: _Counters) -> list[JobResult]:
+        """Run a job on a replica's ranks, and count what it has cost."""
         started_at = time.monotonic()
         results = await asyncio.gather(*map(asyncio.wrap_future, self._run_job(replica, job)))
         self.counters[names.seconds] += time.monotonic() - started_at
         self.counters[names.moved_bytes] += sum(result.moved_bytes for result in results)
         if causes := [result.failure for result in results if result.failure]:
             self._count_failure(names, causes[0])
-        return min(result.end for result in results)
+        return results
 
     def _count_failure(self, names: _Counters, cause: str) -> None:
         counter = names.failures
@@ -202,3 +265,8 @@ class Coordinator:
             self._warned_at[counter] = now
             kind = counter.removesuffix("_failures")
             logger.warning("KV %s: %s. Any tokens that it lacks are computed.", kind, cause)
+
+
+def _common_end(results: list[JobResult]) -> int:
+    """The logical page up to which every rank has its part."""
+    return min(result.end for result in results)

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -23,7 +23,7 @@ from headrace.kv_cache.cache_bytes import CacheBytes
 from headrace.kv_cache.shard_map import Unit
 
 T = TypeVar("T")
-Rows = TypeVar("Rows", np.ndarray, Tensor)  # a staging buffer, with a row for each unit
+Rows = TypeVar("Rows", np.ndarray, Tensor)  # a staging buffer, which a batch views as a row for each unit
 
 _BATCH_BYTES = 2**22  # It stays in the CPU's cache between the read, the checksum and the copy.
 _BATCH_UNITS = 1024  # Mooncake fails larger batches.
@@ -89,28 +89,30 @@ class Gate:
 MoveBatch = Callable[[slice, Rows, Gate], int]
 
 
-def units_in_a_batch(row_bytes: int) -> int:
+def buffer_bytes(row_sizes: Iterable[int]) -> int:
+    """The size of a staging buffer that holds a batch of rows of any of these sizes."""
+    return max(_units_in_a_batch(row_bytes) * row_bytes for row_bytes in row_sizes)
+
+
+def batches_at_once(gpu: int | None) -> int:
+    return 2 if gpu is None else 8
+
+
+def _units_in_a_batch(row_bytes: int) -> int:
     return min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_UNITS)
-
-
-def batches_at_once(cache: CacheBytes) -> int:
-    return 2 if cache.gpu is None else 8
 
 
 class CopyQueue(Generic[Rows]):
     """Jobs run one at a time, on `jobs`. Each spreads its batches over the other threads."""
 
-    def __init__(self, cache: CacheBytes, *, batch_units: int, new_buffer: Callable[[], Rows]) -> None:
-        """`new_buffer` makes a staging buffer of `batch_units` rows."""
+    def __init__(self, *, gpu: int | None, new_buffer: Callable[[], Rows], trailer_bytes: int = 0) -> None:
+        """`new_buffer` makes a flat staging buffer of `buffer_bytes`. A row is a unit and `trailer_bytes` more."""
         self.jobs = ThreadPoolExecutor(1, "kv job")
-        self._cache = cache
-        self._batch_units = batch_units
+        self._trailer_bytes = trailer_bytes
         self._new_buffer: Callable[[], Rows] = new_buffer
-        self._max_pending = batches_at_once(cache)
+        self._max_pending = batches_at_once(gpu)
         # Spare threads take over from any that a dead peer has blocked.
-        self._threads = ThreadPoolExecutor(
-            4 * self._max_pending, "kv copy", initializer=partial(bind_thread, cache.gpu)
-        )
+        self._threads = ThreadPoolExecutor(4 * self._max_pending, "kv copy", initializer=partial(bind_thread, gpu))
         self._buffers: list[Rows] = []  # Never freed: a transport that was given up on may yet write one.
         self._free_buffers: list[Rows] = []
 
@@ -123,17 +125,21 @@ class CopyQueue(Generic[Rows]):
             future.cancel()
             raise TimeoutError("there was no answer in time") from None
 
-    def move(self, count: int, move_batch: MoveBatch[Rows], *, timeout: float, pace: Pace = ANY_PACE) -> Moved:
-        """Move `count` units, until a batch is short, stalls for `timeout`, or falls behind `pace`."""
-        gate = Gate(self._cache)
-        size = self._batch_units
+    def move(
+        self, cache: CacheBytes, count: int, move_batch: MoveBatch[Rows], *, timeout: float, pace: Pace = ANY_PACE
+    ) -> Moved:
+        """Move `count` units of one cache, until a batch is short, stalls for `timeout`, or falls behind `pace`."""
+        gate = Gate(cache)
+        row_bytes = cache.unit_bytes + self._trailer_bytes
+        size = _units_in_a_batch(row_bytes)
+        run = partial(self._run, move_batch, gate=gate, row_bytes=row_bytes)
         batches = (slice(first, min(first + size, count)) for first in range(0, count, size))
         pending: deque[Future[int]] = deque()
         done = 0
         try:
             while done < count:
                 for batch in islice(batches, self._max_pending - len(pending)):
-                    pending.append(self._threads.submit(self._run, move_batch, batch, gate))
+                    pending.append(self._threads.submit(run, batch))
                 end = min(done + size, count)
                 due_at = pace.deadline + end * pace.seconds_per_unit
                 done += pending[0].result(min(timeout, due_at - time.monotonic()))
@@ -154,11 +160,12 @@ class CopyQueue(Generic[Rows]):
         self.jobs.shutdown()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, move_batch: MoveBatch[Rows], batch: slice, gate: Gate) -> int:
+    def _run(self, move_batch: MoveBatch[Rows], batch: slice, *, gate: Gate, row_bytes: int) -> int:
         buffer = self._take_buffer()
+        count = batch.stop - batch.start
         is_reusable = True
         try:
-            return move_batch(batch, buffer[: batch.stop - batch.start], gate)
+            return move_batch(batch, buffer[: count * row_bytes].reshape(count, row_bytes), gate)
         except StillWriting:
             is_reusable = False
             raise

@@ -195,7 +195,10 @@ class Producer:
         if claim.prompt != lease.prompt:
             return "the lease is for another prompt or cache salt"
         if claim.terms.fingerprint != self._terms.fingerprint:
-            return "the two sides differ in weights, config, dtype, quantization or block size"
+            return (
+                "the two sides differ in weights, config, dtype, quantization or block size, "
+                "or only one's max_model_len is past the model's sliding window"
+            )
         if claim.terms.transport != self._terms.transport:
             return f"the prefill instance's kv_transport is {self._terms.transport}"
         return None

@@ -2,20 +2,26 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
-from typing import Protocol
+from itertools import compress, takewhile
+from operator import attrgetter
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from headrace.cache_groups import Group
 from headrace.kv_cache.cache_bytes import CacheBytes
-from headrace.kv_cache.shard_map import ShardMap, Unit
-from headrace.transfer.copy_queue import CopyQueue, Gate, Pace, units_in_a_batch
-from headrace.transfer.jobs import JobResult, LoadPages, SavePages
+from headrace.kv_cache.shard_map import Unit
+from headrace.transfer.copy_queue import CopyQueue, Gate, Pace, buffer_bytes
+from headrace.transfer.groups import GroupShard, any_cache, spans_of
+from headrace.transfer.jobs import FindResumePoint, JobResult, LoadPages, SavePages
+from headrace.transfer.resume_points import latest_resume_point
 from headrace.transfer.stored_format import TRAILER, is_sound, key_of, seal
+
+T = TypeVar("T")
 
 _REST_S = 1.0  # between probes of a pool that has failed
 _PROBE_KEY = "0" * 64
@@ -27,7 +33,7 @@ class Store(Protocol):
     """A pool's back end. Any call may block, or raise an OSError."""
 
     def register(self, staging: np.ndarray) -> None:
-        """Announce a buffer whose rows will be passed to `get` and `put`."""
+        """Announce a buffer of which rows will be passed to `get` and `put`."""
 
     def holds(self, keys: list[str]) -> list[bool]:
         """Look keys up, and mark them as used, the first most recently."""
@@ -45,31 +51,50 @@ def count_leading(flags: Iterable[bool]) -> int:
     return len(list(takewhile(bool, flags)))
 
 
+class _Value(NamedTuple):
+    """A unit of a group, and its key in the pool."""
+
+    group: Group
+    unit: Unit
+    key: str
+
+
 class Pool:
-    def __init__(self, *, store: Store, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
+    def __init__(self, *, store: Store, groups: dict[Group, GroupShard], timeout: float) -> None:
         self._store = store
-        self._shard_map = shard_map
+        self._groups = groups
         self._timeout = timeout
-        self._unit_bytes = cache.unit_bytes
-        row_bytes = cache.unit_bytes + TRAILER.size
-        batch_units = units_in_a_batch(row_bytes)
+        cache = any_cache(groups)
+        size = buffer_bytes(shard.cache.unit_bytes + TRAILER.size for shard in groups.values())
 
         def new_buffer() -> np.ndarray:
-            buffer = cache.new_host_staging(batch_units, row_bytes).numpy()
+            buffer = cache.new_host_staging(1, size)[0].numpy()
             store.register(buffer)
             return buffer
 
-        self._loads = CopyQueue(cache, batch_units=batch_units, new_buffer=new_buffer)
-        self._saves = CopyQueue(cache, batch_units=batch_units, new_buffer=new_buffer)
+        self._loads = CopyQueue(gpu=cache.gpu, new_buffer=new_buffer, trailer_bytes=TRAILER.size)
+        self._saves = CopyQueue(gpu=cache.gpu, new_buffer=new_buffer, trailer_bytes=TRAILER.size)
         self._seconds_saved = 0.0  # of computing, by all loads so far
         self._resting: set[CopyQueue] = set()
         self._closed = threading.Event()
 
-    def submit(self, job: LoadPages | SavePages) -> Future[JobResult]:
+    def submit(self, job: FindResumePoint | LoadPages | SavePages) -> Future[JobResult]:
         if isinstance(job, SavePages):
             return self._submit(self._saves, partial(self._save, job))
-        load = partial(self._load, job, queued_at=time.monotonic(), saved_before=self._seconds_saved)
-        return self._submit(self._loads, load)
+        due_at = time.monotonic() + self._timeout - job.seconds_used
+        saved_before = self._seconds_saved
+
+        def serve() -> JobResult:
+            # Time in the queue counts, but for the computing that the loads ahead have saved:
+            # without a pool, this prompt would have waited for that.
+            deadline = due_at + self._seconds_saved - saved_before
+            if isinstance(job, LoadPages):
+                return self._load(job, deadline)
+            result = self._look_up(partial(self._find, job), deadline)
+            result.seconds_used = self._timeout - (deadline - time.monotonic())
+            return result
+
+        return self._submit(self._loads, serve)
 
     def close(self) -> None:
         self._closed.set()
@@ -101,37 +126,74 @@ class Pool:
         self._resting.add(queue)
         threading.Thread(target=probe, name="kv probe", daemon=True).start()
 
-    def _load(self, job: LoadPages, queued_at: float, saved_before: float) -> JobResult:
-        units = self._shard_map.units(job.pages, job.first)
-        if not units:
+    def _look_up(self, ask: Callable[[], T], deadline: float) -> T:
+        return self._loads.call(ask, min(self._timeout, deadline - time.monotonic()))
+
+    def _find(self, job: FindResumePoint) -> JobResult:
+        end = len(job.hashes)
+        shared_end = 0
+        if "full" in self._groups:
+            held = set(self._held_pages(job, "full", range(job.first, end)))
+            end = job.first + count_leading(page in held for page in range(job.first, end))
+            if end > job.first:
+                shared_end = end
+        groups: list[Group] = [group for group in self._groups if group != "full"]
+        look_up = partial(self._held_pages, job)
+        point = latest_resume_point(job, groups, look_up, end=end)
+        return JobResult(end=point, shared_end=shared_end)
+
+    def _held_pages(self, job: FindResumePoint, group: Group, wanted: range) -> list[int]:
+        """The logical pages of which the pool has all this rank's heads."""
+        own_heads = self._groups[group].shard_map.heads
+        pages = list(wanted)
+        for heads in (own_heads[:1], own_heads[1:]):  # One head is enough to rule most absent pages out.
+            if not heads:
+                break
+            keys = [key_of(job.fingerprint, job.hashes[page], head, group) for page in pages for head in heads]
+            held = np.reshape(self._store.holds(keys), (len(pages), len(heads)))
+            pages = list(compress(pages, held.all(axis=1)))
+        return pages
+
+    def _load(self, job: LoadPages, deadline: float) -> JobResult:
+        values = self._values(job, job.first)
+        if not values:
             return JobResult(end=len(job.pages))
-        keys = _keys(job, units)
-        # Time in the queue counts, but for the computing that the loads ahead have saved:
-        # without a pool, this prompt would have waited for that.
-        deadline = queued_at + self._timeout + self._seconds_saved - saved_before
-        lookup_timeout = min(self._timeout, deadline - time.monotonic())
-        held = self._loads.call(partial(self._store.holds, keys), lookup_timeout)
+        num_held = len(values)
+        if not job.tails:  # With any, the values were looked up as their resume point was found.
+            num_held = count_leading(self._look_up(partial(self._store.holds, _keys(values)), deadline))
+        seconds_per_byte = self._seconds_per_byte(job, values)
         damaged: list[str] = []
-
-        def load_batch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
-            count = self._read(keys[batch], rows, damaged)
-            gate.write(units[batch][:count], rows)
-            return count
-
-        pace = Pace(deadline, self._seconds_per_unit(job, len(units)))
-        done, failure = self._loads.move(count_leading(held), load_batch, timeout=self._timeout, pace=pace)
-        self._seconds_saved += done * pace.seconds_per_unit
-        if failure:
+        result = JobResult()
+        num_loaded = 0
+        for cache, part in self._by_cache(values[:num_held]):
+            pace = Pace(deadline + result.moved_bytes * seconds_per_byte, cache.unit_bytes * seconds_per_byte)
+            load_batch = partial(self._load_batch, part, damaged)
+            done, result.failure = self._loads.move(cache, len(part), load_batch, timeout=self._timeout, pace=pace)
+            num_loaded += done
+            result.moved_bytes += done * cache.unit_bytes
+            if done < len(part):
+                break
+        self._seconds_saved += result.moved_bytes * seconds_per_byte
+        if result.failure:
             self._rest(self._loads)
         elif damaged:
-            failure = f"the value {damaged[0]} is damaged"
-        end = units[done].logical_page if done < len(units) else len(job.pages)
-        return JobResult(end=end, moved_bytes=done * self._unit_bytes, failure=failure)
+            result.failure = f"the value {damaged[0]} is damaged"
+        if num_loaded == len(values):
+            result.end = len(job.pages)
+        elif not job.tails:
+            result.end = values[num_loaded].unit.logical_page
+        return result
 
-    def _seconds_per_unit(self, job: LoadPages, num_units: int) -> float:
+    def _seconds_per_byte(self, job: LoadPages, values: list[_Value]) -> float:
         if job.seconds_per_page is None:
-            return self._unit_bytes / _LEAST_BYTES_PER_S
-        return job.seconds_per_page * (len(job.pages) - job.first) / num_units
+            return 1 / _LEAST_BYTES_PER_S
+        num_bytes = sum(self._groups[value.group].cache.unit_bytes for value in values)
+        return job.seconds_per_page * (len(job.pages) - job.first) / num_bytes
+
+    def _load_batch(self, values: list[_Value], damaged: list[str], batch: slice, rows: np.ndarray, gate: Gate) -> int:
+        count = self._read(_keys(values[batch]), rows, damaged)
+        gate.write([value.unit for value in values[batch][:count]], rows)
+        return count
 
     def _read(self, keys: list[str], rows: np.ndarray, damaged: list[str]) -> int:
         """Read values, and return how many leading ones are sound. Damaged keys are added to the list."""
@@ -145,25 +207,42 @@ class Pool:
 
     def _save(self, job: SavePages) -> JobResult:
         timeout = _SAVE_PATIENCE * self._timeout
-        own_units = list(filter(self._shard_map.has_turn, self._shard_map.units(job.pages)))
-        look_up = partial(self._store.holds, _keys(job, own_units))
+        own = [value for value in self._values(job) if self._groups[value.group].shard_map.has_turn(value.unit)]
+        look_up = partial(self._store.holds, _keys(own))
         held = self._saves.call(look_up, timeout)
-        units = [unit for unit, is_held in zip(own_units, held) if not is_held]
-        keys = _keys(job, units)
-
-        def save_batch(batch: slice, rows: np.ndarray, gate: Gate) -> int:
-            gate.read(units[batch], rows)
-            for key, row in zip(keys[batch], rows):
-                seal(key, row)
-            return self._store.put(keys[batch], rows)
-
-        done, failure = self._saves.move(len(units), save_batch, timeout=timeout)
-        if failure:
+        result = JobResult()
+        for cache, part in self._by_cache([value for value, is_held in zip(own, held) if not is_held]):
+            done, result.failure = self._saves.move(cache, len(part), partial(self._save_batch, part), timeout=timeout)
+            result.moved_bytes += done * cache.unit_bytes
+            if done < len(part):  # The other groups' values would be of no use.
+                break
+        if result.failure:
             self._rest(self._saves)
-        elif done:  # A prefix is useless without its start, so that should be evicted last.
+        elif result.moved_bytes:  # A prefix is useless without its start, so that should be evicted last.
             self._saves.call(look_up, timeout)
-        return JobResult(moved_bytes=done * self._unit_bytes, failure=failure)
+        return result
+
+    def _save_batch(self, values: list[_Value], batch: slice, rows: np.ndarray, gate: Gate) -> int:
+        keys = _keys(values[batch])
+        gate.read([value.unit for value in values[batch]], rows)
+        for key, row in zip(keys, rows):
+            seal(key, row)
+        return self._store.put(keys, rows)
+
+    def _values(self, job: LoadPages | SavePages, first: int = 0) -> list[_Value]:
+        """This rank's values of a job, by logical page. So a tail is evicted just before the pages that lead to it."""
+        values = {}  # by key, since the tails of nearby points overlap
+        for span in spans_of(self._groups, job.pages, first=first, tails=job.tails):
+            for unit in self._groups[span.group].shard_map.units(span.pages, span.first):
+                key = key_of(job.fingerprint, job.hashes[unit.logical_page], unit.head, span.group)
+                values[key] = _Value(span.group, unit, key)
+        return sorted(values.values(), key=attrgetter("unit.logical_page"))
+
+    def _by_cache(self, values: list[_Value]) -> Iterator[tuple[CacheBytes, list[_Value]]]:
+        """The full group's come first, so that a tail is stored only after the pages that lead to it."""
+        for group in sorted(self._groups, key=lambda group: group != "full"):
+            yield self._groups[group].cache, [value for value in values if value.group == group]
 
 
-def _keys(job: LoadPages | SavePages, units: list[Unit]) -> list[str]:
-    return [key_of(job.fingerprint, job.hashes[unit.logical_page], unit.head) for unit in units]
+def _keys(values: list[_Value]) -> list[str]:
+    return [value.key for value in values]

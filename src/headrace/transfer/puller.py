@@ -3,15 +3,18 @@
 import time
 from collections import defaultdict
 from concurrent.futures import Future
+from itertools import product
 from typing import NamedTuple
 
 from torch import Tensor
 
 from headrace.backends.copies import gpu_index
-from headrace.kv_cache.cache_bytes import CacheBytes
+from headrace.cache_groups import Group
 from headrace.kv_cache.shard_map import ShardMap
-from headrace.transfer.copy_queue import CopyQueue, Gate, batches_at_once, units_in_a_batch
-from headrace.transfer.jobs import JobResult, PullPages
+from headrace.messages import Tail
+from headrace.transfer.copy_queue import CopyQueue, Gate, Moved, batches_at_once, buffer_bytes
+from headrace.transfer.groups import GroupShard, any_cache, spans_of
+from headrace.transfer.jobs import JobResult, Offer, PullPages
 from headrace.transfer.staging import PullStaging
 from headrace.transfer.transports import Transport
 
@@ -24,14 +27,14 @@ class _Location(NamedTuple):
 
 
 class Puller:
-    def __init__(self, *, transport: Transport, cache: CacheBytes, shard_map: ShardMap, timeout: float) -> None:
+    def __init__(self, *, transport: Transport, groups: dict[Group, GroupShard], timeout: float) -> None:
         self._transport = transport
-        self._shard_map = shard_map
+        self._groups = groups
         self._timeout = timeout
-        self._unit_bytes = cache.unit_bytes
-        batch_units = units_in_a_batch(cache.unit_bytes)
-        staging = PullStaging(transport, cache, buffers=batches_at_once(cache), rows=batch_units)
-        self._queue = CopyQueue(cache, batch_units=batch_units, new_buffer=staging.new_buffer)
+        cache = any_cache(groups)
+        size = buffer_bytes(shard.cache.unit_bytes for shard in groups.values())
+        staging = PullStaging(transport, cache, buffers=batches_at_once(cache.gpu), size=size)
+        self._queue = CopyQueue(gpu=cache.gpu, new_buffer=staging.new_buffer)
         self._failed_peer = ""
         self._failed_at = 0.0
 
@@ -42,41 +45,50 @@ class Puller:
         self._queue.close()
 
     def _pull(self, job: PullPages, queued_at: float) -> JobResult:
-        endpoints = job.offer.endpoints
-        peer = endpoints[0].name
+        peer = job.offer.endpoints[0].name
         if peer == self._failed_peer and queued_at < self._failed_at:
             return JobResult(failure="the pull before this one, from the same peer, has just failed")
-        units = self._shard_map.units(job.pages, job.first)
-        locations = self._locate(job)
+        moved_bytes = 0
+        for span in spans_of(self._groups, job.pages, first=job.first, tails=job.tails):
+            done, failure = self._pull_span(span, job.offer)
+            moved_bytes += done * self._groups[span.group].cache.unit_bytes
+            if failure:
+                self._failed_peer = peer
+                self._failed_at = time.monotonic()
+                return JobResult(moved_bytes=moved_bytes, failure=failure)
+        return JobResult(end=len(job.pages), moved_bytes=moved_bytes)
+
+    def _pull_span(self, span: Tail, offer: Offer) -> Moved:
+        cache, shard_map = self._groups[span.group]
+        units = shard_map.units(span.pages, span.first)
+        locations = self._locate(span, offer)
+        if any((unit.logical_page, unit.head) not in locations for unit in units):
+            return Moved(0, f"the prefill instance lacks pages of the {span.group} group")
 
         def pull_batch(batch: slice, rows: Tensor, gate: Gate) -> int:
             local = defaultdict(list)  # addresses, by the rank to read from
             remote = defaultdict(list)
             for row, unit in enumerate(units[batch]):
                 rank, address = locations[unit.logical_page, unit.head]
-                local[rank].append(rows.data_ptr() + row * self._unit_bytes)
+                local[rank].append(rows.data_ptr() + row * cache.unit_bytes)
                 remote[rank].append(address)
             gpu = gpu_index(rows.device)
             for rank in local:
-                self._transport.read(endpoints[rank], local[rank], remote[rank], self._unit_bytes, gpu)
+                self._transport.read(offer.endpoints[rank], local[rank], remote[rank], cache.unit_bytes, gpu)
             gate.write(units[batch], rows)
             return len(rows)
 
-        done, failure = self._queue.move(len(units), pull_batch, timeout=self._timeout)
-        moved_bytes = done * self._unit_bytes
-        if failure:
-            self._failed_peer = peer
-            self._failed_at = time.monotonic()
-            return JobResult(moved_bytes=moved_bytes, failure=failure)
-        return JobResult(end=len(job.pages), moved_bytes=moved_bytes)
+        return self._queue.move(cache, len(units), pull_batch, timeout=self._timeout)
 
-    def _locate(self, job: PullPages) -> dict[tuple[int, int], _Location]:
-        """Find each offered unit, by its logical page and head."""
-        offer = job.offer
+    def _locate(self, wanted: Tail, offer: Offer) -> dict[tuple[int, int], _Location]:
+        """Find the offered units of the wanted pages' group, by their logical page and head."""
+        group = wanted.group
+        cache, shard_map = self._groups[group]
+        offered = spans_of([group], offer.pages, first=wanted.first, tails=offer.tails)
         locations = {}
-        for rank, endpoint in enumerate(offer.endpoints):
-            theirs = ShardMap(offer.parallel_config, self._shard_map.kv_heads, rank)
-            for unit in filter(theirs.has_turn, theirs.units(offer.pages, job.first)):
-                address = endpoint.address + unit.row * self._unit_bytes
+        for (rank, endpoint), span in product(enumerate(offer.endpoints), offered):
+            theirs = ShardMap(offer.parallel_config, shard_map.kv_heads, rank)
+            for unit in filter(theirs.has_turn, theirs.units(span.pages, span.first)):
+                address = endpoint.address_of(group) + unit.row * cache.unit_bytes
                 locations[unit.logical_page, unit.head] = _Location(rank, address)
         return locations

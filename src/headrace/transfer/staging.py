@@ -19,14 +19,15 @@ class PullStaging:
     buffer, and once they have all gone, further buffers are in host memory.
     """
 
-    def __init__(self, transport: Transport, cache: CacheBytes, *, buffers: int, rows: int) -> None:
+    def __init__(self, transport: Transport, cache: CacheBytes, *, buffers: int, size: int) -> None:
+        """Each buffer is `size` flat bytes, and serves any cache on the device of this one."""
         self._transport = transport
         self._cache = cache
-        self._rows = rows
+        self._size = size
         self._on_gpu: list[Tensor] = []
         if transport.reads_into_gpu:
             try:
-                self._on_gpu = list(self._registered(cache.new_device_staging, buffers * rows).split(rows))
+                self._on_gpu = list(self._registered(cache.new_device_staging, buffers))
             except Exception as error:  # Each library has exceptions of its own.
                 logger.warning("Handoffs pass through host memory, since the GPU's cannot be used: %s", error)
 
@@ -35,9 +36,9 @@ class PullStaging:
         try:
             return self._on_gpu.pop()
         except IndexError:
-            return self._registered(self._cache.new_host_staging, self._rows)
+            return self._registered(self._cache.new_host_staging, 1)[0]
 
-    def _registered(self, allocate: Callable[[int, int], Tensor], rows: int) -> Tensor:
-        buffer = allocate(rows, self._cache.unit_bytes)
-        self._transport.register(buffer.data_ptr(), buffer.nbytes, gpu_index(buffer.device))
-        return buffer
+    def _registered(self, allocate: Callable[[int, int], Tensor], count: int) -> Tensor:
+        buffers = allocate(count, self._size)
+        self._transport.register(buffers.data_ptr(), buffers.nbytes, gpu_index(buffers.device))
+        return buffers

@@ -6,14 +6,17 @@ from hashlib import sha256
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from headrace.cache_groups import Group
+
 FORMAT_VERSION = 1  # of a stored value, and of the bytes in a page
 # A mark, the version, the unit's length, its checksum, and the key.
 TRAILER = struct.Struct("<4sIQ16s32s")
 _MARK = b"HRKV"
+_KEY_ENDINGS: dict[Group, bytes] = {"full": b"", "window": b"window", "state": b"state"}
 
 
-def key_of(fingerprint: bytes, page_hash: bytes, head: int) -> str:
-    return sha256(fingerprint + page_hash + head.to_bytes(4, "little")).hexdigest()
+def key_of(fingerprint: bytes, page_hash: bytes, head: int, group: Group = "full") -> str:
+    return sha256(fingerprint + page_hash + head.to_bytes(4, "little") + _KEY_ENDINGS[group]).hexdigest()
 
 
 def seal(key: str, value: np.ndarray) -> None:
