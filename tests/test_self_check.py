@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import mtp, planted, tiny_models
+from support import exhaustive, mtp, planted, tiny_models
 from support.interpreter import strict_interpreter
 from support.planted import planting
 from support.reference import assert_matches, greedy, load, random_prompts
@@ -221,6 +221,7 @@ def test_all_ranks_act_on_what_one_finds(tiny, capfd, monkeypatch, verdicts):
         ("qwen3-moe", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
         ("deepseek-v3.2", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
         ("deepseek-v3", {"quantization": "int4"}),
+        exhaustive("gpt-oss", {"hf_overrides": {"sliding_window": 3}, "kv_cache_dtype": "fp8"}),
     ],
 )
 def test_our_triton_kernels_pass_in_bf16(tmp_path, caplog, verdicts, family, options):

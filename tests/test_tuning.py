@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from support import exhaustive
 from support.interpreter import strict_interpreter
 from support.planted import planting
 from support.reference import assert_matches, greedy, load, random_prompts
@@ -54,8 +55,11 @@ def used(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_fastest_right_candidate_is_saved_and_later_starts_use_it(tiny, used, tmp_path, capsys, monkeypatch):
-    folder, model = tiny("llama")
+@pytest.mark.parametrize("family", ["llama", exhaustive("gpt-oss")])
+def test_the_fastest_right_candidate_is_saved_and_later_starts_use_it(
+    tiny, used, tmp_path, capsys, monkeypatch, family
+):
+    folder, model = tiny(family)
 
     def options_used(**options):
         with load(folder, **SMALL | options) as llm:
