@@ -72,7 +72,7 @@ def test_quantizing_at_load_leaves_the_gates_alone(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    "family, layout", [("qwen3-next", {"tp": 2, "ep": True}), exhaustive("qwen3.5", {"tp": 2})], ids=name_of
+    "family, layout", [exhaustive("qwen3-next", {"tp": 2, "ep": True}), exhaustive("qwen3.5", {"tp": 2})], ids=name_of
 )
 def test_tensor_ranks_split_the_key_heads(tmp_path, family, layout):
     model = tiny_models.save(family, tmp_path, linear_num_key_heads=4, linear_num_value_heads=8)

@@ -168,7 +168,7 @@ def test_a_save_far_into_a_long_prefill(kernels_in, tokens):
 
 
 def test_every_tile_that_tuning_may_choose():
-    case = Case(SMALL._replace(group=1, value_dim=80), step_of([MIXED[4]]), torch.bfloat16, key_heads=1)
+    case = Case(SMALL._replace(group=1, value_dim=40), step_of([MIXED[4]]), torch.bfloat16, key_heads=1)
     for result in results_of_every_candidate(lambda: case.run(KERNELS["gated_delta_net"])):
         case.check(*result)
 

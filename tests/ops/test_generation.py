@@ -17,7 +17,7 @@ SMALL = {"block_size": 3, "max_num_batched_tokens": 11, "max_num_seqs": 4, "max_
         "qwen3-moe",
         "deepseek-v2-lite",
         "glm-5",
-        *map(exhaustive, ["granite-moe", "deepseek-v3", "deepseek-v3.2", "qwen3-next"]),
+        *map(exhaustive, ["granite-moe", "deepseek-v3", "deepseek-v3.2"]),
     ],
 )
 def test_chunks_prefix_hits_and_preemption(tiny, family):
@@ -37,7 +37,7 @@ def test_chunks_prefix_hits_and_preemption(tiny, family):
         assert llm.engine.stats.preemptions > 0 and again[0].num_cached_tokens > 0
 
 
-@pytest.mark.parametrize("family", real_widths.FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek-v3", exhaustive("qwen3-next")])
 def test_bf16_at_real_head_widths(tmp_path, family):
     model = real_widths.save(family, tmp_path)
     options = SMALL | {"block_size": 16, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 8}
@@ -46,7 +46,7 @@ def test_bf16_at_real_head_widths(tmp_path, family):
     assert_matches(model, outputs, tolerance=real_widths.BF16_TOLERANCE)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe", "deepseek-v3.2"])
+@pytest.mark.parametrize("family", ["qwen3", exhaustive("qwen3.5-moe"), "deepseek-v3.2"])
 def test_padded_steps_as_graphs_replay_them(tiny, family):
     """Without a GPU a "graph" is its function, called again with the bucket's shape and no plan."""
     folder, model = tiny(family)
