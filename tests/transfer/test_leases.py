@@ -5,12 +5,13 @@ import select
 import socket
 from contextlib import asynccontextmanager, closing
 
+import msgspec
 import pytest
 
 from headrace.messages import Request, Source
 from headrace.parallel_config import ParallelConfig
 from headrace.transfer import leases
-from headrace.transfer.jobs import Offer
+from headrace.transfer.jobs import Endpoint, Offer
 from headrace.transfer.leases import Consumer, Producer, Terms
 from headrace.transfer.peers import Peers, announce
 from headrace.wire import pack
@@ -81,6 +82,14 @@ def test_hanging_up_frees_a_claimed_lease_and_a_closed_producers_port_is_not_dia
             await offer_from(address)
 
     asyncio.run(check())
+
+
+def test_an_offer_without_tails_is_read_as_version_2_first_wrote_it():
+    endpoint = {"name": "rank", "metadata": b"", "address": 4096, "gpu": None}
+    sent = {"type": "Offer", "parallel_config": [1, 1, 1, 1, False], "endpoints": [endpoint], "pages": [3, 4]}
+    offer = msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=Offer)
+    assert offer == Offer(ParallelConfig(), [Endpoint(**endpoint)], [3, 4], tails=[])
+    assert offer.endpoints[0].address_of("full") == 4096
 
 
 def test_declining_frees_a_lease():

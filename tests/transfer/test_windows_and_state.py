@@ -3,12 +3,13 @@
 import itertools
 import shutil
 from array import array
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import transformers
-from support import exhaustive, tiny_models
+from support import exhaustive, mtp, tiny_models
 from support.layouts import options_of
 from support.namespaces import in_namespace, require_module
 from support.pools import MooncakeMaster, counter, fresh_prompt, hit, start
@@ -16,7 +17,7 @@ from support.reference import assert_idle, assert_matches, greedy, reference_log
 from support.servers import wait_until
 
 from headrace.checkpoint import Checkpoint
-from headrace.config import EngineConfig
+from headrace.config import EngineConfig, Speculation
 from headrace.engine import Engine
 from headrace.messages import Request, Source
 from headrace.transfer.directory_store import DirectoryStore
@@ -121,27 +122,35 @@ def engine(folder, layout=None, **options):
     return closing(Engine(Checkpoint(config)))
 
 
-def answer(engine, model, prompt, **fields):
-    """Check the logprobs of a few tokens. Returns the tokens that came from a cache."""
-    engine.add(Request(next(_request_ids), array("i", prompt).tobytes(), logprobs=0, **{"max_tokens": 5} | fields))
-    updates = []
+def answers(engine, model, prompts, fields):
+    """Run a request for each prompt, and check its logprobs. Returns the tokens that came from a cache."""
+    requests = {next(_request_ids): each for each in zip(prompts, fields)}
+    for number, (prompt, own_fields) in requests.items():
+        engine.add(Request(number, array("i", prompt).tobytes(), logprobs=0, **own_fields))
+    updates = defaultdict(list)
     while engine.has_work:
-        updates += engine.step()
+        for update in engine.step():
+            updates[update.id].append(update)
     engine.transfers.wait_for_jobs()
-    entries = [entry for update in updates for entry in update.logprobs or []]
-    expected = reference_logprobs(model, prompt + [entry.token for entry in entries])[len(prompt) - 1 :]
-    assert updates[-1].finish_reason == "length"
-    for entry, logprobs in zip(entries, expected[:-1], strict=True):
-        assert entry.logprob == pytest.approx(logprobs[entry.token].item(), abs=1e-3)
-    return updates[-1].num_cached_tokens
+    for number, (prompt, own_fields) in requests.items():
+        entries = [entry for update in updates[number] for entry in update.logprobs or []]
+        expected = reference_logprobs(model, prompt + [entry.token for entry in entries])[len(prompt) - 1 :]
+        assert len(entries) == own_fields["max_tokens"]
+        for entry, logprobs in zip(entries, expected):
+            assert entry.logprob == pytest.approx(logprobs[entry.token].item(), abs=1e-3)
+    return [updates[number][-1].num_cached_tokens for number in requests]
 
 
-def handed_off(prefill, decode, model, prompt):
-    """The tokens that decode has received, for an answer that is checked to be right."""
-    source = Source(*prefill.handoff_address, lease=f"lease {next(_request_ids)}")
+def answer(engine, model, prompt):
+    return answers(engine, model, [prompt], [{"max_tokens": 5}])[0]
+
+
+def handed_off(prefill, decode, model, *prompts, max_tokens=5):
+    """The tokens that decode has received, for answers that are checked to be right."""
+    sources = [Source(*prefill.handoff_address, lease=f"lease {next(_request_ids)}") for _ in prompts]
     before = decode.stats.transfers["handoff_received_tokens"]
-    answer(prefill, model, prompt, max_tokens=1, lease=source.lease)
-    answer(decode, model, prompt, source=source)
+    answers(prefill, model, prompts, [{"max_tokens": 1, "lease": source.lease} for source in sources])
+    answers(decode, model, prompts, [{"max_tokens": max_tokens, "source": source} for source in sources])
     for each in (prefill, decode):
         wait_until(lambda each=each: each.step() or not each.stats.cache_usage)
     return decode.stats.transfers["handoff_received_tokens"] - before
@@ -187,6 +196,19 @@ def test_state_is_split_by_its_own_heads_while_kv_heads_are_copied(nixl, tmp_pat
     heads = {"num_key_value_heads": 1, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
     model = tiny_models.save("qwen3-next", tmp_path, **heads)
     check_both_ways(tmp_path, model, {"tp": 2}, kv_pool=str(tmp_path / "pool"))
+
+
+@pytest.mark.parametrize("family, drafts", [("gpt-oss", None), ("qwen3-next", "mtp"), exhaustive("gpt-oss", "ngram")])
+def test_a_batch_is_handed_off_with_drafts_preemption_and_two_steps_in_flight(nixl, tiny, tmp_path, family, drafts):
+    folder, model = (tmp_path, mtp.save(family, tmp_path)[0]) if drafts == "mtp" else tiny(family)
+    options = {"kv_pool": str(tmp_path / "pool"), "kv_lease_seconds": 3600}
+    if drafts:
+        options["speculative_config"] = Speculation(method=drafts, num_speculative_tokens=2)
+    lengths = (37, 38, 39, 4)
+    with engine(folder, **options) as prefill, engine(folder, num_gpu_blocks_override=36, **options) as decode:
+        prefill.max_in_flight = decode.max_in_flight = 2
+        assert handed_off(prefill, decode, model, *map(fresh_tokens, lengths), max_tokens=30) == sum(lengths) - 4
+        assert decode.stats.preemptions > 0
 
 
 def test_a_handoff_is_refused_if_only_one_sides_window_slides(nixl, tiny, caplog):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import compress, takewhile
+from itertools import takewhile
 from operator import attrgetter
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from headrace.cache_groups import Group
 from headrace.kv_cache.cache_bytes import CacheBytes
@@ -51,8 +52,8 @@ def count_leading(flags: Iterable[bool]) -> int:
     return len(list(takewhile(bool, flags)))
 
 
-class _Value(NamedTuple):
-    """A unit of a group, and its key in the pool."""
+class _Value(Struct, gc=False):
+    """A unit of a group, and its key in the pool. A long prompt has tens of thousands, so they are cheap to make."""
 
     group: Group
     unit: Unit
@@ -151,7 +152,7 @@ class Pool:
                 break
             keys = [key_of(job.fingerprint, job.hashes[page], head, group) for page in pages for head in heads]
             held = np.reshape(self._store.holds(keys), (len(pages), len(heads)))
-            pages = list(compress(pages, held.all(axis=1)))
+            pages = [page for page, flags in zip(pages, held.tolist()) if all(flags)]
         return pages
 
     def _load(self, job: LoadPages, deadline: float) -> JobResult:
