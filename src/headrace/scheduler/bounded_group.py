@@ -13,7 +13,7 @@ class BoundedGroup(ABC):
     """Gives sequences one group's pages, and keeps its prefix cache. A page has the hash of its logical page."""
 
     name: ClassVar[Group]
-    most_tail_pages: int
+    most_tail_pages: int  # at any position
 
     def __init__(self, num_pages: int, *, page_size: int, prefix_caching: bool, window: int = 0) -> None:
         self.pages = PagePool(num_pages)
@@ -28,6 +28,22 @@ class BoundedGroup(ABC):
         """The cached tail for resuming after these leading pages, as far as its first missing page."""
         needed = self.pages_to_resume(num_pages * self.page_size)
         return Tail(self.name, needed.start, self.pages.find(sequence.page_hashes(needed.start, needed.stop)))
+
+    def last_resume_point(self, sequence: Sequence, num_pages: int) -> int:
+        """The most leading pages, up to `num_pages`, after which the whole tail is cached."""
+        tail_length = len(self.pages_to_resume(num_pages * self.page_size))
+        point = num_pages
+        hashes = sequence.page_hashes(0, num_pages)
+        for logical_page in reversed(range(num_pages)):
+            if logical_page < point - tail_length:
+                break
+            if hashes[logical_page] not in self.pages:
+                point = logical_page
+        return point
+
+    def num_blank_pages(self, sequence: Sequence) -> int:
+        """What a fetch needs for the tail of any point at which it may end."""
+        return min(self.most_tail_pages, -(-sequence.num_tokens // self.page_size))
 
     @abstractmethod
     def has_room(self, sequence: Sequence, hit: Tail, *, will_fetch: bool) -> bool:

@@ -21,7 +21,7 @@ class DraftPolicy:
 
     def extend(self, plan: Plan, batch: list[Sequence], *, drafts_in_flight: bool) -> list[Sequence]:
         """Add drafts to a plan if they are likely to pay. Returns the sequence of each of its entries."""
-        plan.drafting = self._is_worthwhile(plan, batch) and self._reserve_slots(batch)
+        plan.drafting = self._is_worthwhile(plan, batch) and self._kv_cache.reserve_drafts(batch, self._drafts_per_round)
         for sequence in batch:
             for index in range(sequence.num_sent_pages, len(sequence.pages)):
                 plan.grown.append((sequence.row, index, sequence.pages[index]))
@@ -33,9 +33,11 @@ class DraftPolicy:
         return batch
 
     def record(self, batch: list[Sequence], tokens: list[int]) -> None:
-        """Count the outcome of a drafting step, and pause the sequences whose drafts were poor."""
+        """Take in the outcome of a drafting step, and pause the sequences whose drafts were poor."""
         for entry in range(0, len(batch), self._width):
             sequence = batch[entry]
+            if not sequence.is_finished:
+                self._kv_cache.release_drafts(sequence)
             num_accepted = self._drafts_per_round - tokens[entry : entry + self._width].count(DROPPED)
             self.num_rounds += 1
             self.num_draft_tokens += self._drafts_per_round
@@ -64,9 +66,6 @@ class DraftPolicy:
             entry * self._width + offset: top for entry, top in plan.logprobs.items() for offset in offsets
         }
         return entries
-
-    def _reserve_slots(self, batch: list[Sequence]) -> bool:
-        return all(self._kv_cache.reserve_drafts(sequence, self._drafts_per_round) for sequence in batch)
 
     def _is_worthwhile(self, plan: Plan, batch: list[Sequence]) -> bool:
         # Drafts pay only while a step's time is that of reading the weights.

@@ -12,6 +12,7 @@ from headrace.scheduler.window_group import WindowGroup
 
 # A chat template may rewrite the end of a prompt in the next turn, so the prompt's resume point is this far back.
 PROMPT_MARGIN_TOKENS = 32
+_REFRESH_TOKENS = 64  # A sequence that is decoding saves its tails from eviction this often.
 _RESUME_POINT = b"resume at "  # before a page's hash, it stands for the tails that end with that page
 
 
@@ -71,7 +72,7 @@ class KVCacheManager:
         hashes = sequence.page_hashes(sequence.num_published_pages, sequence.num_prompt_tokens // self.page_size)
         for point in sequence.resume_points:
             if (num_pages := point // self.page_size) > sequence.num_published_pages:
-                hashes.append(_RESUME_POINT + sequence.page_hashes(num_pages - 1, num_pages)[0])
+                hashes.append(_RESUME_POINT + sequence.page_hash(num_pages - 1))
         return hashes
 
     def awaited_hashes(self, sequence: Sequence, prefix: Prefix) -> list[bytes]:
@@ -84,12 +85,15 @@ class KVCacheManager:
         """The device has written a sequence's first tokens for good. Offer the prefix cache their full pages."""
         first = sequence.num_published_pages
         stop = num_tokens // self.page_size
-        if stop > first and self._prefix_caching:
+        has_new_pages = stop > first and self._prefix_caching
+        if has_new_pages:
             for page, page_hash in zip(sequence.pages[first:stop], sequence.page_hashes(first, stop)):
                 self.pages.publish(page, page_hash)
             sequence.num_published_pages = stop
         for group in self._bounded:
             group.advance(sequence, num_tokens)
+        if has_new_pages and first * self.page_size // _REFRESH_TOKENS < stop * self.page_size // _REFRESH_TOKENS:
+            self._refresh_tails(sequence)
 
     # A sequence's pages
 
@@ -115,7 +119,8 @@ class KVCacheManager:
             group.pages.pin(hit.pages)
         self._start_from(sequence, hits, num_shared_tokens=prefix.num_shared_pages * self.page_size)
         if will_fetch:
-            sequence.blank_tails = {group.name: group.pages.take(group.most_tail_pages) for group in self._bounded}
+            for group in self._bounded:
+                sequence.blank_tails[group.name] = group.pages.take(group.num_blank_pages(sequence))
         else:
             self._reserve_first_window(sequence)
         return True
@@ -140,10 +145,16 @@ class KVCacheManager:
             sequence.num_slots += self.page_size
         return True
 
-    def reserve_drafts(self, sequence: Sequence, num_drafts: int) -> bool:
-        if self._states and not self._states.reserve_drafts(sequence, num_drafts):
+    def reserve_drafts(self, batch: list[Sequence], num_drafts: int) -> bool:
+        """Make room for each sequence's drafts in the step that is being planned, if there is room for all."""
+        if not all(self.reserve(sequence, sequence.num_computed_tokens + num_drafts) for sequence in batch):
             return False
-        return self.reserve(sequence, sequence.num_computed_tokens + num_drafts)
+        return not self._states or self._states.reserve_drafts(batch, num_drafts)
+
+    def release_drafts(self, sequence: Sequence) -> None:
+        """A step with drafts has ended, and the sequence has been rolled back to those that were accepted."""
+        if self._states:
+            self._states.release_drafts(sequence)
 
     def add_to_plan(self, plan: Plan, batch: list[Sequence]) -> None:
         for group in self._bounded:
@@ -156,6 +167,7 @@ class KVCacheManager:
         self._release_blank_tails(sequence)
         for group in self._bounded:
             group.free(sequence)
+        self._refresh_tails(sequence)
 
     # Tails for the pool and the handoff
 
@@ -172,12 +184,24 @@ class KVCacheManager:
     def _last_resume_point(self, sequence: Sequence, num_pages: int) -> int:
         """The most leading pages, up to `num_pages`, after which every group has its whole tail."""
         while True:
-            tails = [group.find(sequence, num_pages) for group in self._bounded]
-            # Every point between a missing page and here needs that page too.
-            first_missing = min((tail.first + len(tail.pages) for tail in tails), default=num_pages)
-            if first_missing == num_pages:
-                return num_pages
-            num_pages = first_missing
+            points = [group.last_resume_point(sequence, num_pages) for group in self._bounded]
+            if len(set(points)) <= 1:
+                return min(points, default=num_pages)
+            num_pages = min(points)
+
+    def _refresh_tails(self, sequence: Sequence) -> None:
+        """Have the tails that a chat's next turn resumes from evicted last, however long ago they were released.
+
+        It resumes at the end of the reply, or at the end of the prompt if its template drops the reasoning.
+        """
+        if not self._bounded:
+            return
+        in_prompt = [point for point in sequence.resume_points if point <= sequence.num_prompt_tokens]
+        prompt_end = min(max(in_prompt, default=0) // self.page_size, sequence.num_published_pages)
+        reply_end = self._last_resume_point(sequence, sequence.num_published_pages)
+        for group in self._bounded:
+            for num_pages in (reply_end, prompt_end):
+                group.pages.touch(group.find(sequence, num_pages).pages)
 
     def _start_from(self, sequence: Sequence, tails: list[Tail], *, num_shared_tokens: int) -> None:
         for group, tail in zip(self._bounded, tails):

@@ -19,6 +19,14 @@ class PagePool:
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
+    @property
+    def num_spare(self) -> int:
+        """The pages that can be taken without evicting any but demoted ones."""
+        return sum(map(len, self._blank)) + len(self._demoted)
+
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self._page_of
+
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached run at the start of `hashes`."""
         pages = []
@@ -77,6 +85,11 @@ class PagePool:
             else:
                 self._blank[page % self._ranks].append(page)
 
+    def touch(self, pages: list[int]) -> None:
+        """Have those of these pages that are idle evicted last."""
+        self.pin(pages)
+        self.release(pages)
+
     def demote(self, page: int) -> None:
         """Have a page evicted before those that a prompt is likelier to want, if it is idle."""
         assert self._ranks == 1
@@ -84,10 +97,16 @@ class PagePool:
             self._demoted[page] = None
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Make a full, written page findable, unless another page already holds the same prefix."""
-        if page_hash not in self._page_of:
-            self._page_of[page_hash] = page
-            self._hash_of[page] = page_hash
+        """Make a full, written page findable, unless another holds the same prefix and is not about to be evicted."""
+        twin = self._page_of.get(page_hash)
+        if twin is not None:
+            if twin not in self._demoted:
+                return
+            self._leave_idle(twin)
+            del self._hash_of[twin]
+            self._blank[twin % self._ranks].append(twin)
+        self._page_of[page_hash] = page
+        self._hash_of[page] = page_hash
 
     def _leave_idle(self, page: int) -> None:
         del self._idle[page % self._ranks][page]

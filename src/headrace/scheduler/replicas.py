@@ -57,6 +57,8 @@ class Replicas:
 
     def schedule(self) -> dict[int, Plan]:
         """The next step of each replica that has one."""
+        if any(scheduler.awaits_drafts for scheduler in self.schedulers):
+            return {}  # Otherwise replicas would fall into taking turns, each idle in the others' steps.
         plans = {}
         for replica, scheduler in enumerate(self.schedulers):
             if plan := scheduler.schedule():

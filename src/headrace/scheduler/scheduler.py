@@ -70,6 +70,11 @@ class Scheduler:
         return bool(self.waiting or self.running or self.fetching or self._in_flight)
 
     @property
+    def awaits_drafts(self) -> bool:
+        """Which state a sequence goes on from depends on how many of its drafts are accepted."""
+        return self.kv_cache.has_states and self._has_drafts_in_flight()
+
+    @property
     def stats(self) -> SchedulerStats:
         stats = SchedulerStats(
             running=len(self.running),
@@ -150,9 +155,8 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until a step, a copy or a mask is done."""
-        drafts_in_flight = any(step.plan.drafting for step in self._in_flight)
-        if drafts_in_flight and self.kv_cache.has_states:
-            return None  # Which state a sequence goes on from depends on how many of its drafts are accepted.
+        if self.awaits_drafts:
+            return None
         if len(self.waiting) > len(self._free_rows):
             self._reclaim_idle_rows()
         preemptions_before = self.preemptions
@@ -178,7 +182,7 @@ class Scheduler:
         number = next(self._step_numbers)
         plan = self._plans.build(number, batch, counts)
         if self._drafts:
-            batch = self._drafts.extend(plan, batch, drafts_in_flight=drafts_in_flight)
+            batch = self._drafts.extend(plan, batch, drafts_in_flight=self._has_drafts_in_flight())
         self.kv_cache.add_to_plan(plan, batch)
         self._in_flight.append(_StepInFlight(number, plan, batch, deferred=set(), planned_at=time.monotonic()))
         return plan
@@ -258,6 +262,9 @@ class Scheduler:
 
     def _ready_to_start(self) -> Iterator[Sequence]:
         return (sequence for sequence in self.waiting.values() if not sequence.is_deferred)
+
+    def _has_drafts_in_flight(self) -> bool:
+        return any(step.plan.drafting for step in self._in_flight)
 
     def _is_in_flight(self, sequence: Sequence) -> bool:
         return bool(self._in_flight) and sequence.last_step >= self._in_flight[0].number

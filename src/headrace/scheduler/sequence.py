@@ -84,6 +84,9 @@ class Sequence:
             self._hash_next_page()
         return self._hashes[start:stop]
 
+    def page_hash(self, logical_page: int) -> bytes:
+        return self.page_hashes(logical_page, logical_page + 1)[0]
+
     def iter_page_hashes(self, stop: int) -> Iterator[bytes]:
         """The same from the first page, hashing no further than the caller reads."""
         yield from self._hashes[:stop]

@@ -10,12 +10,13 @@ from headrace.scheduler.sequence import Sequence
 
 @dataclass
 class _Held:
-    """A sequence's pages. The three numbers are logical pages."""
+    """A sequence's pages, from its logical page `first` on."""
 
     pages: list[int]
     first: int
     first_unpublished: int
     first_unsent: int  # to the device's row
+    next_advance: int = 0  # in tokens: until then there is nothing to publish or to release
 
 
 class WindowGroup(BoundedGroup):
@@ -27,7 +28,7 @@ class WindowGroup(BoundedGroup):
         self._held: dict[Sequence, _Held] = {}
 
     def tokens_at_start(self, sequence: Sequence, num_cached_tokens: int) -> int:
-        """A sequence is admitted with slots for this many tokens. The rest of its prompt needs no more pages."""
+        """A sequence is admitted with slots for this many tokens. After those it frees pages as it takes new ones."""
         return min(sequence.num_tokens, num_cached_tokens + self.window)
 
     def has_room(self, sequence: Sequence, hit: Tail, *, will_fetch: bool) -> bool:
@@ -35,7 +36,7 @@ class WindowGroup(BoundedGroup):
         tokens = self.tokens_at_start(sequence, num_cached_pages * self.page_size)
         num_new_pages = -(-tokens // self.page_size) - num_cached_pages
         if will_fetch:  # The blank pages are enough to go on with, if the fetch does not fill them.
-            num_new_pages = self.most_tail_pages + 1
+            num_new_pages = self.num_blank_pages(sequence) + 1
         return self.pages.has_room(hit.pages, num_new_pages)
 
     def start(self, sequence: Sequence, tail: Tail) -> None:
@@ -49,12 +50,16 @@ class WindowGroup(BoundedGroup):
         for sequence in batch:
             held = self._held[sequence]
             stop = held.first + len(held.pages)
+            if held.first_unsent == stop:
+                continue
             for logical_page in range(max(held.first_unsent, held.first), stop):
                 plan.window_pages.append((sequence.row, logical_page, held.pages[logical_page - held.first]))
             held.first_unsent = stop
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         held = self._held[sequence]
+        if num_tokens < held.next_advance:
+            return
         num_full_pages = num_tokens // self.page_size
         if self._prefix_caching and held.first_unpublished < num_full_pages:
             hashes = sequence.page_hashes(held.first_unpublished, num_full_pages)
@@ -65,6 +70,7 @@ class WindowGroup(BoundedGroup):
         # The tail of the last boundary before the newest token stays, for a later prompt and for the handoff.
         boundary = max(num_tokens - 1, 0) // self.page_size * self.page_size
         self._release_before(sequence, self.pages_to_resume(boundary).start)
+        held.next_advance = boundary + self.page_size
 
     def tail_of_prompt(self, sequence: Sequence) -> Tail:
         held = self._held[sequence]
