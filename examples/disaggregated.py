@@ -1,6 +1,6 @@
-"""A prefill instance, a decode instance and a router on this machine: python examples/disaggregated.py [MODEL]
+"""Start a prefill instance, a decode instance and a router on this machine.
 
-It needs the `nixl` extra. With two GPUs each instance gets one. Ctrl-C stops all three.
+This needs Headrace's `nixl` extra. If there are two GPUs, each instance gets one. Ctrl-C stops all three.
 """
 
 import argparse
@@ -16,12 +16,16 @@ import torch
 
 
 def start(stack, *arguments):
-    process = stack.enter_context(subprocess.Popen([sys.executable, "-m", "headrace", *arguments], process_group=0))
+    """Run a `headrace` command until the stack closes."""
+    command = [sys.executable, "-m", "headrace", *arguments]
+    # In a process group of its own, it gets one signal from this script and no second one from Ctrl-C.
+    process = stack.enter_context(subprocess.Popen(command, process_group=0))
     stack.callback(process.terminate)
     return process
 
 
 def start_instance(stack, model, role, index):
+    """Start a server on a free port, and return its process and its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     process = start(stack, "serve", model, f"--port={port}", f"--kv-role={role}", *device_flags(index))
@@ -38,6 +42,7 @@ def device_flags(index):
 
 
 def wait_until_healthy(process, url):
+    # The instances are on this machine, so any proxy in the environment is bypassed.
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     while process.poll() is None:
         with suppress(OSError), direct.open(f"{url}/health"):
@@ -49,7 +54,7 @@ def wait_until_healthy(process, url):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--port", default="8000", help="the router's")
+    parser.add_argument("--port", default="8000", help="the port on which the router listens")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):

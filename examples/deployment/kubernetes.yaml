@@ -11,7 +11,8 @@ spec:
     metadata:
       labels: {app: headrace}
     spec:
-      terminationGracePeriodSeconds: 120  # more than the preStop pause, --shutdown-timeout and the pool's last saves
+      # This covers the preStop pause, --shutdown-timeout, and the last writes to a KV pool.
+      terminationGracePeriodSeconds: 120
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: headrace
