@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.backends import cpu_kernels, cpu_targets
+from support.reference import load
 from support.steps import assert_close
 
 from headrace import ops
@@ -41,7 +42,7 @@ def step_of(counts, sources, slots, *, run=1):
     return SimpleNamespace(
         shape=ops.StepShape(tokens=sum(counts), decodes=decodes, prefills=len(counts) - decodes),
         query_starts=starts,
-        states=SimpleNamespace(sources=torch.tensor(sources, dtype=torch.int32), saves=saves, run=run),
+        states=ops.StateSlots(sources=torch.tensor(sources, dtype=torch.int32), saves=saves, run=run),
     )
 
 
@@ -87,3 +88,10 @@ def test_a_state_that_is_no_longer_written_decays_to_zero_and_the_thread_keeps_i
     cpu_kernels(OWN_FP32, threads=1).gated_delta_net(inputs, state, weights, step_of([400], sources=[0], slots=[0]))
     assert not state[..., : SMALL.history_start].view(torch.int32).bitwise_and(0x7FFFFFFF).any()
     assert (torch.tensor(1e-30) * 1e-10).view(torch.int32) > 0
+
+
+@pytest.mark.parametrize("family, is_loaded", [("qwen3", False), ("qwen3.5", True)])
+def test_the_kernel_is_ready_at_start_only_for_a_model_that_needs_it(tiny, family, is_loaded):
+    with load(tiny(family)[0]) as llm:
+        libraries = llm.engine.ranks.runner.backend.launcher.wait_for_libraries()
+        assert any(library.address("RunDeltaNet") for library in libraries) == is_loaded

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 # Past two segments of keys, so that a decode is split between threads and a prefill is not.
 LENGTH = 1100
 PARAMS = SamplingParams(seed=5, top_p=0.9, max_tokens=6, ignore_eos=True, logprobs=3)
-FAMILIES = ["qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v3", "deepseek-v3.2", exhaustive("gpt-oss")]
+WITH_MTP = ["deepseek-v3", "deepseek-v3.2", "qwen3-next"]
+FAMILIES = ["qwen3", "granite-moe", "deepseek-v2-lite", *WITH_MTP, exhaustive("gpt-oss")]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -21,7 +22,7 @@ def folder(request, tmp_path_factory):
     sizes = {"intermediate_size": 300, "max_position_embeddings": 1200}
     if request.param == "deepseek-v3.2":
         sizes["index_topk"] = 600  # Sparse attention then has two segments too.
-    save = mtp.save if request.param.startswith("deepseek-v3") else tiny_models.save
+    save = mtp.save if request.param in WITH_MTP else tiny_models.save
     save(request.param, folder, **sizes)
     return folder
 
@@ -62,7 +63,7 @@ def test_batch_chunks_pages_hits_drafts_and_threads_change_no_bit(folder, thread
     assert run(enforce_eager=True) == alone
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     assert run(speculative_config=drafts) == alone
-    if folder.name.startswith("deepseek-v3"):
+    if folder.name.startswith(tuple(WITH_MTP)):
         assert run(speculative_config={"method": "mtp", "num_speculative_tokens": 2}) == alone
     threads(2)
     assert run([*neighbours, prompt], max_num_batched_tokens=500) == alone

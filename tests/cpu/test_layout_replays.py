@@ -25,6 +25,8 @@ ONE_KV_HEAD = {"num_key_value_heads": 1}
         ("llama3", {}, {"tp": 2}),
         ("granite-moe", {}, {"tp": 2}),
         ("qwen3-moe", ONE_KV_HEAD, {"tp": 2, "dcp": 2, "pcp": 2, "ep": True}),
+        ("gpt-oss", {}, {"tp": 2}),
+        ("qwen3-next", {}, {"tp": 2, "ep": True}),
         ("deepseek-v2-lite", {}, {"dp": 2, "tp": 2, "ep": True}),
         ("deepseek-v3", {}, {}),
         ("deepseek-v3", {}, {"dp": 2, "ep": True}),
