@@ -24,7 +24,8 @@ from headrace.backends.cpu.target import LANES, MAX_DEPTH, PANEL
 
 _INT8, _INT4, _FP4, _MXFP4 = map(int, Kind)
 _multiply_int8, _multiply_int4, _multiply_fp4, _multiply_mxfp4 = map(integer_multiplier, Kind)
-_FETCH_DISTANCE = 1536  # Few rows are bound by memory, which is fastest when it is asked only so many bytes ahead.
+_FETCH_DISTANCE = 768  # Few rows are bound by memory, which is fastest when it is asked only so many bytes ahead.
+_SCALES_FETCH_DISTANCE = 1536  # more than a block's scales, which are all read at its start
 _step_floats = stack_buffer(types.float32, MAX_DEPTH // LANES * PANEL)
 _as_bfloat16 = pointer_cast(BFLOAT16)
 _as_float16 = pointer_cast(FLOAT16)
@@ -92,7 +93,7 @@ def _open_block(weights, panel, first, depth, scales, zeros):
 def _widen(floats, scales, unit):
     """One group's scales. Those of some groups on are fetched meanwhile."""
     for address in range(address_of(scales), address_of(scales + PANEL), LINE_BYTES):
-        prefetch(address + _FETCH_DISTANCE)
+        prefetch(address + _SCALES_FETCH_DISTANCE)
     for row in range(0, PANEL, LANES):
         store(floats + row, load(scales + row) * unit)
 
