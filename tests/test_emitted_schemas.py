@@ -121,7 +121,7 @@ def test_other_generators_keywords_are_enforced_or_ignored(schema, valid, invali
 @pytest.mark.parametrize(
     "schema, name",
     [
-        ({"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
+        ({"type": "array", "contains": STRING}, "contains"),
         (record({"pattern": "^a", "maxLength": 3}), "propertyNames"),
         (one_of(tagged("a"), tagged("a", size=NUMBER)), "oneOf"),
         (one_of(NUMBER, {"type": "integer"}), "oneOf"),

@@ -97,6 +97,15 @@ def test_a_model_cannot_invent_keys(llm):
     assert "," in llm.generate("go", opened)[0].outputs[0].text
 
 
+def test_an_array_with_unique_items_has_no_repeat_or_fails(llm):
+    def outputs(items):
+        schema = {"type": "array", "items": items, "minItems": 3, "maxItems": 3, "uniqueItems": True}
+        return llm.generate("go", under({"json": schema}, n=3, logit_bias=favouring(llm, "1")))[0].outputs
+
+    assert [sorted(json.loads(each.text)) for each in outputs({"enum": [1, 2, 3]})] == [[1, 2, 3]] * 3
+    assert {each.finish_reason for each in outputs({"type": "integer", "minimum": 0, "maximum": 9})} == {"error"}
+
+
 def test_digits_within_a_string_are_not_cut_short(llm):
     params = under({"json": {"type": "string", "maxLength": 50}}, logit_bias=favouring(llm, "7"))
     assert json.loads(llm.generate("go", params)[0].outputs[0].text) == "7" * 50
@@ -116,7 +125,7 @@ def test_the_grammar_binds_where_reasoning_ends(llm, thinking, start):
     [
         ({"json": "{"}, "not valid"),
         ({"json": {"type": "strin"}}, "strin"),
-        ({"json": {"minItems": 2, "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"contains": {"const": 1}, "x-guidance": {"lenient": True}}}, "contains"),
         ({"json": {"$ref": "file:///no/such/schema.json"}}, "does not fetch"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"regex": "(a"}, "unclosed"),

@@ -70,7 +70,7 @@ def schema(value):
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens"),
         ({"structured_outputs": {"structural_tag": "a"}}, "structural_tag"),
         (schema({"type": "strin"}), "strin"),
-        (schema({"type": "array", "uniqueItems": True, "minItems": 2}), "uniqueItems"),
+        (schema({"type": "array", "contains": {"const": 1}}), "contains"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -101,7 +101,7 @@ def test_a_bad_completion_is_refused_before_its_stream_starts(server, fields, ca
         ({"tools": tools({}) * 2}, "tools[1]: a function needs a name of its own"),
         ({"messages": [{"role": "assistant", "function_call": {"arguments": "[" * 2**19}}]}, "262,144 values"),
         ({"tools": tools({"properties": {"a": {"pattern": "(a"}}}), "tool_choice": "required"}, "unclosed"),
-        ({"tools": tools({"properties": {"a": {"uniqueItems": True, "minItems": 2}}}, strict=True)}, "uniqueItems"),
+        ({"tools": tools({"properties": {"a": {"contains": {"const": 1}}}}, strict=True)}, "contains"),
     ],
 )
 def test_a_bad_chat_is_refused(server, fields, cause):

@@ -6,6 +6,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from headrace import StructuredOutputsParams
 from headrace.structured_output.grammars import grammar_of
+from headrace.structured_output.unique_items import UniqueItems
 from support import chat_models
 
 VOCABULARY = LLTokenizer(chat_models.make_tokenizer().backend_tokenizer.to_str(), eos_token=chat_models.EOS)
@@ -16,6 +17,6 @@ def allows(schema, value):
 
 
 def matches(grammar, text):
-    matcher = LLMatcher(VOCABULARY, grammar.definition, log_level=0)
+    matcher = LLMatcher(VOCABULARY, UniqueItems(grammar).grammar.definition, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher.consume_tokens(VOCABULARY.greedy_tokenize(text)) and matcher.is_accepting()

@@ -11,7 +11,7 @@ _ON_STRINGS = {"minLength", "maxLength", "pattern", "format"}
 ON_KEYS = {"patternProperties", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
 ON_OTHER_VALUES = {
     *("properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems"),
 }
 CONSTRAINTS = ON_ANY_VALUE | _ON_STRINGS | ON_KEYS | ON_OTHER_VALUES
 

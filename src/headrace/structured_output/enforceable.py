@@ -1,6 +1,7 @@
 """Rewrites the keywords that pydantic and zod emit, and llguidance refuses, into ones that it enforces.
 
 What only annotates is dropped. A keyword that has no rewrite stays, and llguidance then refuses it by name.
+`uniqueItems` stays for `unique_items.py`.
 Subschemas are changed where they stand, since a `$ref` may point to any of them.
 """
 
@@ -84,10 +85,6 @@ def _drop_annotations(schema: Schema) -> None:
         schema.pop("format", None)
     elif str(schema.get("pattern")).startswith(_RESTATED_FORMATS):
         del schema["pattern"]
-    # No grammar can forbid repeats. A set drops them as it is read, which matters only if it must have several items.
-    min_items = schema.get("minItems", 0)
-    if not schema.get("uniqueItems") or min_items in (0, 1):
-        schema.pop("uniqueItems", None)
 
 
 def _has_lookaround(schema: Any) -> bool:

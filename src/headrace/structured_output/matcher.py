@@ -9,6 +9,7 @@ from headrace.errors import UserError
 from headrace.messages import Grammar, Reasoning
 from headrace.structured_output.grammars import whole_definition
 from headrace.structured_output.protocol import VocabularySource
+from headrace.structured_output.unique_items import UniqueItems
 from headrace.tokenizer import Tokenizer
 
 MAX_WHITESPACE_RUN = 32  # JSON allows whitespace for ever, and a model can get stuck on it.
@@ -70,6 +71,7 @@ class SequenceMatcher:
         reasoning: Reasoning | None,
         is_json: bool,
         call_openers: tuple[str, ...] = (),
+        unique_items: UniqueItems | None = None,
     ) -> None:
         self.num_tokens = 0
         self._start = start
@@ -85,6 +87,8 @@ class SequenceMatcher:
         self._call_openers = [opener.encode() for opener in call_openers]
         self._longest_marker = max(map(len, [self._closer, *self._call_openers]))
         self._recent = b""
+        self._unique_items = unique_items
+        self._num_checked = 0  # of the matcher's captures
 
     def advance(self, token: int) -> None:
         self.num_tokens += 1
@@ -104,7 +108,7 @@ class SequenceMatcher:
             self._opener = None
 
     def next_mask(self) -> bytes:
-        """A bit for each token that may come next. Raises UserError if the grammar has led nowhere."""
+        """A bit for each token that may come next. Raises UserError if the output can no longer be valid."""
         vocabulary = self._vocabulary
         if self._is_reasoning:
             return vocabulary.all_but_eos
@@ -112,6 +116,7 @@ class SequenceMatcher:
         if self._matcher.is_error():  # llguidance would let the output end as if all were well.
             problem = self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]
             raise UserError(f"the grammar could not be followed: {problem}")
+        self._check_unique_items()
         if self._opener is not None:
             return vocabulary.to_mask(int.from_bytes(mask, "little") | 1 << self._opener)
         if self._whitespace_run >= MAX_WHITESPACE_RUN:
@@ -120,6 +125,14 @@ class SequenceMatcher:
             if not is_in_text and (others := allowed & ~vocabulary.whitespace):
                 return vocabulary.to_mask(others)
         return mask
+
+    def _check_unique_items(self) -> None:
+        if not self._unique_items or not self._unique_items.schemas:
+            return
+        captures = self._matcher.get_captures()
+        for rule, text in captures[self._num_checked :]:
+            self._unique_items.check(rule, text)
+        self._num_checked = len(captures)
 
     def _reason(self, token: int) -> None:
         """Look for the end of reasoning by text, as the parser does: a model can spell a marker out."""

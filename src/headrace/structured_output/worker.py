@@ -25,6 +25,7 @@ from headrace.errors import UserError
 from headrace.logs import stack_without_messages
 from headrace.structured_output.matcher import SequenceMatcher, Vocabulary, compile_grammar
 from headrace.structured_output.protocol import Advance, Command, Compile, Compiled, Ended, Forked, NextMasks
+from headrace.structured_output.unique_items import UniqueItems
 from headrace.wire import Channel, ChannelClosed
 
 logger = logging.getLogger(__name__)
@@ -95,7 +96,8 @@ class _Worker:
     def _compile(self) -> LLMatcher:
         _limit_memory(_allocated_bytes() + self._budget.memory_bytes)
         with _cpu_limit(self._budget.compile_seconds):
-            return compile_grammar(self._vocabulary, self._grammar)
+            self._unique_items = UniqueItems(self._grammar)
+            return compile_grammar(self._vocabulary, self._unique_items.grammar)
 
     def _take(self, advance: Advance) -> None:
         for request_id, reasoning in advance.started.items():
@@ -105,6 +107,7 @@ class _Worker:
                 reasoning=reasoning,
                 is_json=self._grammar.is_json,
                 call_openers=self._grammar.call_openers,
+                unique_items=self._unique_items,
             )
         for request_id, tokens in advance.histories.items():
             self._replay(self._matchers[request_id], tokens)
