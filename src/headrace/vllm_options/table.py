@@ -114,7 +114,7 @@ ROWS = [
         max_num_inflight_kv_loads max_async_kv_loads_per_step stream_interval""",
     ),
     *_needless(
-        "the cache has one layout, and a preempted sequence is computed again",
+        "Headrace lays out the cache itself, and a preempted sequence is computed again",
         switches="disable_hybrid_kv_cache_manager enable_extensible_kv_cache enable_cumem_allocator",
         values="swap_space prefix_match_unit prefix_caching_hash_algo kv_offloading_backend",
     ),
@@ -153,14 +153,17 @@ ROWS = [
         lists="allowed_media_domains",
     ),
     *_needless(
-        "it is for a kind of model that Headrace does not load",
-        switches="""enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm
-        kv_sharing_fast_prefill swa_bounded_replay enable_hc_sp cohere_is_reasoning_model
-        enable_flash_late_interaction""",
+        "recurrent states are kept in float32, and Headrace chooses their kernels and the points where they are saved",
+        switches="enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm",
         values="""mamba_config mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_cache_mode mamba_backend
         mamba_prefill_backend mamba_cache_philox_rounds mamba_ssu_algorithm replayssm_buffer_len
-        prefix_cache_retention_interval gdn_prefill_backend kda_prefill_backend kda_decode_backend engram_config
-        diffusion_config cohere_format""",
+        prefix_cache_retention_interval gdn_prefill_backend""",
+    ),
+    *_needless(
+        "it is for a kind of model that Headrace does not load",
+        switches="""kv_sharing_fast_prefill swa_bounded_replay enable_hc_sp cohere_is_reasoning_model
+        enable_flash_late_interaction""",
+        values="kda_prefill_backend kda_decode_backend engram_config diffusion_config cohere_format",
     ),
     *_needless(
         "it only tunes LoRA, which is off",
