@@ -149,6 +149,25 @@ def test_automatic_truncation_leaves_room_for_the_reply(scripted, limit, kept):
     assert (response["usage"]["input_tokens"], response["status"]) == (kept, "completed")
 
 
+def test_automatic_truncation_drops_whole_turns_and_keeps_the_instructions(scripted):
+    def round_of(text):
+        call = {"type": "function_call", "call_id": "a", "name": "ping", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": "a", "output": text}]
+
+    def assert_kept(items, kept):
+        body = {"instructions": "Be brief.", "max_output_tokens": CONTEXT - 500} | saying("Yes.")
+        truncated = scripted.json(PATH, body | {"input": items, "truncation": "auto"})
+        expected = scripted.json(PATH, body | {"input": kept})
+        assert truncated["usage"]["input_tokens"] == expected["usage"]["input_tokens"]
+
+    long_turn = [{"role": "user", "content": "a" * 600}, {"role": "assistant", "content": "b"}]
+    short_turn = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
+    question = [{"role": "user", "content": "Go on."}]
+    assert_kept(short_turn + question, short_turn + question)
+    assert_kept(short_turn + long_turn + short_turn + question, short_turn + question)
+    assert_kept(short_turn + question + round_of("a" * 600) + round_of("e"), question + round_of("e"))
+
+
 class Code(pydantic.BaseModel):
     code: str = pydantic.Field(pattern="^[0-9]{3}$")
 

@@ -15,9 +15,9 @@ from headrace.server.generation import Progress
 from headrace.server.model import ServedModel
 from headrace.server.responses_api.request import ResponsesBody
 from headrace.server.responses_api.tools import FlatTools, Origin, custom_input
+from headrace.server.responses_api.truncation import fit_to_context
 from headrace.server.sending import Json, named_event, named_event_in_pieces
 
-_TRUNCATED_SHARE = 7 / 8  # of the context. A prompt that filled it would leave the reply one token.
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
@@ -29,9 +29,7 @@ _TEXT_EVENTS = {
 def prepare_response(model: ServedModel, body: ResponsesBody, cancelled: threading.Event) -> "ResponseResponder":
     chat = body.as_chat()
     if body.truncation == "auto":
-        chat.truncate_prompt_tokens = -1  # as much as leaves room for the output's limit
-        if body.max_output_tokens is None:
-            chat.truncate_prompt_tokens = int(model.input_processor.max_model_len * _TRUNCATED_SHARE)
+        fit_to_context(model, chat)
     return ResponseResponder(open_chat(model, chat, cancelled), body)
 
 
