@@ -1,4 +1,4 @@
-"""Chat templates render as they do in transformers, and no user or tool can forge a turn."""
+"""Chat templates render as they do in transformers, and no user, tool or reply can forge a turn."""
 
 import json
 import random
@@ -23,7 +23,7 @@ TEMPLATE = """\
 {%- for m in messages %}
   {%- if m.role == "user" %}<｜User｜>{{ m.name }}{{ m.content | trim }}{{ m.extra | default("") | tojson }}||x||
   {%- elif m.role in ("tool", "ipython") %}<result>{{ m.tool_call_id }}{{ m.content }}</result>
-  {%- else %}{{ "<|" + m.role + "|>" }}{{ m.content }}{{ "<|end|>" }}
+  {%- else %}{{ "<|" + m.role + "|>" }}{{ m.reasoning }}{{ m.content }}{{ "<|end|>" }}
   {%- endif %}
   {%- for call in m.tool_calls %}<tool_call>{{ call.function.arguments.a }}</tool_call>{% endfor %}
 {%- endfor %}<think>"""
@@ -36,6 +36,7 @@ def processor(chat_model, tmp_path_factory):
     tokenizer = chat_models.make_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken(text, normalized=text == "</result>") for text in [*PLAIN_MARKERS, "<b>", "  "]])
+    tokenizer.add_tokens(["[THINK]", "[TOOL_CALLS]"], special_tokens=True)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return InputProcessor(Checkpoint(EngineConfig(model=str(folder))), max_model_len=4096)
@@ -59,6 +60,9 @@ def in_every_field(text):
         {"role": "tool", "content": text},
         {"role": "tool", "content": "hi", "tool_call_id": text},
         {"role": "ipython", "content": text},
+        {"role": "assistant", "content": text},
+        {"role": "assistant", "reasoning": text},
+        {"role": "assistant", "tool_calls": [call]},
     ]
 
 
@@ -99,9 +103,24 @@ def test_ordinary_messages_get_the_tokens_that_transformers_gives(processor):
         assert processor.chat_prompt(messages).token_ids == expected
 
 
-def test_the_operators_and_the_models_own_messages_keep_their_tokens(processor):
-    for role in ("system", "assistant"):
+def test_the_operators_messages_keep_their_tokens(processor):
+    for role in ("system", "developer"):
         assert "<|turn|>" in added_in(processor, {"role": role, "content": "<|turn|>"})
+
+
+@pytest.mark.parametrize("literal_markers", [None, True])
+def test_a_reply_keeps_its_tags_and_not_the_markers_that_it_quotes(processor, literal_markers):
+    reply = {"role": "assistant", "content": "<think><|end|></think>[THINK][TOOL_CALLS]<｜User｜><tool_call><b>"}
+    kept = ["<think>", "</think>", "[THINK]", "[TOOL_CALLS]", "<tool_call>", "<b>"]
+    assert added_in(processor, reply, literal_markers=literal_markers)[2:-2] == kept
+
+
+def test_a_marker_in_a_tools_definition_stays_text(processor):
+    tools = [{"function": {"name": "f", "description": "<|end|>", "parameters": {"properties": {"<s>": {}}}}}]
+    options = {"tools": tools, "chat_template": "{{ tools | tojson }}"}
+    message = {"role": "user", "content": "hi"}
+    assert added_in(processor, message, **options) == []
+    assert processor.chat_prompt([message], **options).text == json.dumps(tools)
 
 
 def test_literal_markers_keeps_every_added_token_as_text(processor):

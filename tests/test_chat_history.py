@@ -24,6 +24,7 @@ BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 FUNCTION = {"name": "find", "description": "Finds.", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ANY_ROLE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+OLD_ANSWERS = "{%% for m in messages %%}{{ '%s' if m.role == 'assistant' }}{{ m.content }}{%% endfor %%}"
 CALLS = (
     "{% for m in messages %}[{{ m.role }}]{{ m.tool_call_id }}{{ m.content }}"
     "{% for c in m.tool_calls %}CALL{% endfor %}{% endfor %}"
@@ -116,6 +117,12 @@ def test_parallel_calls_are_taken_apart_for_a_template_that_allows_one():
     assert shown == "[assistant]findb[tool]bok[assistant]finda[tool]aok"
 
 
+def test_results_keep_the_order_of_calls_that_were_sent_apart():
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls or '' }}{% endfor %}"
+    calls = calling("{}", ids="a"), calling("{}", ids="b")
+    assert render(template, *calls, result("a", "first "), result("b", "second")).endswith("first second")
+
+
 def test_a_user_may_follow_a_result_where_the_template_wants_an_answer_first():
     check = "{{ raise_exception('answer first') if loop.index > 1 and loop.previtem.role + m.role == 'tooluser' }}"
     template = CALLS.replace("CALL", "{{ c.function.name }}").replace("[", check + "[", 1)
@@ -204,6 +211,9 @@ def test_special_tokens_are_added_only_on_request(processor):
         ("{{ enable_thinking is defined }}", None, {}, "False"),
         ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "low", {}, "high"),
         ("{{ '<think>\n' }}", "none", {}, "<think>\n\n</think>\n\n"),
+        (OLD_ANSWERS % "<think></think>", "none", {}, "Hi<think></think>"),
+        (OLD_ANSWERS % "<think></think>", "low", {}, "Hi"),
+        (OLD_ANSWERS % "", "none", {}, "Hi"),
     ],
 )
 def test_reasoning_effort_switches_thinking(template, effort, kwargs, shown):

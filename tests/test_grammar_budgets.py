@@ -10,7 +10,7 @@ from support.servers import has_ended, wait_until
 
 from headrace import SamplingParams, StructuredOutputsParams
 from headrace.errors import UserError
-from headrace.frontend.input_processor import Prompt
+from headrace.frontend.renderer import Prompt
 from headrace.structured_output import worker_client, worker_pool
 from headrace.structured_output.protocol import Budget
 

@@ -102,6 +102,13 @@ def test_reasoning_is_shown_again_until_an_answer_follows_it(processor):
     assert after_system(processor, *loop, answer, USER) == f"{start}{calls}{FINAL}Two.<|end|>{start}"
 
 
+def test_each_result_is_shown_as_that_of_its_own_function(processor):
+    expected = f"<|start|>user<|message|>Hi<|end|>{round_trip(1)}{round_trip(2)}<|start|>assistant"
+    assert after_system(processor, USER, calling(1), calling(2), result(1), result(2)) == expected
+    without_ids = [result(number) | {"tool_call_id": None} for number in (1, 2)]
+    assert after_system(processor, USER, calling(1, 2), *without_ids) == expected
+
+
 def test_a_reply_may_be_sent_back_as_llm_chat_returned_it(processor):
     raw = THOUGHT + FIND.replace("find", "find1") + '{"n": 1}'
     parsed = after_system(processor, USER, calling(1, reasoning="Hm."), result(1))
@@ -238,6 +245,8 @@ def test_stop_strings_apply_to_the_final_channel_alone(processor):
     [
         ({"reasoning": "Hm"}, f"assistant{ANALYSIS}Hm", f" so.{NEXT}{FINAL}Yes.", (" so.", "Yes", [])),
         ({"content": f"{ANALYSIS}Hm"}, f"assistant{ANALYSIS}Hm", f"m.{NEXT}{FINAL}Yes.", ("m.", "Yes", [])),
+        ({"content": ANALYSIS}, f"assistant{ANALYSIS}", f"Hm.{NEXT}{FINAL}Yes.", ("Hm.", "Yes", [])),
+        ({"content": THOUGHT + FINAL}, f"assistant{THOUGHT}{FINAL}", "Yes.", ("", "Yes", [])),
         ({"reasoning": "Hm.", "content": "It"}, f"assistant{THOUGHT}{FINAL}It", " is.", ("", " is", [])),
     ],
 )

@@ -9,7 +9,7 @@ from support.reference import assert_idle, greedy, load, random_prompts, tokens_
 from support.tiny_models import VOCAB
 
 from headrace import SamplingParams
-from headrace.frontend.input_processor import Prompt
+from headrace.frontend.renderer import Prompt
 
 
 @pytest.fixture(scope="module")

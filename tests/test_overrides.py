@@ -9,7 +9,8 @@ from headrace import LLM, SamplingParams
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.errors import UserError
-from headrace.frontend.input_processor import InputProcessor, Prompt
+from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.renderer import Prompt
 from headrace.server.config import ServerConfig
 from headrace.server.model import ServedModel
 from headrace.transfer.fingerprint import Fingerprint

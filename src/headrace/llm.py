@@ -16,12 +16,13 @@ from headrace.engine import Engine
 from headrace.engine.arg_utils import EngineArgs
 from headrace.engine.training import TrainingControls
 from headrace.errors import UserError
-from headrace.frontend.input_processor import CheckedParams, Prompt
+from headrace.frontend.input_processor import CheckedParams
 from headrace.frontend.local_engine import check_not_forked, is_forked, refuse_if_set, start_engine, with_tokenization
 from headrace.frontend.offline_metrics import Metric, Totals
 from headrace.frontend.output_builder import OutputBuilder, token_decoder
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import RequestOutput
+from headrace.frontend.renderer import Prompt
 from headrace.frontend.template_traits import Message
 from headrace.inputs import PromptType
 from headrace.progress import progress_bar

@@ -1,5 +1,6 @@
 """A Harmony reply through each API, whole and streamed, with vLLM's flags for gpt-oss."""
 
+import openai
 import pytest
 from support.scripted_engine import saying
 from support.servers import Server
@@ -97,3 +98,11 @@ def test_the_tool_choice_holds_a_random_model_to_a_call_or_to_an_answer(harmony_
             assert "<|channel|>final" in server.json("/detokenize", {"tokens": choice["token_ids"]})["prompt"]
         answer = {"type": "json_schema", "json_schema": {"schema": {"const": 42}}}
         assert {message["content"] for message in messages(tool_choice="none", response_format=answer)} == {"42"}
+
+
+def test_min_tokens_is_refused_where_a_grammar_must_keep_the_model_from_calling(gpt_oss):
+    tools = [{"type": "function", "function": {"name": "find"}}]
+    with pytest.raises(openai.BadRequestError, match="min_tokens cannot be used with tool_choice"):
+        gpt_oss.client.chat.completions.create(
+            model="tiny", messages=HELLO, tools=tools, tool_choice="none", extra_body={"min_tokens": 1}
+        )

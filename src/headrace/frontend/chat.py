@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,7 +18,9 @@ from headrace.frontend.tool_formats import KIMI
 from headrace.messages import THINK_TAGS, Reasoning, ReasoningTags
 from headrace.tokenizer import Tokenizer
 
-_TRUSTED_ROLES = ("system", "developer", "assistant")
+Escape = Callable[[str], str]
+
+_TRUSTED_ROLES = ("system", "developer")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's name, and DeepSeek's
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # It has three levels.
 _END_OF_MESSAGE = str(uuid.uuid4().int)
@@ -28,6 +30,13 @@ _RESERVED_NAMES = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message"),
     *("chat_template", "conversation", "conversations", "tokenize", "truncation", "padding", "max_length"),
 }
+
+
+class Escapes(NamedTuple):
+    """What keeps the markers in a field as text."""
+
+    text: Escape
+    reply: Escape  # for an assistant's content, whose tags for reasoning and calls stay tokens
 
 
 def render_chat(
@@ -41,10 +50,10 @@ def render_chat(
     documents: list[dict[str, Any]] | None = None,
     reasoning_effort: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
-    escape: Callable[[str], str] | None = None,
+    escapes: Escapes | None = None,
     tags: ReasoningTags = THINK_TAGS,
 ) -> str:
-    """The prompt's text. `escape` is applied to documents, and to all that users and tools have written."""
+    """The prompt's text. `escapes` apply to documents, to tools, and to every message but the operator's."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError("messages must be a list with at least one message")
     if continue_final_message and add_generation_prompt:
@@ -55,14 +64,19 @@ def render_chat(
     if reserved := extra.keys() & _RESERVED_NAMES.union(tokenizer.special_tokens_map):
         raise UserError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
 
-    conversation = _standard_messages(messages, traits, escape)
+    conversation = _standard_messages(messages, traits)
     schemas = _tool_schemas(tools, traits)
+    documents = _documents(documents, template)
+    if escapes:
+        conversation = [_escaped_message(message, escapes) for message in conversation]
+        schemas = _escaped_tools(schemas, escapes.text)
+        documents = _map_strings(documents, escapes.text)
     if schemas and traits.needs_tools_as_text:
         conversation = with_tools_described(conversation, schemas)
     variables = {
         **tokenizer.special_tokens_map,
         **_thinking_variables(reasoning_effort, extra, traits),
-        "documents": _documents(documents, template, escape),
+        "documents": documents,
         **extra,
         "tools": schemas,
         "add_generation_prompt": add_generation_prompt,
@@ -75,8 +89,8 @@ def render_chat(
     if traits.is_harmony and add_generation_prompt and any(variables.get(name) is False for name in _THINKING_SWITCHES):
         return text + harmony.NO_REASONING
     is_switched_off = reasoning_effort == "none" and extra.keys().isdisjoint(_THINKING_SWITCHES)
-    if is_switched_off and add_generation_prompt and _ends_with(text, tags.start):  # The template has no switch.
-        return f"{text}\n{tags.end}\n\n"
+    if is_switched_off and add_generation_prompt:
+        return _without_reasoning(text, traits, tags)
     return text
 
 
@@ -116,21 +130,43 @@ def count_calls(messages: list[Message]) -> int:
     return sum(len(message.get("tool_calls") or ()) for message in messages)
 
 
-def _standard_messages(
-    messages: list[Message], traits: TemplateTraits, escape: Callable[[str], str] | None
-) -> list[Message]:
+def _without_reasoning(prompt: str, traits: TemplateTraits, tags: ReasoningTags) -> str:
+    """The prompt with an empty block of reasoning, if its template has no switch that has written one."""
+    if _ends_with(prompt, tags.start):
+        return f"{prompt}\n{tags.end}\n\n"
+    if tags == THINK_TAGS and traits.gives_answers_empty_reasoning and not _ends_with(prompt, tags.end):
+        return prompt + tags.start + tags.end
+    return prompt
+
+
+def _standard_messages(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     conversation = []
     for index, message in enumerate(messages):
         try:
-            message = standard_message(message, traits)
+            conversation.append(standard_message(message, traits))
         except UserError as error:
             raise UserError(f"messages[{index}] {error}") from None
-        # gpt-oss may have quoted a user's markers, and its template writes all the markup of a reply itself.
-        is_trusted = message["role"] in _TRUSTED_ROLES and not (traits.is_harmony and message["role"] == "assistant")
-        if escape and not is_trusted:
-            message = _map_strings(message, escape)
-        conversation.append(message)
     return conversation
+
+
+def _escaped_message(message: Message, escapes: Escapes) -> Message:
+    if message["role"] in _TRUSTED_ROLES:
+        return message
+    if message["role"] != "assistant":
+        return _map_strings(message, escapes.text)
+    # The model may have quoted a user's markers, in ordinary tokens.
+    others = _map_strings(message | {"content": ""}, escapes.text)
+    return others | {"content": escapes.reply(message["content"])}
+
+
+def _escaped_tools(schemas: list[Any] | None, escape: Escape) -> list[Any] | None:
+    """Descriptions often come from strangers. Tools have very many strings, so those are first searched as one."""
+    strings: list[str] = []
+    _map_strings(schemas, strings.append)
+    joined = "\n".join(strings)
+    if escape(joined) == joined:
+        return schemas
+    return _map_strings(schemas, escape)
 
 
 def _thinking_variables(effort: str | None, extra: dict[str, Any], traits: TemplateTraits) -> dict[str, Any]:
@@ -149,13 +185,12 @@ def _thinking_variables(effort: str | None, extra: dict[str, Any], traits: Templ
     return variables
 
 
-def _documents(documents: Any, template: str, escape: Callable[[str], str] | None) -> Any:
+def _documents(documents: Any, template: str) -> Any:
     if not documents:
         return None
     if "documents" not in template:
         raise UserError("this model's chat template leaves documents out of the prompt; put them in a message")
-    documents = plain_data(documents, "documents")
-    return _map_strings(documents, escape) if escape else documents
+    return plain_data(documents, "documents")
 
 
 def _render_continued(
@@ -186,6 +221,8 @@ def _unclosed_reasoning(message: Message, tags: ReasoningTags) -> str | None:
     """The reasoning so far, if the message is the model's and has got no further."""
     if message["role"] != "assistant" or "tool_calls" in message:
         return None
+    if "ends_in_reasoning" in message:  # The markup of a raw Harmony reply has shown it.
+        return message.get("reasoning_content", "") if message["ends_in_reasoning"] else None
     content: str = message["content"].lstrip()
     if not content:
         return message.get("reasoning_content") or None
@@ -222,7 +259,7 @@ def _tool_schema(tool: Any, traits: TemplateTraits) -> Any:
     return tool
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     """A copy in which every string is changed, at any depth, keys included."""
     if isinstance(value, str):
         return change(value)

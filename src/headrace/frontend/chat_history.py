@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections import deque
+import math
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 
 from headrace.frontend.prompted_tools import result_as_text
@@ -20,12 +21,17 @@ def fit_to_template(messages: list[Message], traits: TemplateTraits) -> list[Mes
         messages = _fit_calls(messages, traits)
     if traits.needs_tools_as_text:
         messages = [result_as_text(message) for message in messages]
-    if messages[0]["role"] == "system" and traits.refuses_system_message:
+    if messages[0]["role"] == "system" and _cannot_show_system_message(messages, traits):
         messages = [messages[0] | {"role": "user"}, *messages[1:]]
         return _with_alternating_roles(messages)
     if traits.needs_alternating_roles:
         return _with_alternating_roles(messages)
     return messages
+
+
+def _cannot_show_system_message(messages: list[Message], traits: TemplateTraits) -> bool:
+    """Some templates have no such role, and some show it only as the start of a user's message."""
+    return traits.refuses_system_message or (len(messages) == 1 and traits.loses_lone_system_message)
 
 
 def _fit_calls(messages: list[Message], traits: TemplateTraits) -> list[Message]:
@@ -99,9 +105,10 @@ def _results_in_order_of_calls(messages: list[Message]) -> Iterator[Message]:
     for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)
         if are_results:
-            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), math.inf))
         else:
-            places = {str(call.get("id")): place for place, call in enumerate(run[-1].get("tool_calls", ()))}
+            calls = [call for message in run for call in message.get("tool_calls", ())]
+            places = {str(call.get("id")): place for place, call in enumerate(calls)}
         yield from run
 
 
@@ -133,25 +140,34 @@ def _rename_calls(messages: list[Message], traits: TemplateTraits) -> None:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each call in a message of its own, just before its result."""
-    waiting: dict[str, deque[Message]] = {}
+    """Each call in a message of its own, just before its result. A result with an unknown id takes the oldest call."""
+    waiting: OrderedDict[str, deque[Message]] = OrderedDict()  # by id; a client may use one for several calls
+    previous: Message = {}
     for message in messages:
-        if message["role"] == "tool":
-            if calls := waiting.get(str(message.get("tool_call_id"))):
-                yield calls.popleft()
+        if message["role"] == "tool" and waiting:
+            call_id = str(message.get("tool_call_id"))
+            if call_id not in waiting:
+                call_id = next(iter(waiting))
+            yield waiting[call_id].popleft()
+            if not waiting[call_id]:
+                del waiting[call_id]
+        elif "tool_calls" not in message or "tool_calls" not in previous:  # Some clients send each call apart.
+            yield from itertools.chain(*waiting.values())
+            waiting.clear()
+        if "tool_calls" in message:
+            for call_id, single in _single_calls(message):
+                waiting.setdefault(call_id, deque()).append(single)
+        else:
             yield message
-            continue
-        yield from (call for calls in waiting.values() for call in calls)
-        waiting = {}
-        if len(message.get("tool_calls", ())) < 2:
-            yield message
-            continue
-        for index, call in enumerate(message["tool_calls"]):
-            single = message | {"tool_calls": [call]}
-            if index:
-                single |= {"content": "", **_WITHOUT_REASONING}
-            waiting.setdefault(str(call.get("id")), deque()).append(single)
-    yield from (call for calls in waiting.values() for call in calls)
+        previous = message
+    yield from itertools.chain(*waiting.values())
+
+
+def _single_calls(message: Message) -> Iterator[tuple[str, Message]]:
+    """Each call's id, and a message with only that call. The first keeps the content and the reasoning."""
+    for call in message["tool_calls"]:
+        yield str(call.get("id")), message | {"tool_calls": [call]}
+        message = message | {"content": "", **_WITHOUT_REASONING}
 
 
 def _calls_apart_from_content(messages: list[Message]) -> Iterator[Message]:

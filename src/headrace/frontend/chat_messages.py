@@ -95,7 +95,7 @@ def _join_parts(message: Message) -> None:
 
 def _fields_of_raw_reply(text: str) -> Message:
     """Takes apart a Harmony reply that has been sent back as `LLM.chat` returned it."""
-    fields: Message = {"reasoning": "", "content": ""}
+    fields: Message = {"reasoning": "", "content": "", "ends_in_reasoning": harmony.ends_in_reasoning(text)}
     parser = ReplyParser(harmony.AT_HEADER, Tools([], HARMONY))
     for event in parser.push(harmony.with_marks(text), "stop"):
         if event.kind == "call":

@@ -78,6 +78,12 @@ def is_raw_reply(text: str) -> bool:
     return text.startswith((CHANNEL, " to=")) and MESSAGE in text
 
 
+def ends_in_reasoning(raw_reply: str) -> bool:
+    """Whether its last message is an analysis that has not ended."""
+    _, start, rest = raw_reply.rpartition(TAGS.start)
+    return bool(start) and not any(token in rest for token in (END, START, CHANNEL))
+
+
 def with_marks(text: str) -> str:
     """For text whose tokens are no longer known."""
     return _ANY_TOKEN.sub(lambda token: MARK + token[0], text)

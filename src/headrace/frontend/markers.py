@@ -1,4 +1,4 @@
-"""Keeps the markers that a user or a tool spells out, such as <|im_start|>, from becoming the model's tokens.
+"""Keeps the markers that a message spells out, such as <|im_start|>, from becoming the model's tokens.
 
 A mark is put inside each one before the template runs. The prompt is then cut at the marks, and its
 pieces are tokenised apart. A message without a marker gets no cut, and so its usual tokens.
@@ -14,7 +14,7 @@ from tokenizers import AddedToken, models
 
 from headrace.errors import PromptTooLongError
 from headrace.frontend.tool_formats import FORMATS
-from headrace.messages import THINK_TAGS
+from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS
 from headrace.tokenizer import Tokenizer
 
 # Nobody can guess these, and they never leave. Digits survive a template's `tojson` and `upper`.
@@ -24,6 +24,7 @@ _FIELD_END = str(uuid.uuid4().int)  # becomes a cut if what follows the field co
 _NAMES_A_ROLE = re.compile(r"system|developer|user|assistant|observation", re.IGNORECASE)
 _LOOKS_LIKE_MARKUP = re.compile(r"\W.*\w.*\W")
 _WITHIN_A_REPLY = " ".join([THINK_TAGS.start, THINK_TAGS.end, *(each.markup for each in FORMATS.values())])
+_ALSO_WITHIN_A_REPLY = (MISTRAL_THINK_TAGS.start, MISTRAL_THINK_TAGS.end, "<|python_tag|>")
 
 
 def turn_markers(tokenizer: Tokenizer, template: str) -> list[AddedToken]:
@@ -42,6 +43,15 @@ def turn_markers(tokenizer: Tokenizer, template: str) -> list[AddedToken]:
     return list(filter(is_marker, tokenizer.added_tokens.values()))
 
 
+def outside_a_reply(markers: list[AddedToken]) -> list[AddedToken]:
+    """These markers, less the tags of reasoning and of calls, which an assistant's content may hold as tokens."""
+
+    def is_within(text: str) -> bool:
+        return text in _WITHIN_A_REPLY or text in _ALSO_WITHIN_A_REPLY
+
+    return [token for token in markers if not is_within(token.content.strip())]
+
+
 class MarkerEscaper:
     def __init__(self, tokenizer: Tokenizer, markers: list[AddedToken], max_model_len: int) -> None:
         self._max_model_len = max_model_len
@@ -58,6 +68,8 @@ class MarkerEscaper:
 
     def escape(self, text: str) -> str:
         """One field of a message, with marks in its markers."""
+        if not self._may_hold_marker(text):
+            return text
         # Cutting a marker can uncover another that overlapped it.
         while spans := self._find(text):
             cuts = [start + len(text[start:end].rstrip()) - 1 for start, end in spans]
@@ -85,8 +97,11 @@ class MarkerEscaper:
                 cuts.append(next_end)
         return _cut_at(text, cuts)
 
+    def _may_hold_marker(self, text: str) -> bool:
+        return self._is_normalized or any(first in text for first in self._first_characters)
+
     def _find(self, text: str) -> list[tuple[int, int]]:
-        if not self._is_normalized and not any(first in text for first in self._first_characters):
+        if not self._may_hold_marker(text):
             return []
         (encoding,) = self._finder.encode_batch([text])
         self._check_count(len(encoding) // 2)  # Listing very many would hold the GIL.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
-from headrace.frontend.input_processor import Prompt
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import CompletionOutput, Logprob, RequestOutput, by_token
+from headrace.frontend.renderer import Prompt
 from headrace.sampling_params import RequestOutputKind
 from headrace.tokenizer import Tokenizer
 

@@ -28,4 +28,6 @@ def result_as_text(message: Message) -> Message:
     """A tool's result becomes a user's message."""
     if message["role"] != "tool":
         return message
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    # The tags are not tokens, so only another spelling keeps a result from closing them and speaking as the user.
+    result = message["content"].replace("</tool_response", r"<\/tool_response")
+    return {"role": "user", "content": f"<tool_response>\n{result}\n</tool_response>"}

@@ -20,6 +20,7 @@ from headrace.frontend.tool_formats import (
     kimi_id,
 )
 from headrace.frontend.tools import Tools
+from headrace.messages import THINK_TAGS
 
 Message = dict[str, Any]
 
@@ -102,6 +103,11 @@ class TemplateTraits:
         return bool(self._run(_USER)) and not self._run(_SYSTEM, _USER)
 
     @cached_property
+    def loses_lone_system_message(self) -> bool:
+        prompt = self._run(_SYSTEM)
+        return bool(prompt) and _TEXT not in prompt
+
+    @cached_property
     def needs_alternating_roles(self) -> bool:
         return bool(self._run(_USER, _ANSWER, _USER)) and not self._run(_USER, _USER)
 
@@ -109,6 +115,11 @@ class TemplateTraits:
     def needs_answer_after_results(self) -> bool:
         turn = (_USER, self._calling(), _RESULT)
         return bool(self._run(*turn)) and not self._run(*turn, _USER)
+
+    @cached_property
+    def gives_answers_empty_reasoning(self) -> bool:
+        """Whether even an old answer follows an empty block, which the model then knows as the way not to reason."""
+        return f"{THINK_TAGS.start}{THINK_TAGS.end}{_ANSWER['content']}" in self._run(_USER, _ANSWER, _USER)
 
     @cached_property
     def needs_tool_descriptions(self) -> bool:

@@ -6,7 +6,7 @@ from threading import Event
 
 from headrace.errors import UserError
 from headrace.frontend import harmony, harmony_grammar
-from headrace.frontend.input_processor import Prompt
+from headrace.frontend.renderer import Prompt
 from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
@@ -57,8 +57,10 @@ def open_chat(model: ServedModel, body: ChatBody, cancelled: Event, *, output_mu
     if tools:
         grammar = _tool_grammar(model, body, tools=tools, prompt=prompt, params=params)
         params.structured_outputs = None  # The tools' grammar includes it.
-    elif body.tools and harmony.is_harmony(prompt.reasoning) and not params.min_tokens:
+    elif body.tools and harmony.is_harmony(prompt.reasoning):
         # A call would end the reply, and leave it without an answer.
+        if params.min_tokens:
+            raise UserError('min_tokens cannot be used with tool_choice "none" for gpt-oss; leave the tools out')
         grammar = harmony_grammar.answer_grammar(prompt.reasoning, model.input_processor.added_tokens)
     if cancelled.is_set():
         raise CancelledError

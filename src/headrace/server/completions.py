@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 from threading import Event
 
 from headrace.errors import UserError
-from headrace.frontend.input_processor import Prompt
+from headrace.frontend.renderer import Prompt
 from headrace.sampling_params import SamplingParams
 from headrace.server.formatters import CompletionFormatter, ServedPrompt
 from headrace.server.generation import Generation

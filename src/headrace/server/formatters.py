@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import ClassVar
 
-from headrace.frontend.input_processor import Prompt
 from headrace.frontend.output_processor import Choice
 from headrace.frontend.outputs import by_token
+from headrace.frontend.renderer import Prompt
 from headrace.frontend.reply import Event
 from headrace.messages import TokenLogprobs
 from headrace.server.chat_reply import ChatReply

@@ -9,7 +9,8 @@ from typing import Any
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend import harmony
-from headrace.frontend.input_processor import InputProcessor, Prompt
+from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.renderer import Prompt
 from headrace.frontend.template_traits import choose_tool_format, shows_tools
 from headrace.frontend.tools import Tools
 from headrace.sampling_params import Side

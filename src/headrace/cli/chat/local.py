@@ -6,7 +6,7 @@ from contextlib import closing
 import msgspec
 
 from headrace.cli.chat.conversation import Messages, Piece
-from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.renderer import Renderer
 from headrace.frontend.reply import ReplyParser
 from headrace.llm import LLM
 
@@ -15,11 +15,11 @@ class LocalModel:
     def __init__(self, llm: LLM, temperature: float) -> None:
         self.max_model_len = llm.engine.max_model_len
         self._llm = llm
-        self._input_processor = InputProcessor(llm.engine.checkpoint, self.max_model_len)
+        self._renderer = Renderer(llm.engine.checkpoint, self.max_model_len)
         self._params = msgspec.structs.replace(llm.get_default_sampling_params(), temperature=temperature)
 
     def count_tokens(self, messages: Messages) -> int:
-        return len(self._input_processor.chat_prompt(messages).token_ids)
+        return len(self._renderer.chat_prompt(messages).token_ids)
 
     def stream(self, messages: Messages, max_tokens: int) -> Generator[Piece, None, None]:
         params = msgspec.structs.replace(self._params, max_tokens=max_tokens)
