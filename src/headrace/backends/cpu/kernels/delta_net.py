@@ -28,7 +28,7 @@ _BETAS = LANES
 class Block(NamedTuple):
     head: int
     first: int  # its first token's place in the step
-    count: int
+    length: int
     slot_before: int  # of the state before it, or -1 if that is in the scratch
     tokens: Any  # their rows of scratch. Outputs replace the values there.
     matrices: Any  # in the scratch
@@ -69,7 +69,7 @@ def _run_sequence(args, item, thread):
 
     for first in range(start, end, BLOCK_TOKENS):
         count = min(end - first, BLOCK_TOKENS)
-        block = Block(head=head, first=first, count=count, slot_before=slot, tokens=tokens, matrices=matrices)
+        block = Block(head=head, first=first, length=count, slot_before=slot, tokens=tokens, matrices=matrices)
         _convolve(args, block, inputs)
         for member in range(sizes.group):
             upcoming = _matrix_after(args, item, member)
@@ -126,7 +126,7 @@ def _convolve(args, block, inputs):
     key_dim = sizes.key_dim
     channels = sizes.channels
     weights = args.weights.conv + block.head * sizes.taps * channels
-    for index in range(block.count):
+    for index in range(block.length):
         token = block.first + index
         window = inputs + index * channels
         newest = window + sizes.history
@@ -183,14 +183,14 @@ def _run_strip(args, block, member, column, upcoming):
     strip = _strip_in(args, block, block.slot_before, member, column)
     recalled = recall(strip, block.tokens + sizes.key_dim, upcoming)
     upcoming += sizes.key_dim // 2 * LINE_BYTES
-    for index in range(block.count):
+    for index in range(block.length):
         query = block.tokens + index * width
         key = query + sizes.key_dim
         values = key + sizes.key_dim + member * sizes.value_dim + column
         gates = query + sizes.channels + member
         decay = gates[_DECAYS]
         delta = (load(values) - recalled * decay) * gates[_BETAS]
-        next_key = key + width if index + 1 < block.count else key  # The last token's is not used.
+        next_key = key + width if index + 1 < block.length else key  # The last token's is not used.
         after = _strip_in(args, block, args.states.saves[block.first + index], member, column)
         out, recalled = advance(strip, after, Update(decay, key, delta), query, next_key, upcoming)
         store(values, out)
@@ -201,7 +201,7 @@ def _run_strip(args, block, member, column, upcoming):
 def _write_outputs(args, block):
     sizes = args.sizes
     value_dim = sizes.value_dim
-    for index in range(block.count):
+    for index in range(block.length):
         token = block.first + index
         for member in range(sizes.group):
             x = block.tokens + index * args.scratch.token_width + 2 * sizes.key_dim + member * value_dim
