@@ -1,7 +1,6 @@
-"""`AsyncLLM` and `run-batch` beside `LLM` on one workload, and an update from tensors beside a cold load."""
+"""`run-batch` beside `LLM` on one workload, and an update from tensors beside a cold load."""
 
 import argparse
-import asyncio
 import json
 import random
 import statistics
@@ -13,7 +12,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from headrace import LLM, AsyncLLM, EngineArgs, RequestOutputKind, SamplingParams
+from headrace import LLM, SamplingParams
 from headrace.batch.files import Results, read_requests
 from headrace.batch.run import BatchRunner
 from headrace.server.config import ServerConfig
@@ -41,19 +40,6 @@ def run_llm(llm, settings, prompts):
     llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], SamplingParams(**settings), use_tqdm=False)
 
 
-def run_async(engine, settings, prompts):
-    params = SamplingParams(output_kind=RequestOutputKind.DELTA, **settings)
-
-    async def read(number, prompt):
-        async for _ in engine.generate({"prompt_token_ids": prompt}, params, str(number)):
-            pass
-
-    async def read_all():
-        await asyncio.gather(*map(read, range(len(prompts)), prompts))
-
-    asyncio.run(read_all())
-
-
 def run_batch(runner, settings, prompts):
     """All of the command but its start, from the input file to the output file."""
     with tempfile.TemporaryDirectory() as folder:
@@ -73,17 +59,12 @@ def run_batch(runner, settings, prompts):
 def compare_throughput(llm, args):
     settings = {"max_tokens": args.output_len, "temperature": 0, "ignore_eos": True}
     runner = BatchRunner(ServedModel(llm.engine.checkpoint, ServerConfig()), llm.engine)
-    with AsyncLLM.from_engine_args(EngineArgs(args.model, gpu_memory_utilization=0.4)) as engine:
-        runs = {
-            "LLM": partial(run_llm, llm),
-            "AsyncLLM": partial(run_async, engine),
-            "run-batch": partial(run_batch, runner),
-        }
-        times = {name: [] for name in runs}
-        for _ in range(args.turns + 1):  # In turns, so that a noisy moment falls on all. The first warms up.
-            for name, run in runs.items():
-                prompts = [random.choices(range(100, 10_000), k=16) for _ in range(args.batch)]
-                times[name].append(seconds(run, settings, prompts))
+    runs = {"LLM": partial(run_llm, llm), "run-batch": partial(run_batch, runner)}
+    times = {name: [] for name in runs}
+    for _ in range(args.turns + 1):  # In turns, so that a noisy moment falls on both. The first warms up.
+        for name, run in runs.items():
+            prompts = [random.choices(range(100, 10_000), k=16) for _ in range(args.batch)]
+            times[name].append(seconds(run, settings, prompts))
     speeds = {name: args.batch * args.output_len / statistics.median(each[1:]) for name, each in times.items()}
     for name, speed in speeds.items():
         print(f"{name}: {speed:.0f} tokens/s, {speed / speeds['LLM']:.1%} of LLM")

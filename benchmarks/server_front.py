@@ -11,12 +11,14 @@ import sys
 import time
 from pathlib import Path
 
-import aiohttp
 import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from interfaces import read_streams
 from support import REAL_MODEL
 from support.servers import KEY, ONE_THREAD, Server, wait_until
+
+from headrace.bench_http import open_session
 
 CHAT = {"messages": [{"role": "user", "content": "What is the capital of France? " * 12}], "stream": True}
 STREAMS = 256
@@ -36,23 +38,6 @@ def started(model, step_seconds=0):
     return Server(model, scripted=True, environment=ONE_THREAD | {"STEP_SECONDS": str(step_seconds)})
 
 
-def connected(server):
-    headers = {"Authorization": f"Bearer {KEY}"}
-    return aiohttp.ClientSession(server.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
-
-
-async def read_streams(server, path, body):
-    """The events are not parsed, so that the client is never what limits the rate."""
-
-    async def read(session):
-        async with session.post(path, json=body | {"stream": True}, raise_for_status=True) as response:
-            async for _ in response.content.iter_any():
-                pass
-
-    async with connected(server) as session:
-        await asyncio.gather(*(read(session) for _ in range(STREAMS)))
-
-
 def wait_for_log_lines(server, path, output_len):
     """The rate counts only if every stream was logged."""
     line = re.compile(rf"path={path} status=200 .* output_tokens={output_len} ")
@@ -65,7 +50,7 @@ def streaming(server, label, output_len):
         tokens_before = server.metric("vllm:generation_tokens_total")
         cpu_before = sum(server.front.cpu_times()[:2])
         started_at = time.perf_counter()
-        uvloop.run(read_streams(server, path, body))
+        uvloop.run(read_streams(server, path, [body] * STREAMS))
         seconds = time.perf_counter() - started_at
         cpu_seconds = sum(server.front.cpu_times()[:2]) - cpu_before
         tokens = server.metric("vllm:generation_tokens_total") - tokens_before
@@ -75,10 +60,10 @@ def streaming(server, label, output_len):
         print(f"  {path:22}{tokens / seconds:9,.0f} tokens/s, {1e6 * cpu_seconds / tokens:.1f} µs of front CPU a token")
 
 
-async def chat(session, hang_up=False, **fields):
+async def chat(session, url, hang_up=False, **fields):
     """Seconds to the first token."""
     started_at = time.perf_counter()
-    async with session.post("/v1/chat/completions", json=CHAT | fields, raise_for_status=True) as response:
+    async with session.post(url, json=CHAT | fields, raise_for_status=True) as response:
         await response.content.readline()
         seconds = time.perf_counter() - started_at
         if hang_up:
@@ -89,13 +74,15 @@ async def chat(session, hang_up=False, **fields):
 
 
 async def latency_and_memory(server):
-    async with connected(server) as session:
-        cuts = statistics.quantiles([1000 * await chat(session, max_tokens=1) for _ in range(1100)][100:], n=100)
+    url = f"{server.url}/v1/chat/completions"
+    async with open_session(KEY) as session:
+        milliseconds = [1000 * await chat(session, url, max_tokens=1) for _ in range(1100)]
+        cuts = statistics.quantiles(milliseconds[100:], n=100)
         print(f"first token of a chat, the client's time included: median {cuts[49]:.2f} ms, p99 {cuts[98]:.2f} ms")
 
         async def client(requests):
             for index in range(requests):
-                await chat(session, hang_up=index % 3 == 0, max_tokens=32 if index % 3 else 4000)
+                await chat(session, url, hang_up=index % 3 == 0, max_tokens=32 if index % 3 else 4000)
 
         for done in range(1200, 12_001, 1200):
             await asyncio.gather(*(client(75) for _ in range(16)))

@@ -31,8 +31,21 @@ class HttpWorkload(msgspec.Struct, frozen=True, kw_only=True):
     output_len: Annotated[int, Meta(ge=1, description="tokens in each output")] = 128
 
 
+class _Delta(msgspec.Struct):
+    content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta | None = None  # Only a chat has it.
+
+    @property
+    def has_output(self) -> bool:
+        """A chat also sends chunks that hold only its role, or why it ended."""
+        return self.delta is None or bool(self.delta.content)
+
+
 class _Chunk(msgspec.Struct):
-    choices: list[msgspec.Raw] = []
+    choices: list[_Choice] = []
     usage: dict[str, Any] | None = None
     error: Any = None
 
@@ -41,21 +54,32 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass
-class _Timing:
+class Timing:
+    """When a request was sent and each piece of its output arrived, and the usage that the server reported."""
+
     sent_at: float
     chunks_at: list[float]
-    tokens: int = 0
+    usage: dict[str, Any]
+
+    @property
+    def tokens(self) -> int:
+        return self.usage.get("completion_tokens", 0)
+
+
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
+    """A client that never makes a request wait for a connection."""
+    return aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=600),
+    )
 
 
 def time_server(workload: HttpWorkload, model: str | None = None) -> dict[str, Any]:
     """Run the workload, and return its throughput and latencies."""
 
     async def run() -> dict[str, Any]:
-        async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {workload.api_key}"} if workload.api_key else None,
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=600),
-        ) as session:
+        async with open_session(workload.api_key) as session:
             return await _measure(session, workload, model)
 
     try:
@@ -74,23 +98,20 @@ async def _measure(session: aiohttp.ClientSession, workload: HttpWorkload, model
         "temperature": 0,
         "ignore_eos": True,
         "max_tokens": workload.output_len,
-        "stream": True,
-        "stream_options": {"include_usage": True},
     }
     slots = asyncio.Semaphore(workload.max_concurrency)
 
-    async def send(**changes: Any) -> _Timing:
+    async def send(**changes: Any) -> Timing:
         async with slots:
             # Unseeded, or a second run would find the first one's prompts in the server's cache.
             body = settings | changes | {"prompt": random.choices(_TOKEN_IDS, k=workload.input_len)}
-            return await _time_request(session, f"{base}/completions", body)
+            return await time_request(session, f"{base}/completions", body)
 
     await send(max_tokens=1)  # warms up
     started_at = time.perf_counter()
     timings = await asyncio.gather(*(send() for _ in range(workload.num_prompts)))
     seconds = time.perf_counter() - started_at
     tokens = sum(timing.tokens for timing in timings)
-    gaps = [after - before for timing in timings for before, after in pairwise(timing.chunks_at)]
     return {
         "model": model,
         "requests": len(timings),
@@ -98,24 +119,34 @@ async def _measure(session: aiohttp.ClientSession, workload: HttpWorkload, model
         "seconds": round(seconds, 3),
         "requests_per_s": round(len(timings) / seconds, 2),
         "output_tokens_per_s": round(tokens / seconds, 1),
+        **latencies(timings),
+    }
+
+
+def latencies(timings: list[Timing]) -> dict[str, Any]:
+    """The spread of the times to a first token, between tokens, and to a request's end."""
+    gaps = [after - before for timing in timings for before, after in pairwise(timing.chunks_at)]
+    return {
         "first_token_ms": _spread([timing.chunks_at[0] - timing.sent_at for timing in timings]),
         "inter_token_ms": _spread(gaps),
         "request_ms": _spread([timing.chunks_at[-1] - timing.sent_at for timing in timings]),
     }
 
 
-async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> _Timing:
-    timing = _Timing(sent_at=time.perf_counter(), chunks_at=[])
+async def time_request(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Timing:
+    """Stream one completion or chat."""
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    timing = Timing(sent_at=time.perf_counter(), chunks_at=[], usage={})
     async with session.post(url, json=body) as response:
         if response.status != 200:
             raise UserError(f"{url} answered {response.status}: {(await response.text())[:500]}")
         async for arrived_at, chunk in _chunks(response):
             if chunk.error:
                 raise UserError(f"{url} failed in mid-stream: {chunk.error}")
-            if chunk.choices:
+            if any(choice.has_output for choice in chunk.choices):
                 timing.chunks_at.append(arrived_at)
             if chunk.usage:
-                timing.tokens = chunk.usage["completion_tokens"]
+                timing.usage = chunk.usage
     if not (timing.chunks_at and timing.tokens):
         raise UserError(f"{url} streamed no tokens, or no usage to count them by")
     return timing
