@@ -21,7 +21,8 @@ class DraftPolicy:
 
     def extend(self, plan: Plan, batch: list[Sequence], *, drafts_in_flight: bool) -> list[Sequence]:
         """Add drafts to a plan if they are likely to pay. Returns the sequence of each of its entries."""
-        plan.drafting = self._is_worthwhile(plan, batch) and self._kv_cache.reserve_drafts(batch, self._drafts_per_round)
+        if self._is_worthwhile(plan, batch):
+            plan.drafting = self._kv_cache.reserve_drafts(batch, self._drafts_per_round)
         for sequence in batch:
             for index in range(sequence.num_sent_pages, len(sequence.pages)):
                 plan.grown.append((sequence.row, index, sequence.pages[index]))
