@@ -11,8 +11,8 @@ from headrace.errors import UserError
 from headrace.frontend.tool_formats import FORMATS
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
+from headrace.structured_output.closed_objects import close_objects
 from headrace.structured_output.grammars import grammar_of
-from headrace.structured_output.json_schema import close_objects
 
 
 def having(*names, **keywords):

@@ -255,8 +255,7 @@ class AsyncLLM:
         if failed := next((choice for choice in builder.choices if choice.error), None):
             self._engine.abort_request(stream.request_id)
             del self._running[stream.request_id]
-            kind = UserError if failed.is_user_error else RuntimeError
-            return [(stream, kind(failed.error))]
+            return [(stream, failed.exception())]
         if builder.is_finished:
             del self._running[stream.request_id]
         output = builder.next()

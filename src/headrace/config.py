@@ -11,7 +11,8 @@ from msgspec import Meta
 from headrace.errors import UserError
 from headrace.sampling_params import DEFAULT_MAX_LOGPROBS
 from headrace.vllm_options import sort_options
-from headrace.vllm_options.translations import checked
+from headrace.vllm_options.checking import checked
+from headrace.vllm_options.translations import DraftMethod
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def _help(text: str) -> Meta:
 class Speculation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fields of `speculative_config`."""
 
-    method: Literal["ngram", "mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp"]
+    method: DraftMethod
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)]
     # N-gram drafts start after a repeat of the first length, and follow the longest up to the second.
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] = 3

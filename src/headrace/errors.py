@@ -18,3 +18,8 @@ class PromptTooLongError(UserError):
     @classmethod
     def because(cls, cause: str, max_model_len: int) -> "PromptTooLongError":
         return cls(f"prompt is too long: this model's maximum context length is {max_model_len} tokens, and {cause}")
+
+
+def describe_mismatch(error: Exception) -> str:
+    """msgspec's message for a value that does not fit its type, with the field's path as a user would write it."""
+    return str(error).replace("`$.", "`")

@@ -123,8 +123,7 @@ class LLM:
         with closing(self._start([choice])) as run:
             for _, text in run:
                 if choice.finish_reason == "error":
-                    kind = UserError if choice.is_user_error else RuntimeError
-                    raise kind(choice.error)
+                    raise choice.exception()
                 yield choice, text
                 check_not_forked()
         if not choice.finish_reason:

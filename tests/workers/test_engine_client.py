@@ -21,7 +21,7 @@ SOURCE = Source("127.0.0.1", 1, "a lease")
 def generation_of(ids, prompt_bytes, source=None):
     generation = Generation(n=len(ids), streamed=False)
     requests = [Request(request_id, bytes(prompt_bytes), 1, source=source) for request_id in ids]
-    generation.add([SimpleNamespace(request=request) for request in requests], prompt_bytes // 4)
+    generation.add([SimpleNamespace(request=request) for request in requests])
     return generation
 
 

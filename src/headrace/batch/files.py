@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from headrace.errors import UserError
+from headrace.errors import UserError, describe_mismatch
 
 _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` would also cut at characters that a JSON string may hold.
 
@@ -54,7 +54,7 @@ def read_requests(path: Path) -> list[BatchRequest]:
         try:
             request = msgspec.json.decode(line, type=BatchRequest)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise UserError(f"line {number} of {path} is not a batch request: {error}".replace("`$.", "`")) from None
+            raise UserError(f"line {number} of {path} is not a batch request: {describe_mismatch(error)}") from None
         if first := line_of.get(request.custom_id):
             raise UserError(f"lines {first} and {number} of {path} have the same custom_id {request.custom_id!r}")
         line_of[request.custom_id] = number

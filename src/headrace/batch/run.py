@@ -1,6 +1,7 @@
 """Answers a batch's requests with the server's own code, and an engine in this process."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -25,6 +26,7 @@ from headrace.server.completions import prepare_completion
 from headrace.server.config import ServerConfig
 from headrace.server.errors import ApiError, as_api_error
 from headrace.server.fields import FieldReader
+from headrace.server.generation import error_of
 from headrace.server.model import ServedModel
 from headrace.server.protocol import ChatBody, CompletionBody
 from headrace.server.responder import Responder
@@ -89,11 +91,12 @@ def _weight_stamps(checkpoint: Checkpoint) -> list[object]:
 
 def _run(model: ServedModel, requests: list[BatchRequest], results: Results) -> None:
     logger.info("Loading %s", model.checkpoint.options.model)
+    log_every = math.ceil(len(requests) / _PROGRESS_LINES)
     with closing(Engine(model.checkpoint)) as engine, progress_bar("Answering", len(requests)) as advance:
         for done, answer in enumerate(BatchRunner(model, engine).answers(requests), start=1):
             results.add(*answer)
             advance()
-            if done % -(-len(requests) // _PROGRESS_LINES) == 0:
+            if done % log_every == 0:
                 logger.info("Answered %d of %d", done, len(requests))
 
 
@@ -137,7 +140,7 @@ class BatchRunner:
         generation = responder.generation
         generation.unsent.clear()  # They are for an engine in another process.
         self._num_unfinished[request.custom_id] = len(generation.choices)
-        for choice, _ in generation.choices:
+        for choice in generation.choices:
             self._live[choice.request.id] = choice, request, responder
             self._engine.add(choice.request)
 
@@ -155,9 +158,9 @@ class BatchRunner:
 
 
 def _answer(request: BatchRequest, responder: Responder) -> Answer:
-    for choice, _ in responder.generation.choices:
+    for choice in responder.generation.choices:
         if choice.error:
-            return _failure(request, ApiError(400 if choice.is_user_error else 500, choice.error))
+            return _failure(request, error_of(choice))
     try:
         return request, 200, b"".join(responder.whole())
     except Exception as error:

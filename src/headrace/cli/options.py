@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from msgspec import Struct, inspect
 
 from headrace.cli.spellings import any_value, flag_of, integer
+from headrace.vllm_options.checking import checked
 from headrace.vllm_options.table import OPTIONS, Missing, Supported
-from headrace.vllm_options.translations import checked
 
 Options = TypeVar("Options", bound=Struct)
 

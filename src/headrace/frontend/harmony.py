@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
-from headrace.frontend.scanner import Parsing, Scanner, Sink
+from headrace.frontend.scanner import Parsing, Scanner, Sink, discard
 from headrace.frontend.tools import NAME_CHARACTER
 from headrace.messages import Reasoning, ReasoningTags
 
@@ -93,16 +93,16 @@ def read_messages(
     scanner: Scanner,
     reasoning: Reasoning,
     *,
-    think: Sink,
-    say: Sink,
+    on_reasoning: Sink,
+    on_content: Sink,
     read_call: Callable[[str], Parsing[str | None]],
 ) -> Parsing[None]:
     """Read a whole reply.
 
     `read_call` is given a recipient, and reads the arguments. If they are no call, it returns the text it has read.
     """
-    thoughts = _Paragraphs(think)
-    words = _Paragraphs(say)
+    analysis = _Paragraphs(on_reasoning)
+    content = _Paragraphs(on_content)
     open_header = _open_header(reasoning)
     while (yield from scanner.peek()):
         header = open_header or (yield from _read_header(scanner))
@@ -111,9 +111,9 @@ def read_messages(
         if header.recipient:
             text = yield from read_call(header.recipient)
         if text is None:
-            yield from _read_body(scanner, lambda after_call: None)
+            yield from _read_body(scanner, discard)  # What follows a call's arguments is dropped.
             continue
-        paragraphs = thoughts if header.channel == "analysis" else words
+        paragraphs = analysis if header.channel == "analysis" else content
         paragraphs.begin()
         paragraphs.add(text)
         yield from _read_body(scanner, paragraphs.add)

@@ -52,7 +52,7 @@ class Totals:
         self.add([], SchedulerStats(), SchedulerStats())  # Every counter is listed from the start.
 
     def add(self, choices: list[Choice], before: SchedulerStats, after: SchedulerStats) -> None:
-        prompt_tokens = sum(len(memoryview(choice.request.prompt).cast("i")) for choice in choices)
+        prompt_tokens = sum(choice.prompt_length for choice in choices)
         self._values["vllm:prompt_tokens"] += prompt_tokens
         self._values["vllm:generation_tokens"] += sum(len(choice.token_ids) for choice in choices)
         self._values["vllm:prefix_cache_queries"] += prompt_tokens

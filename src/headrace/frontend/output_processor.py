@@ -1,10 +1,13 @@
 """Turns the engine's updates into each sequence's text, tokens and logprobs."""
 
+from headrace.errors import UserError
 from headrace.frontend import harmony
 from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.stop_strings import AnswerStopChecker, StopChecker
 from headrace.messages import FinishReason, Reasoning, Request, TokenLogprobs, Update
 from headrace.sampling_params import SamplingParams
+
+_BYTES_PER_TOKEN = 4  # in a request's prompt
 
 
 class Choice:
@@ -42,6 +45,16 @@ class Choice:
     @property
     def text(self) -> str:
         return "".join(self._pieces)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.request.prompt) // _BYTES_PER_TOKEN
+
+    def exception(self) -> Exception:
+        """What to raise for a choice that has an `error`."""
+        if self.is_user_error:
+            return UserError(self.error)
+        return RuntimeError(self.error)
 
     def process_update(self, update: Update) -> str:
         """Take in an update and return the new text. The caller aborts a sequence that a stop string ends."""

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from headrace.checkpoint import Checkpoint
 from headrace.errors import PromptTooLongError, UserError
 from headrace.frontend import harmony
-from headrace.frontend.chat import Escapes, count_calls, reasoning_after, render_chat, with_default_kwargs
+from headrace.frontend.chat import count_calls, render_chat
+from headrace.frontend.chat_escaping import Escapes
 from headrace.frontend.chat_template import read_template, select_template
 from headrace.frontend.markers import MarkerEscaper, outside_a_reply, turn_markers
 from headrace.frontend.shipped_templates import template_for
 from headrace.frontend.template_traits import Message, shows_tools, traits_of
+from headrace.frontend.thinking import reasoning_after, with_default_kwargs
 from headrace.inputs import PromptType
 from headrace.messages import MISTRAL_THINK_TAGS, THINK_TAGS, Reasoning, ReasoningTags
 from headrace.sampling_params import SamplingParams, Side

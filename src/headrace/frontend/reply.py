@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.frontend import harmony
-from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink
+from headrace.frontend.scanner import Malformed, Parsing, Scanner, Sink, discard
 from headrace.frontend.tool_reader import CallReader
 from headrace.frontend.tools import Tools
 from headrace.messages import Reasoning
@@ -48,14 +48,14 @@ class ReplyParser:
         self._events: list[Event] = []
         self._kind: Kind = "content"
         self._pieces: list[str] = []  # of the next event, which is of that kind
-        self._space: list[str] = []  # Held back, because it is dropped next to a call.
+        self._held_space: list[str] = []  # Held back, because it is dropped next to a call.
         self._after_call = False
         if harmony.is_harmony(reasoning):
             self._parsing = harmony.read_messages(
                 self._scanner,
                 reasoning,
-                think=self._think,
-                say=self._say_at_once,
+                on_reasoning=self._add_reasoning,
+                on_content=self._add_content,
                 read_call=self._read_addressed_call,
             )
         else:
@@ -84,8 +84,8 @@ class ReplyParser:
         if tools and tools.format.opener:
             yield from self._read_marked_calls(tools, dropped)
         if not self._after_call:
-            self._say_at_once("".join(self._space))
-        while (yield from scanner.until(dropped, self._say_at_once)):
+            self._add_content("".join(self._held_space))
+        while (yield from scanner.until(dropped, self._add_content)):
             pass
 
     def _opens_reasoning(self, reasoning: Reasoning) -> Parsing[bool]:
@@ -97,7 +97,7 @@ class ReplyParser:
         if has_start_tag or reasoning.is_open or (yield from scanner.sees(self.end_tag)):
             yield from scanner.run()
             return True
-        self._space.append(space)
+        self._held_space.append(space)
         return False
 
     def _read_reasoning(self) -> Parsing[None]:
@@ -107,28 +107,28 @@ class ReplyParser:
         if tools:
             markers += [*tools.format.wrapper[:1], *tools.format.openers]
         while True:
-            marker = yield from self._scanner.until(tuple(markers), self._think)
+            marker = yield from self._scanner.until(tuple(markers), self._add_reasoning)
             if not tools or marker in (self.end_tag, ""):
                 return
             no_call = yield from self._read_calls(tools, marker, is_reasoning=True)
             if self.num_calls:
-                self._say(no_call)
+                self._add_words(no_call)
                 return
-            self._think(no_call)
+            self._add_reasoning(no_call)
 
     def _read_marked_calls(self, tools: Tools, dropped: tuple[str, ...]) -> Parsing[None]:
-        markup = tools.format
-        openers = (*markup.openers, *filter(None, [markup.inner_opener]))
-        markers = (*openers, *markup.wrapper, *dropped)
-        while marker := (yield from self._scanner.until(markers, self._say)):
+        tool_format = tools.format
+        openers = (*tool_format.openers, *filter(None, [tool_format.inner_opener]))
+        markers = (*openers, *tool_format.wrapper, *dropped)
+        while marker := (yield from self._scanner.until(markers, self._add_words)):
             if marker in openers:
-                self._say((yield from self._read_calls(tools, marker)))
+                self._add_words((yield from self._read_calls(tools, marker)))
 
     def _read_bare_calls(self, tools: Tools) -> Parsing[None]:
         scanner = self._scanner
-        self._space.append((yield from scanner.run()))
+        self._held_space.append((yield from scanner.run()))
         while (yield from scanner.sees("{", "[")):
-            self._say((yield from self._read_calls(tools, marker="")))
+            self._add_words((yield from self._read_calls(tools, marker="")))
             if not self._after_call:
                 return
             yield from scanner.run(_BETWEEN_CALLS)
@@ -136,17 +136,17 @@ class ReplyParser:
     def _read_calls(self, tools: Tools, marker: str, is_reasoning: bool = False) -> Parsing[str]:
         """Read the call, or the list of calls, that this marker begins. Returns the text that proves to be none."""
         scanner = self._scanner
-        markup = tools.format
+        tool_format = tools.format
         # Reasoning may well mention the markup, so there a call must name one of the tools.
-        is_marked = marker in markup.openers and not is_reasoning and not markup.has_common_opener
+        is_marked = marker in tool_format.openers and not is_reasoning and not tool_format.has_common_opener
         reader = CallReader(scanner, tools, self._begin_call, is_marked=is_marked)
-        if marker == markup.inner_opener:
+        if marker == tool_format.inner_opener:
             scanner.put_back(marker)
             marker = ""
         scanner.start_recording()
         try:
-            if marker in markup.wrapper:
-                yield from scanner.expect(markup.opener)
+            if marker in tool_format.wrapper:
+                yield from scanner.expect(tool_format.opener)
             if (yield from scanner.take_word("[")):
                 yield from reader.read_json()
                 while (yield from scanner.take_word(",", "]")) == ",":
@@ -154,7 +154,7 @@ class ReplyParser:
                     scanner.start_recording()
                     reader = CallReader(scanner, tools, self._begin_call, is_marked=is_marked)
                     yield from reader.read_json()
-            elif markup.is_all_json or (yield from scanner.sees("{")):
+            elif tool_format.is_all_json or (yield from scanner.sees("{")):
                 yield from reader.read_json()
             else:
                 yield from reader.read_named()
@@ -162,9 +162,9 @@ class ReplyParser:
             text = marker + scanner.stop_recording()
             return "" if reader.has_begun else text
         scanner.stop_recording()
-        self._space.append((yield from scanner.run()))
-        if (yield from scanner.take(markup.closer)):
-            self._space.clear()
+        self._held_space.append((yield from scanner.run()))
+        if (yield from scanner.take(tool_format.closer)):
+            self._held_space.clear()
         return ""
 
     def _read_addressed_call(self, recipient: str) -> Parsing[str | None]:
@@ -183,10 +183,10 @@ class ReplyParser:
     def _begin_call(self, name: str) -> Sink:
         """Announce a call, and return the sink for its arguments."""
         assert self._tools
-        self._space.clear()
+        self._held_space.clear()
         self._after_call = True
         if self.num_calls and not self._tools.parallel:
-            return _discard
+            return discard
         self._end_event()
         call_id = self._tools.format.new_call_id(name, self._num_earlier_calls + self.num_calls)
         self._events.append(Event("call", name, call_id))
@@ -196,19 +196,20 @@ class ReplyParser:
     def _add_arguments(self, text: str) -> None:
         self._add("arguments", text.replace(harmony.MARK, ""))
 
-    def _think(self, text: str) -> None:
+    def _add_reasoning(self, text: str) -> None:
         self._add("reasoning", text)
 
-    def _say_at_once(self, text: str) -> None:
+    def _add_content(self, text: str) -> None:
         self._add("content", text)
 
-    def _say(self, text: str) -> None:
+    def _add_words(self, text: str) -> None:
+        """Add content, but hold back the whitespace at its end, which a call may yet follow."""
         if words := text.rstrip():
-            self._add("content", "".join(self._space) + words)
-            self._space.clear()
+            self._add("content", "".join(self._held_space) + words)
+            self._held_space.clear()
             self._after_call = False
         if len(words) < len(text):
-            self._space.append(text[len(words) :])
+            self._held_space.append(text[len(words) :])
 
     def _add(self, kind: Kind, text: str) -> None:
         if not text:
@@ -222,7 +223,3 @@ class ReplyParser:
         if self._pieces:
             self._events.append(Event(self._kind, "".join(self._pieces)))
             self._pieces.clear()
-
-
-def _discard(text: str) -> None:
-    """The sink for a call after the first, where the request allows only one."""

@@ -17,6 +17,10 @@ class Malformed(Exception):
     """The text is not what the reader needs at this place."""
 
 
+def discard(text: str) -> None:
+    """The sink for text that nobody is to see."""
+
+
 @cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
     """Finds a marker; finds the start of one at the end of a text; and the longest one's length."""

@@ -67,8 +67,8 @@ class AnswerStopChecker:
         self._in_reasoning = StopChecker(for_reasoning, include_stop)
         self._in_answer = StopChecker(stops, include_stop)
         self._scanner = Scanner()
-        self._spared: list[str] = []
-        self._unsure = ""  # It may be the start of a tag.
+        self._skipped: list[str] = []  # text that has proved not to be the answer
+        self._undecided = ""  # It may be the start of a tag.
         self._skipping: Parsing[None] | None = self._skip_reasoning(reasoning)
 
     def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
@@ -77,34 +77,34 @@ class AnswerStopChecker:
             return self._in_answer.push(text, may_stop)
         self._scanner.add(text, ended=False)
         is_answering = next(self._skipping, True)  # A generator that pauses gives None.
-        spared = "".join(self._spared)
-        self._spared.clear()
-        self._unsure = (self._unsure + text)[len(spared) :]
-        shown, stop = self._in_reasoning.push(spared, may_stop)
+        skipped = "".join(self._skipped)
+        self._skipped.clear()
+        self._undecided = (self._undecided + text)[len(skipped) :]
+        shown, stop = self._in_reasoning.push(skipped, may_stop)
         if stop or not is_answering:
             return shown, stop
         self._skipping = None
-        answer, stop = self._in_answer.push(self._take_unsure(), may_stop)
+        answer, stop = self._in_answer.push(self._take_undecided(), may_stop)
         return shown + answer, stop
 
     def flush(self) -> str:
-        return self._take_unsure() + self._in_answer.flush()
+        return self._take_undecided() + self._in_answer.flush()
 
-    def _take_unsure(self) -> str:
-        text = self._in_reasoning.flush() + self._unsure
-        self._unsure = ""
+    def _take_undecided(self) -> str:
+        text = self._in_reasoning.flush() + self._undecided
+        self._undecided = ""
         return text
 
     def _skip_reasoning(self, reasoning: Reasoning) -> Parsing[None]:
         scanner = self._scanner
-        spare = self._spared.append
+        skip = self._skipped.append
         if harmony.is_harmony(reasoning):
-            yield from harmony.skip_to_answer(scanner, reasoning, spare)
+            yield from harmony.skip_to_answer(scanner, reasoning, skip)
             return
         if not reasoning.is_open:
             space = yield from scanner.run()
             if not (yield from scanner.take(reasoning.tags.start)):
                 return
-            spare(space + reasoning.tags.start)
-        spare((yield from scanner.until((reasoning.tags.end,), spare)))
-        spare((yield from scanner.run()))
+            skip(space + reasoning.tags.start)
+        skip((yield from scanner.until((reasoning.tags.end,), skip)))
+        skip((yield from scanner.run()))

@@ -41,21 +41,21 @@ def tool_grammar(
     else:
         starts = writer.text_then_calls()
     rules.add("start", " | ".join(starts))
-    markup = tools.format
-    call_openers = markup.wrapper[:1] or markup.openers
+    tool_format = tools.format
+    call_openers = tool_format.wrapper[:1] or tool_format.openers
     return msgspec.structs.replace(lark_grammar(rules.lines, is_json=True), call_openers=call_openers)
 
 
 class _CallRules:
     def __init__(self, tools: Tools, added_tokens: dict[str, int]) -> None:
         self._schemas = tools.schemas
-        self._format = markup = tools.format
-        self.rules = Rules(markup, added_tokens)
+        self._format = tool_format = tools.format
+        self.rules = Rules(tool_format, added_tokens)
 
         # Each way to write what comes before the first call's name.
-        self.openings = [self.rules.terminals(opener) for opener in markup.openers or [""]]
-        if markup.wrapper:
-            self.openings[0][:0] = [*self.rules.terminals(markup.wrapper[0]), OPTIONAL_NEWLINE]
+        self.openings = [self.rules.terminals(opener) for opener in tool_format.openers or [""]]
+        if tool_format.wrapper:
+            self.openings[0][:0] = [*self.rules.terminals(tool_format.wrapper[0]), OPTIONAL_NEWLINE]
 
     def add_call(self, names: list[str], held: set[str]) -> None:
         """The rule `call`: all of one call that follows its opener."""
@@ -73,27 +73,27 @@ class _CallRules:
 
     def add_calls(self, repeat: bool) -> None:
         """The rule `calls`: all that follows an opening."""
-        markup = self._format
+        tool_format = self._format
         terminals = self.rules.terminals
         body = ["call"]
-        if repeat and (markup.is_list or not markup.opener):
-            body += ["(", literal(markup.separator), "call )*"]
+        if repeat and (tool_format.is_list or not tool_format.opener):
+            body += ["(", literal(tool_format.separator), "call )*"]
         elif repeat:
-            body += ["(", OPTIONAL_NEWLINE, *terminals(markup.opener), "call )*"]
-        if markup.is_list:
+            body += ["(", OPTIONAL_NEWLINE, *terminals(tool_format.opener), "call )*"]
+        if tool_format.is_list:
             body = ['" "? "["', *body, '"]"']
-        if markup.wrapper:
-            body += [OPTIONAL_NEWLINE, *terminals(markup.wrapper[1])]
+        if tool_format.wrapper:
+            body += [OPTIONAL_NEWLINE, *terminals(tool_format.wrapper[1])]
         self.rules.add("calls", *body)
 
     def text_then_calls(self) -> list[str]:
         """The ways to write free text, and then calls if the model begins one of its own accord."""
-        markup = self._format
+        tool_format = self._format
         # The text must hold nothing that would be read as a call, since the grammar would not govern that.
-        markers = [*markup.openers, markup.inner_opener, *markup.wrapper[:1]]
-        text = self.rules.add("TEXT", _NOT_JSON if markup.may_be_bare else ANY_TEXT, without(markers))
+        markers = [*tool_format.openers, tool_format.inner_opener, *tool_format.wrapper[:1]]
+        text = self.rules.add("TEXT", _NOT_JSON if tool_format.may_be_bare else ANY_TEXT, without(markers))
         starts = [text]
-        if markup.may_be_bare:
+        if tool_format.may_be_bare:
             starts.append("calls")
         for opening in filter(None, self.openings):
             if is_token(opening[0]):

@@ -143,12 +143,12 @@ class CallReader:
     def _read_end(self, has_all_arguments: bool) -> Parsing[None]:
         """Check that the call ends here: at its own closing markup, at the next call's, or with the reply."""
         scanner = self._scanner
-        markup = self._format
-        if (yield from scanner.take_word(markup.tail.strip(), markup.closer)):
+        tool_format = self._format
+        if (yield from scanner.take_word(tool_format.tail.strip(), tool_format.closer)):
             return
-        if (yield from scanner.sees(*markup.openers, markup.inner_opener, *markup.wrapper)):
+        if (yield from scanner.sees(*tool_format.openers, tool_format.inner_opener, *tool_format.wrapper)):
             return
-        if has_all_arguments and not markup.closer:
+        if has_all_arguments and not tool_format.closer:
             return
         is_known = self.has_begun or self._name in self._tools.schemas
         if (yield from scanner.peek()) or not is_known or (scanner.is_cut_short and not has_all_arguments):

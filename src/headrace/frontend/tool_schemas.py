@@ -3,7 +3,15 @@
 from typing import Any, NamedTuple
 
 from headrace.errors import UserError
-from headrace.structured_output.json_schema import Schema, reachable, resolve_pointer
+from headrace.structured_output.json_schema import (
+    COMBINERS,
+    DEFINITIONS,
+    NAMED_CHILDREN,
+    OTHER_CHILDREN,
+    Schema,
+    reachable,
+    resolve_pointer,
+)
 
 Types = frozenset[str]
 NO_TYPES: Types = frozenset()  # The schema does not say.
@@ -27,9 +35,6 @@ _LOOSE_NAMES = {
     "null": "null none",
 }
 _STANDARD_NAME = {loose: name for name, spellings in _LOOSE_NAMES.items() for loose in spellings.split()}
-_COMBINERS = ("anyOf", "oneOf", "allOf")
-_NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
-_OTHER_CHILDREN = ("items", "prefixItems", "additionalProperties", *_COMBINERS)
 
 
 class ParameterTypes(NamedTuple):
@@ -57,9 +62,9 @@ def with_standard_types(schema: Any) -> Any:
             del copy[keyword]
         elif keyword == "type":
             copy[keyword] = _standard_name(value)
-        elif keyword in _OTHER_CHILDREN:
+        elif keyword in OTHER_CHILDREN or keyword in COMBINERS:
             copy[keyword] = with_standard_types(value)
-        elif keyword in _NAMED_CHILDREN and isinstance(value, dict):
+        elif keyword in (*NAMED_CHILDREN, *DEFINITIONS) and isinstance(value, dict):
             copy[keyword] = {name: with_standard_types(child) for name, child in value.items()}
     return copy
 
@@ -120,7 +125,7 @@ class _TypeFinder:
 
 
 def _parts(schema: Schema) -> list[Any]:
-    return [part for keyword in _COMBINERS for part in _list_at(schema, keyword)]
+    return [part for keyword in COMBINERS for part in _list_at(schema, keyword)]
 
 
 def _list_at(schema: Schema, keyword: str) -> list[Any]:

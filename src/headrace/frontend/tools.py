@@ -34,10 +34,6 @@ class Tools:
             except RecursionError:
                 raise UserError(f"tools[{index}]: its schema is nested, or refers to itself, too deeply") from None
 
-    @property
-    def any_strict(self) -> bool:
-        return bool(self.strict)
-
     def check_model_can_choose(self, are_shown: bool) -> None:
         """Refuse to leave the choice to a model that cannot see the tools, or whose calls we could not read."""
         way_out = 'name one in tool_choice, use "required", or start the server with'

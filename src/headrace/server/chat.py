@@ -10,7 +10,7 @@ from headrace.frontend.renderer import Prompt
 from headrace.frontend.reply import ReplyParser
 from headrace.frontend.tool_grammar import tool_grammar
 from headrace.frontend.tools import Tools
-from headrace.messages import Grammar
+from headrace.messages import Grammar, Reasoning
 from headrace.sampling_params import SamplingParams
 from headrace.server.chat_reply import ChatReply
 from headrace.server.formatters import ChatFormatter, ServedPrompt
@@ -58,17 +58,14 @@ def open_chat(model: ServedModel, body: ChatBody, cancelled: Event, *, output_mu
         grammar = _tool_grammar(model, body, tools=tools, prompt=prompt, params=params)
         params.structured_outputs = None  # The tools' grammar includes it.
     elif body.tools and harmony.is_harmony(prompt.reasoning):
-        # A call would end the reply, and leave it without an answer.
-        if params.min_tokens:
-            raise UserError('min_tokens cannot be used with tool_choice "none" for gpt-oss; leave the tools out')
-        grammar = harmony_grammar.answer_grammar(prompt.reasoning, model.input_processor.added_tokens)
+        grammar = _grammar_without_calls(model, prompt.reasoning, params)
     if cancelled.is_set():
         raise CancelledError
     checked = model.input_processor.check_params(params, grammar)
     choices = model.input_processor.open(prompt, checked)
     kv_transfer_params = model.handoff.attach(body.kv_transfer_params, choices[0])
     generation = Generation(body.n, body.stream)
-    generation.add(choices, len(prompt.token_ids))
+    generation.add(choices)
 
     replies = []
     for choice in choices:
@@ -115,6 +112,13 @@ def _read_prompt(model: ServedModel, body: ChatBody, *, tools: Tools | None, par
     return prompt
 
 
+def _grammar_without_calls(model: ServedModel, reasoning: Reasoning, params: SamplingParams) -> Grammar:
+    """For gpt-oss with tool_choice "none". A call would end its reply, and leave it without an answer."""
+    if params.min_tokens:
+        raise UserError('min_tokens cannot be used with tool_choice "none" for gpt-oss; leave the tools out')
+    return harmony_grammar.answer_grammar(reasoning, model.input_processor.added_tokens)
+
+
 def _tool_grammar(
     model: ServedModel, body: ChatBody, *, tools: Tools, prompt: Prompt, params: SamplingParams
 ) -> Grammar | None:
@@ -130,7 +134,7 @@ def _tool_grammar(
             answer = schema_of(params.structured_outputs)
             if answer is None:
                 raise UserError("beside tools, structured_outputs must be JSON")
-        elif not tools.any_strict:
+        elif not tools.strict:
             return None
     if harmony.is_harmony(prompt.reasoning):
         return harmony_grammar.call_grammar(

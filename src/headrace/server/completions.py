@@ -40,7 +40,7 @@ def prepare_completion(model: ServedModel, body: CompletionBody, cancelled: Even
             prompt.text = _text_of(model, prompt.token_ids)
         if body.num_prompts == 1:  # The parameters have room for one prompt.
             kv_transfer_params = model.handoff.attach(body.kv_transfer_params, choices[0])
-        generation.add(choices, len(prompt.token_ids))
+        generation.add(choices)
         source = ServedPrompt(prompt, choices[0], model.token_bytes, names_by_id=body.return_tokens_as_token_ids)
         formatters += [CompletionFormatter(choice, source, body) for choice in choices]
     return ChoicesResponder(

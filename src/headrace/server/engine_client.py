@@ -47,8 +47,8 @@ class EngineClient:
     def running(self, generation: Generation) -> Iterator[None]:
         """Run a generation's sequences. Those that are unfinished on leaving are aborted."""
         self.check_alive()
-        for index, (choice, prompt_length) in enumerate(generation.choices):
-            self.live[choice.request.id] = Sequence(generation, index, choice, prompt_length)
+        for index, choice in enumerate(generation.choices):
+            self.live[choice.request.id] = Sequence(generation, index, choice)
         if generation.unsent:
             self._sending.append(generation)
             self._send_sequences()
@@ -115,7 +115,7 @@ class EngineClient:
 
     def _abort(self, generation: Generation) -> None:
         running = []
-        for choice, _ in generation.choices:
+        for choice in generation.choices:
             request = choice.request
             if sequence := self.live.pop(request.id, None):
                 self._metrics.finished(sequence, "abort", time.monotonic())

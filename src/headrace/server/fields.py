@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, get_args
 import msgspec
 from msgspec import Struct
 
-from headrace.errors import UserError
+from headrace.errors import UserError, describe_mismatch
 from headrace.sampling_params import StructuredOutputsParams
 from headrace.server.errors import ApiError, FieldError
 
@@ -151,7 +151,7 @@ def convert(fields: dict[str, Any], kind: type[AnyStruct]) -> AnyStruct:
     try:
         return msgspec.convert(fields, kind, strict=False)  # vLLM takes 4.0 and "4" for 4.
     except msgspec.ValidationError as error:
-        message = str(error).replace("`$.", "`")
+        message = describe_mismatch(error)
         named = [name for name in kind.__struct_fields__ if re.search(rf"(?<![\w.]){name}\b", message)]
         raise FieldError(message, fields=named) from None
 

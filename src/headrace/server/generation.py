@@ -38,7 +38,6 @@ class Sequence:
     generation: "Generation"
     index: int
     choice: Choice
-    prompt_length: int
     # By `time.monotonic`; zero until the prompt has been computed.
     started_at: float = 0.0
     first_token_at: float = 0.0
@@ -51,7 +50,7 @@ class Generation:
     def __init__(self, n: int, streamed: bool) -> None:
         self.arrived_at = time.monotonic()
         self.first_to_start: tuple[float, float] | None = None  # when its prefill began, and when it ended
-        self.choices: list[tuple[Choice, int]] = []  # each with its prompt's length
+        self.choices: list[Choice] = []
         self.unsent: OrderedDict[int, bytes] = OrderedDict()  # packed `Add`s, by request id
         self._command_bytes = 0
         self._n = n
@@ -63,12 +62,12 @@ class Generation:
         self._error: ApiError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    def add(self, choices: list[Choice], prompt_length: int) -> None:
+    def add(self, choices: list[Choice]) -> None:
         """Add one prompt's choices."""
         if choices[0].request.prompt_logprobs is not None:
             self._awaiting_scores[len(self.choices)] = []
         for choice in choices:
-            self.choices.append((choice, prompt_length))
+            self.choices.append(choice)
             self._num_unfinished += 1
             self.unsent[choice.request.id] = command = pack(Add(choice.request))
             self._command_bytes += len(command)
@@ -80,7 +79,7 @@ class Generation:
         if choice.finish_reason:
             self._num_unfinished -= 1
         if choice.error:
-            self.fail(_error_of(choice, choice.error))
+            self.fail(error_of(choice))
         elif self.streamed:
             self._queue(Progress(index, text, len(choice.token_ids), choice.finish_reason))
         elif not self._num_unfinished:
@@ -89,16 +88,16 @@ class Generation:
     def choices_beside(self, index: int) -> list[Choice]:
         """The `n` choices of the prompt that this one belongs to."""
         first = index - index % self._n
-        return [choice for choice, _ in self.choices[first : first + self._n]]
+        return self.choices[first : first + self._n]
 
     def summary(self) -> dict[str, object]:
         """The tokens and times so far, for the request's line in the log."""
         prompts = self.choices[:: self._n]
-        reasons = {choice.finish_reason or "abort" for choice, _ in self.choices}
+        reasons = {choice.finish_reason or "abort" for choice in self.choices}
         summary: dict[str, object] = {
-            "prompt_tokens": sum(length for _, length in prompts),
-            "cached_tokens": sum(choice.num_cached_tokens for choice, _ in prompts),
-            "output_tokens": sum(len(choice.token_ids) for choice, _ in self.choices),
+            "prompt_tokens": sum(choice.prompt_length for choice in prompts),
+            "cached_tokens": sum(choice.num_cached_tokens for choice in prompts),
+            "output_tokens": sum(len(choice.token_ids) for choice in self.choices),
             "finish": ",".join(sorted(reasons)),
         }
         if self.first_to_start:
@@ -136,8 +135,9 @@ class Generation:
             self._waiter.set_result(None)
 
 
-def _error_of(choice: Choice, message: str) -> ApiError:
-    error = ApiError(400 if choice.is_user_error else 500, message)
-    if choice.request.grammar and message != NOT_FINITE:  # The message may quote the grammar or the output.
+def error_of(choice: Choice) -> ApiError:
+    """What to tell the client of a choice that has an `error`."""
+    error = ApiError(400 if choice.is_user_error else 500, str(choice.error))
+    if choice.request.grammar and choice.error != NOT_FINITE:  # The message may quote the grammar or the output.
         error.cause = "the structured output could not be enforced"
     return error

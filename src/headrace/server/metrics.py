@@ -59,7 +59,7 @@ class Metrics:
             sequence.started_at = update.started_at
             sequence.first_token_at = now
             sequence.generation.first_to_start = sequence.generation.first_to_start or (update.started_at, now)
-            self._prompt_tokens += sequence.prompt_length
+            self._prompt_tokens += sequence.choice.prompt_length
             self._cached_tokens += update.num_cached_tokens
             self._histograms["time_to_first_token_seconds"].observe(now - sequence.generation.arrived_at)
         sequence.last_token_at = now
@@ -77,8 +77,8 @@ class Metrics:
             "request_prefill_time_seconds": sequence.first_token_at - sequence.started_at,
             "request_decode_time_seconds": decoding,
             "request_inference_time_seconds": now - sequence.started_at,
-            "request_prompt_tokens": sequence.prompt_length,
-            "request_prefill_kv_computed_tokens": sequence.prompt_length - choice.num_cached_tokens,
+            "request_prompt_tokens": choice.prompt_length,
+            "request_prefill_kv_computed_tokens": choice.prompt_length - choice.num_cached_tokens,
             "request_time_per_output_token_seconds": decoding / max(len(choice.token_ids) - 1, 1),
             "request_generation_tokens": len(choice.token_ids),
             "request_params_max_tokens": choice.request.max_tokens,

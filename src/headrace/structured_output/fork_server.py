@@ -65,7 +65,7 @@ def _keep_server(connection: socket.socket) -> None:
 def serve(connection: socket.socket) -> None:
     """The server's process: fork a worker for each socket that arrives."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the workers.
-    turn = tempfile.TemporaryFile()  # noqa: SIM115  It lasts as long as the process.
+    costly_lock = tempfile.TemporaryFile()  # noqa: SIM115  It lasts as long as the process.
     vocabulary: Vocabulary | UserError | None = None
     while True:
         source, descriptors, _, _ = socket.recv_fds(connection, READ_BYTES, maxfds=1)
@@ -77,7 +77,7 @@ def serve(connection: socket.socket) -> None:
                 gc.freeze()  # A collection in a worker would otherwise copy every page.
             if os.fork() == 0:
                 connection.close()
-                run_worker(engine, vocabulary, turn.fileno())
+                run_worker(engine, vocabulary, costly_lock.fileno())
 
 
 def _load(source: VocabularySource) -> Vocabulary | UserError:

@@ -10,8 +10,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from headrace.errors import UserError
 from headrace.messages import Grammar
 from headrace.sampling_params import StructuredOutputsParams
+from headrace.structured_output.closed_objects import close_objects
 from headrace.structured_output.enforceable import make_enforceable
-from headrace.structured_output.json_schema import close_objects
 
 MAX_DEFINITION_CHARACTERS = 2**20
 MAX_REGEX_CHARACTERS = 2**14

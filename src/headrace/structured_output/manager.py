@@ -115,7 +115,7 @@ class StructuredOutputManager:
         is_slow = worker.backlog_seconds > _PATIENCE_S
         worker.request_ids.discard(request_id)
         worker.owed.pop(request_id, None)
-        worker.news.ended.append(request_id)
+        worker.unsent.ended.append(request_id)
         self._to_flush.add(worker)
         if not worker.request_ids and is_slow:
             self.pool.remove(worker)
@@ -213,9 +213,9 @@ class StructuredOutputManager:
         worker.request_ids.add(request_id)
         worker.num_served += 1
         assert sequence.request.grammar
-        worker.news.started[request_id] = sequence.request.grammar.reasoning
+        worker.unsent.started[request_id] = sequence.request.grammar.reasoning
         if sequence.tokens:
-            worker.news.histories[request_id] = sequence.tokens[:]
+            worker.unsent.histories[request_id] = sequence.tokens[:]
         if sequence.mask is None:
             worker.ask_for_mask(request_id, [])
         self._to_flush.add(worker)

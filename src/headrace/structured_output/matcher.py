@@ -1,5 +1,6 @@
 """Follows one sequence through its reasoning and then its grammar, and says which tokens may come next."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class Vocabulary:
             self.tokenizer = LLTokenizer(tokenizer.backend.to_str(), size, list(source.eos_token_ids))
         except ValueError as error:
             raise UserError(f"structured output cannot use this model's tokenizer: {error}") from None
-        self.mask_bytes = 4 * -(-source.size // 32)
+        self.mask_bytes = 4 * math.ceil(source.size / 32)  # in whole 32-bit words
         texts = [self.token_bytes(token) for token in range(source.size)]
         self.whitespace_ids = {token for token, text in enumerate(texts) if not text.strip(b" \t\r\n")}
         self.whitespace = self._set_of(self.whitespace_ids)

@@ -1,5 +1,6 @@
 """Narrows a sequence's masks to what its `allowed_token_ids` and `bad_words` permit."""
 
+import math
 from collections import defaultdict
 
 from headrace.errors import UserError
@@ -11,7 +12,7 @@ class TokenFilter:
 
     def __init__(self, request: Request) -> None:
         sampling = request.sampling
-        self._mask_bytes = 4 * -(-len(sampling.allowed_tokens) // 4)
+        self._mask_bytes = 4 * math.ceil(len(sampling.allowed_tokens) / 4)  # in whole 32-bit words
         self._allowed = int.from_bytes(sampling.allowed_tokens, "little")
         self._min_tokens = sampling.min_tokens
         self._stop_token_ids = request.stop_token_ids

@@ -16,7 +16,7 @@ import msgspec
 
 from headrace.errors import UserError
 from headrace.messages import Grammar
-from headrace.structured_output.json_schema import Schema, list_at, reachable, resolve_pointer, subschemas
+from headrace.structured_output.json_schema import COMBINERS, Schema, list_at, reachable, resolve_pointer, subschemas
 
 _MAX_LISTED_VALUES = 5  # They have 326 orders, and six have 1,957.
 _MAX_ORDERS = 700  # in one grammar, which must stay quick to compile
@@ -101,7 +101,7 @@ def _has_repeat(whole: Any, root: Schema) -> bool:
             continue
         if isinstance(value, list) and schema.get("uniqueItems") and len(set(map(_identity, value))) < len(value):
             return True
-        parts = [part for keyword in ("allOf", "anyOf", "oneOf") for part in list_at(schema, keyword)]
+        parts = [part for keyword in COMBINERS for part in list_at(schema, keyword)]
         parts.append(resolve_pointer(root, schema.get("$ref")))
         stack += [(value, part) for part in parts]
         stack += _elements(value, schema) if isinstance(value, list) else _members(value, schema)

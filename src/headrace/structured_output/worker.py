@@ -38,8 +38,8 @@ _MEASURE_MEMORY_EVERY_S = 0.05
 _COSTLY_SECONDS_PER_MASK = 0.002  # Grammars that take longer share one core.
 
 
-def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError, turn: int) -> NoReturn:
-    """`vocabulary` may be the reason that there is none. `turn` is a file that costly grammars lock."""
+def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError, costly_lock: int) -> NoReturn:
+    """`vocabulary` may be the reason that there is none. `costly_lock` is a file that costly grammars lock."""
     channel = Channel(connection, Command)
     try:
         channel.send(Forked())
@@ -50,7 +50,7 @@ def run_worker(connection: socket.socket, vocabulary: Vocabulary | UserError, tu
         command = channel.receive()
         if isinstance(vocabulary, UserError):
             raise vocabulary
-        _Worker(channel, vocabulary, command).serve(turn)
+        _Worker(channel, vocabulary, command).serve(costly_lock)
     except (ChannelClosed, MemoryError):
         pass
     except Exception as error:
@@ -83,12 +83,12 @@ class _Worker:
         _limit_memory(self._memory_limit)
         channel.send(Compiled(self._memory.read()))
 
-    def serve(self, turn: int) -> NoReturn:
+    def serve(self, costly_lock: int) -> NoReturn:
         is_costly = False
         while True:
             while not self._owed or self._channel.poll():
                 self._take(self._channel.receive())
-            with _locked(turn) if is_costly else nullcontext():
+            with _locked(costly_lock) if is_costly else nullcontext():
                 reply = self._next_masks()
             self._channel.send(reply)
             is_costly = reply.seconds_per_mask > _COSTLY_SECONDS_PER_MASK

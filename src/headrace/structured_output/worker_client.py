@@ -21,11 +21,11 @@ class WorkerClient:
         self.request_ids: set[int] = set()
         self.owed: dict[int, None] = {}  # requests whose next mask has not come, oldest first
         self.num_served = 0  # sequences that it has ever had
-        self.news = Advance()  # what the next `flush` sends
+        self.unsent = Advance()  # what the next `flush` sends
         self.is_compiled = False
         self.ending: Ended | None = None
         self.memory_bytes = 0
-        self.is_worn = False  # It should get no more sequences.
+        self.is_retiring = False  # It should get no more sequences.
         self._budget = budget
         self._outbox = bytearray()
         self.is_trial = False
@@ -57,7 +57,7 @@ class WorkerClient:
 
     def ask_for_mask(self, request_id: int, new_tokens: list[int]) -> None:
         self.owed[request_id] = None
-        self.news.tokens[request_id] = new_tokens
+        self.unsent.tokens[request_id] = new_tokens
 
     def start(self, connection: socket.socket, selector: selectors.BaseSelector, is_trial: bool) -> None:
         budget = self._budget
@@ -75,10 +75,10 @@ class WorkerClient:
         """Send as much as the socket takes. The selector says when it can take more."""
         if self._channel is None or self._selector is None:
             return
-        has_news = self.news.started or self.news.tokens or self.news.ended
-        if has_news and self.is_compiled:  # Until then, another process may take this one's place.
-            self._outbox += pack(self.news)
-            self.news = Advance()
+        has_unsent = self.unsent.started or self.unsent.tokens or self.unsent.ended
+        if has_unsent and self.is_compiled:  # Until then, another process may take this one's place.
+            self._outbox += pack(self.unsent)
+            self.unsent = Advance()
         if not self._outbox:
             return
         connection = self._channel.connection
@@ -123,7 +123,7 @@ class WorkerClient:
             # The sequences of a grammar share one lexer, which only grows, and keeps any error.
             growth = self.memory_bytes - self._memory_when_compiled
             if reply.refusals or growth > self._budget.memory_bytes // 4:
-                self.is_worn = True
+                self.is_retiring = True
         elif isinstance(reply, Forked):
             self._has_forked = True
         elif isinstance(reply, Compiled):

@@ -43,9 +43,9 @@ class WorkerPool:
         worker = self._by_grammar.get(key)
         if worker in self._idle:
             worker.receive()  # It may have ended while nobody was listening.
-            if worker.ending or worker.is_worn:
+            if worker.ending or worker.is_retiring:
                 self.remove(worker)
-        if worker is None or worker.ending or worker.is_worn or worker.is_slow:
+        if worker is None or worker.ending or worker.is_retiring or worker.is_slow:
             worker = WorkerClient(key, self.budget)
             worker.ending = self._refusals.get(key)
             if not worker.ending:
@@ -63,7 +63,7 @@ class WorkerPool:
     def release(self, worker: WorkerClient, max_idle: int = MAX_IDLE) -> None:
         """Keep a worker that has no sequences for later ones, unless it is busy with work that nobody wants."""
         is_joinable = self._by_grammar.get(worker.grammar) is worker
-        if worker.ending or worker.is_worn or not worker.is_compiled or not is_joinable:
+        if worker.ending or worker.is_retiring or not worker.is_compiled or not is_joinable:
             self.remove(worker)
             return
         worker.flush()

@@ -2,16 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
-import msgspec.inspect
 from msgspec import Meta, Struct
 
 from headrace.errors import UserError
+from headrace.vllm_options.checking import checked
 
 Options = dict[str, Any]
-Checked = TypeVar("Checked")
+DraftMethod = Literal["ngram", "mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp"]
 
 # The options that a translation can set, and that have a default of their own.
 IMPLIED = (
@@ -31,7 +31,7 @@ _OTHER_NAMES = {
     "data_parallel_rpc_port": "master_port",
 }
 _SAFETENSORS_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
-_DRAFT_METHODS = ("ngram", "mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
+_DRAFT_METHODS = get_args(DraftMethod)
 _TRANSPORTS = {
     "NixlConnector": "nixl",
     "NixlPullConnector": "nixl",
@@ -76,29 +76,6 @@ def translate(options: Options) -> Options:
     if "kv_transfer_config" in options:
         _translate_connector(options, options.pop("kv_transfer_config"))
     return options
-
-
-def checked(value: Any, kind: type[Checked], what: str = "option") -> Checked:
-    """Convert a user's value to this type, or say what is wrong with it."""
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        message = f"invalid {what}: {error}".replace("`$.", "`")
-    for field in getattr(msgspec.inspect.type_info(kind), "fields", ()):
-        if message.endswith(f"`{field.name}`") and (choices := _choices(field.type)):
-            message += f"; it takes {', '.join(choices)}"
-    raise UserError(message)
-
-
-def _choices(kind: msgspec.inspect.Type) -> list[str]:
-    match kind:
-        case msgspec.inspect.Metadata():
-            return _choices(kind.type)
-        case msgspec.inspect.UnionType():
-            return [choice for member in kind.types for choice in _choices(member)]
-        case msgspec.inspect.LiteralType():
-            return list(map(str, kind.values))
-    return []
 
 
 def _imply(options: Options, cause: str, **implied: Any) -> None:
