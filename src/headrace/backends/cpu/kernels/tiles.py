@@ -15,6 +15,7 @@ from numba.core import cgutils
 
 from headrace.backends.cpu.kernels.language import (
     BFLOAT16,
+    ELEMENT_BYTES,
     F32,
     I32,
     I64,
@@ -192,6 +193,8 @@ def _tile_product(rows: int) -> Callable:
             for depth in range(0, panel.depth, 2):
                 for strip in range(strips):
                     prefetch(fetched + strip * ahead.stride)
+                    if ELEMENT_BYTES == 4:  # Two depths of a strip are then two cache lines.
+                        prefetch(fetched + pace // 2 + strip * ahead.stride)
                 fetched += pace
                 tile = add_two_depths(tile, left + depth, right + depth * LANES, panel.strip_stride)
             store_tile(sums.first + column, sums.stride, tile)
