@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.kv_cache.shard_map import PageStripes, ShardMap
+from headrace.parallel.pipes import Pipes
 from headrace.parallel.symmetric import SymmetricAllReduce
 from headrace.parallel_config import ParallelConfig
 
@@ -52,6 +53,7 @@ class Group:
     processes: Any = None
     through_host: bool = False  # whether tensors must be copied to the host for a collective
     symmetric: SymmetricAllReduce | None = None  # takes the small all-reduces
+    pipes: Pipes | None = None  # take a CPU's small collectives
 
     def shard(self, whole: int) -> Shard:
         """This rank's part of a dimension. With fewer items than ranks, neighbours hold the same one."""
@@ -76,6 +78,8 @@ class Group:
             return x
         if self.symmetric and self.symmetric.takes(x):
             self._communicate(partial(self.symmetric, x))
+        elif self.pipes and self.pipes.takes(x.nbytes):
+            self._communicate(partial(self.pipes.all_reduce, x))
         else:
             self._communicate(partial(dist.all_reduce, x, group=self.processes))
         return x
@@ -84,13 +88,13 @@ class Group:
         """[n, ...] -> [size * n, ...]"""
         if out is None:
             out = x.new_empty(self.size * len(x), *x.shape[1:])
-        return self._exchange(_all_gather, x, out)
+        return self._exchange(_all_gather, x, out, by_pipes=Pipes.all_gather)
 
     def reduce_scatter(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[size * n, ...] -> the sum of this rank's [n, ...]"""
         if out is None:
             out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        return self._exchange(_reduce_scatter, x, out)
+        return self._exchange(_reduce_scatter, x, out, by_pipes=Pipes.reduce_scatter)
 
     def all_to_all(
         self, x: Tensor, out: Tensor | None = None, *, sent: list[int] | None = None, received: list[int] | None = None
@@ -100,15 +104,21 @@ class Group:
             rows = len(x) if received is None else sum(received)
             out = x.new_empty(rows, *x.shape[1:])
         collective = partial(dist.all_to_all_single, output_split_sizes=received, input_split_sizes=sent)
-        return self._exchange(collective, x, out)
+        are_equal = sent is None and received is None
+        return self._exchange(collective, x, out, by_pipes=Pipes.all_to_all if are_equal else None)
 
     def gather_counts(self, count: int, device: torch.device) -> list[int]:
         """Every rank's number. This waits for the device, so it is for start-up only."""
         return self.all_gather(torch.tensor([count], device=device)).tolist()
 
-    def _exchange(self, collective: Callable[..., object], x: Tensor, out: Tensor) -> Tensor:
+    def _exchange(
+        self, collective: Callable[..., object], x: Tensor, out: Tensor, *, by_pipes: Callable[..., None] | None
+    ) -> Tensor:
         if self.size == 1:
             return out.copy_(x)
+        if by_pipes and self.pipes and self.pipes.takes(max(x.nbytes, out.nbytes) // self.size):
+            self._communicate(partial(by_pipes, self.pipes, out, x.contiguous()))
+            return out
         if self.through_host:
             on_host = torch.empty_like(out, device="cpu")
             collective(on_host, x.cpu().contiguous(), group=self.processes)
@@ -135,13 +145,19 @@ class Mesh:
     expert: Group = field(default_factory=Group)  # one rank of each tensor group: exchanges tokens for experts
 
     @classmethod
-    def connect(cls, config: ParallelConfig, through_host: bool = False) -> Self:
+    def connect(cls, config: ParallelConfig, through_host: bool = False, pipes: Pipes | None = None) -> Self:
         """Make the process groups. Every rank of the default process group must call this."""
-        return cls.of_rank(config, dist.get_rank(), new_group=dist.new_group, through_host=through_host)
+        return cls.of_rank(config, dist.get_rank(), new_group=dist.new_group, through_host=through_host, pipes=pipes)
 
     @classmethod
     def of_rank(
-        cls, config: ParallelConfig, own_rank: int, *, new_group: Callable[[list[int]], Any], through_host: bool = False
+        cls,
+        config: ParallelConfig,
+        own_rank: int,
+        *,
+        new_group: Callable[[list[int]], Any],
+        through_host: bool = False,
+        pipes: Pipes | None = None,
     ) -> Self:
         """One rank's groups. `new_group` connects the ranks of each."""
         process_groups: dict[tuple[int, ...], Any] = {}
@@ -159,6 +175,7 @@ class Mesh:
                 size=len(peers),
                 processes=process_groups.get(peers),
                 through_host=through_host,
+                pipes=pipes and pipes.among(peers),
             )
 
         def replica_of(rank: int) -> int:

@@ -3,6 +3,7 @@
 import os
 import socket
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -11,6 +12,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
 from headrace.network import interface_of
 from headrace.parallel import Mesh
+from headrace.parallel.pipes import Pipes
 from headrace.parallel_config import ParallelConfig
 from headrace.runner.runner import Runner, check_place
 
@@ -33,7 +35,11 @@ def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str)
     platform = platform_of(place)
     collectives = platform.prepare_collectives()
     dist.init_process_group(collectives, rendezvous, rank=rank, world_size=config.world_size)
-    mesh = Mesh.connect(config, through_host=platform.collectives_through_host)
+    pipes = None
+    if place.device.type == "cpu" and options.nnodes == 1:
+        folder = Path(rendezvous.removeprefix("file://")).parent  # The engine made it, and removes it.
+        pipes = Pipes.connect(folder, rank=rank, size=config.world_size, barrier=dist.barrier)
+    mesh = Mesh.connect(config, through_host=platform.collectives_through_host, pipes=pipes)
     if collectives == "nccl":
         mesh = mesh.with_symmetric_memory(place.device, local_ranks)
     # NCCL gives up on a collective after ten minutes, and one rank's load can take that much longer than another's.
