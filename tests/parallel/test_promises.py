@@ -18,7 +18,8 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 
 def row_of(heading):
     """The cells of the page's table."""
-    (row,) = re.findall(rf"^\| {heading} \| (.*) \|$", PAGE.read_text().split("## DeepSeek-V3.2")[1], re.MULTILINE)
+    (section,) = [part for part in PAGE.read_text().split("\n## ") if part.startswith("DeepSeek-V3.2")]
+    (row,) = re.findall(rf"^\| {heading} \| (.*) \|$", section, re.MULTILINE)
     return row.split(" | ")
 
 
