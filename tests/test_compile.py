@@ -142,20 +142,11 @@ def test_the_models_with_state_or_windows_compile_whole(shape, config):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "model, ranks, spilled_bytes",
-    [
-        ("GEMMA_3_4B", 1, 0),
-        ("GLM_4_7", 8, 0),
-        ("GLM_4_7_FLASH", 1, 0),
-        ("MINIMAX_M2", 4, 8),  # The router's product for one token spills two registers.
-    ],
-)
-def test_other_published_shapes_compile_for_hopper(tmp_path, model, ranks, spilled_bytes):
+@pytest.mark.parametrize("model, ranks", [("GEMMA_3_4B", 1), ("GLM_4_7", 8), ("GLM_4_7_FLASH", 1), ("MINIMAX_M2", 4)])
+def test_other_published_shapes_compile_for_hopper(tmp_path, model, ranks):
     (tmp_path / "config.json").write_text(json.dumps(getattr(published, model)))
     every_kind_of_layer = {"sliding_window_pattern": 2, "first_k_dense_replace": 1}
-    kernels = compile_to_fit(tmp_path, "H100", tensor_parallel_size=ranks, config=every_kind_of_layer)
-    assert sum(kernel["spilled_bytes"] for kernel in kernels) <= spilled_bytes
+    compile_and_check(tmp_path, tensor_parallel_size=ranks, config=every_kind_of_layer)
 
 
 @pytest.mark.parametrize(

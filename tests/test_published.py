@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import exhaustive, published, quantized_models, tiny_models
 from support.reference import assert_matches, greedy, load, random_prompts
 
+from headrace import ops
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.errors import UserError
@@ -72,6 +73,21 @@ def test_kimis_text_model_loads_with_only_its_routed_experts_in_4_bits(tmp_path)
     (folder / "config.json").write_text(json.dumps(config))
     model = quantized_models.reference_model(plain, tmp_path / "restored", restored)
     assert_answers_as(model, load(folder, kernels="torch"))
+
+
+def test_minimaxs_fp32_router_chooses_the_same_experts_in_a_bfloat16_model(tiny):
+    folder, model = tiny("minimax-m2")
+    layer = load(folder, kernels="torch", dtype="bfloat16").engine.ranks.runner.weights.decoder.sublayers[1]
+    published_router = model.model.layers[0].mlp.gate.weight.data
+    x = torch.randn(2000, published_router.shape[1], generator=torch.Generator().manual_seed(0)).bfloat16()
+    chosen = ops.route.reference(x, None, layer.router, layer.gating, step=None).experts
+
+    def choices_of(router):
+        scores = (x.float() @ router.float().T).sigmoid() + layer.gating.bias
+        return scores.topk(layer.gating.top_k).indices.int()
+
+    assert torch.equal(chosen, choices_of(published_router))
+    assert not torch.equal(chosen, choices_of(published_router.bfloat16()))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,20 @@ def test_route_over_hundreds_of_experts(kernels):
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
+def test_a_split_router_tells_apart_experts_that_round_alike(kernels, tokens):
+    batch = Batch([(0, tokens)])
+    gating = ops.Gating(3, sigmoid=True, shared=1, gates_shared=True)
+    x = randn(tokens, HIDDEN, dtype=kernels.dtype).abs()
+    common_row = randn(HIDDEN, dtype=torch.bfloat16, scale=0.1).float()
+    router = common_row + common_row.abs() * torch.arange(EXPERTS + 1, device=DEVICE)[:, None] * 2**-16
+    split = kernels.pack(ops.split_router(router, kernels.dtype))
+    routes = kernels.route(x, None, split, gating._replace(split_router=True), batch.kernel_step(kernels=kernels))
+    assert routes.experts.tolist() == [[11, 10, 9, 12]] * tokens
+    expected = ops.route.reference(x.float(), None, router, gating, batch.step())
+    torch.testing.assert_close(routes.weights, expected.weights, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
 def test_a_mixture_of_one_expert_is_that_mlp_times_its_gate(kernels, tokens):
     """A gated shared expert runs so, if it cannot join the others."""
     dtype = kernels.dtype

@@ -59,6 +59,9 @@ class Experts:
         elif shared_gate is not None:
             gating = gating._replace(shared=shared_width // width, gates_shared=True)
             router = torch.cat([router, shared_gate])
+        if router.dtype != weights.backend.dtype:
+            router = ops.split_router(router, weights.backend.dtype)
+            gating = gating._replace(split_router=True)
         self.gating = gating
         self.router = weights.backend.pack_weight(router)
         self._no_tokens = router.new_empty(0, hidden)

@@ -17,7 +17,8 @@ from headrace.ops import Gating
 def _experts(weights: Weights, config: ModelConfig) -> Experts:
     bias = weights.take("e_score_correction_bias", config.num_experts, dtype=torch.float32)
     gating = Gating(config.num_experts_per_tok, sigmoid=True, renormalize=True, bias=bias)
-    router = weights.take("gate.weight", config.num_experts, config.hidden_size)
+    # It is published in fp32, and rounding it would change which experts are chosen.
+    router = weights.take("gate.weight", config.num_experts, config.hidden_size, dtype=torch.float32)
     return Experts(
         weights, router, gating, width=config.intermediate_size, layout=NUMBERED, activation=activation_of(config)
     )

@@ -37,7 +37,7 @@ from headrace.ops.quantized import (
     unpack_codes,
 )
 from headrace.ops.request_table import RequestTable
-from headrace.ops.routing import Gating, Routes, route
+from headrace.ops.routing import Gating, Routes, route, split_router
 from headrace.ops.sampling import sample
 from headrace.ops.step import StateSlots, Step, StepShape, build_step
 from headrace.ops.transpose import transpose_kv_cache_by_block
@@ -109,6 +109,7 @@ __all__ = [
     "route",
     "run_experts",
     "sample",
+    "split_router",
     "take_rows",
     "token_logprobs",
     "transpose_kv_cache_by_block",

@@ -23,16 +23,27 @@ class Gating(NamedTuple):
     shared: int = 0  # experts that every token takes at weight 1, numbered after the routed ones
     gates_shared: bool = False  # Their weight is then the sigmoid of one more logit, from the router's last row.
     logit_bias: Tensor | None = None  # in the model's dtype, for each row of the router
+    split_router: bool = False  # whether the router comes from `split_router`, so that its two halves' logits add up
 
     def count_routed(self, router: Matrix) -> int:
         """The experts that a token chooses among."""
-        return len(router) - self.gates_shared
+        rows = len(router) // 2 if self.split_router else len(router)
+        return rows - self.gates_shared
 
 
 class Routes(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k + shared]; -1 is none, as for a graph's padding
     weights: Tensor  # fp32
     local_share: float = 1.0  # Under expert parallelism, about this share are not -1. It steers only the tiling.
+
+
+def split_router(router: Tensor, dtype: torch.dtype) -> Tensor:
+    """An fp32 router in a 16-bit type: its rounded rows, and below them what the rounding lost.
+
+    That keeps at least 16 bits of each weight, and the product still runs on 16-bit kernels.
+    """
+    rounded = router.to(dtype)
+    return torch.cat([rounded, (router - rounded).to(dtype)])
 
 
 @Op
@@ -43,6 +54,8 @@ def route(x: Tensor, norm: Norm | None, router: Matrix, gating: Gating, step: St
     logits = F.linear(x.float(), dequantize(router, x.dtype).float())
     if gating.logit_bias is not None:
         logits += gating.logit_bias
+    if gating.split_router:
+        logits = logits.unflatten(1, (2, -1)).sum(1)
     num_experts = gating.count_routed(router)
     routed = logits[:, :num_experts]
     scores = routed.sigmoid() if gating.sigmoid else routed.softmax(1)

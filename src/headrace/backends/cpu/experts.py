@@ -30,6 +30,7 @@ class Gating(NamedTuple):
     top_groups: int
     shared: int
     gates_shared: bool
+    split_router: bool
 
 
 class ChooseRoutes(NamedTuple):

@@ -267,6 +267,7 @@ def product_arguments(tile: MatmulTile) -> dict[str, int]:
         "num_warps": tile.num_warps,
         "num_stages": tile.num_stages,
     }
-    if tile.tokens > 1:  # Shared memory limits occupancy, so ptxas gains nothing by spilling.
+    # With several tokens, shared memory limits occupancy. In either case ptxas gains nothing by spilling.
+    if tile.tokens > 1 or tile.is_one_wave:
         arguments["maxnreg"] = 255
     return arguments

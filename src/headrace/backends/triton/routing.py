@@ -35,7 +35,7 @@ def _keep_best_groups(
 
 
 @triton.jit
-def _load_logits(logits, logit_bias, rows, live):
+def _load_products(logits, logit_bias, rows, live):
     values = tl.load(logits + rows, live, other=-_INF)
     if logit_bias is not None:
         values += tl.load(logit_bias + rows, live, other=0.0).to(tl.float32)
@@ -43,19 +43,29 @@ def _load_logits(logits, logit_bias, rows, live):
 
 
 @triton.jit
+def _load_logits(logits, logit_bias, rows, live, ROWS: tl.constexpr, SPLIT_ROUTER: tl.constexpr):
+    values = _load_products(logits, logit_bias, rows, live)
+    if SPLIT_ROUTER:
+        values += _load_products(logits, logit_bias, ROWS + rows, live)
+    return values
+
+
+@triton.jit
 def _route(
     logits, logit_bias, bias, slots, experts, weights, factor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, GATES_SHARED: tl.constexpr,
-    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    SPLIT_ROUTER: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr, GROUP_BLOCK: tl.constexpr, ROUTE_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program for each token."""
+    ROWS: tl.constexpr = EXPERTS + 1 if GATES_SHARED else EXPERTS
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, BLOCK)
     route = tl.arange(0, ROUTE_BLOCK)
-    logits += token * (EXPERTS + 1 if GATES_SHARED else EXPERTS)
-    scores = _load_logits(logits, logit_bias, expert, expert < EXPERTS)
+    logits += token * (2 * ROWS if SPLIT_ROUTER else ROWS)
+    scores = _load_logits(logits, logit_bias, expert, expert < EXPERTS, ROWS, SPLIT_ROUTER)
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -82,7 +92,8 @@ def _route(
 
     shared_weight = 1.0
     if GATES_SHARED:
-        shared_weight = tl.sigmoid(_load_logits(logits, logit_bias, EXPERTS, live=True))
+        shared_logit = _load_logits(logits, logit_bias, EXPERTS, live=True, ROWS=ROWS, SPLIT_ROUTER=SPLIT_ROUTER)
+        shared_weight = tl.sigmoid(shared_logit)
 
     at = token * (TOP_K + SHARED) + route
     live = route < TOP_K + SHARED
@@ -114,6 +125,7 @@ def route(x: Tensor, norm: Norm | None, router: Tensor, gating: Gating, step: St
         TOP_K=gating.top_k,
         SHARED=gating.shared,
         GATES_SHARED=gating.gates_shared,
+        SPLIT_ROUTER=gating.split_router,
         SIGMOID=gating.sigmoid,
         RENORMALIZE=gating.renormalize,
         GROUPS=gating.groups,

@@ -37,7 +37,11 @@ def choose_routes(args: ChooseRoutes, token, thread):
     scratch = args.scratch + thread * SCRATCH_ROWS * args.scratch_stride
     scores = scratch + SCORES * args.scratch_stride
     biased = scratch + BIASED * args.scratch_stride
-    logits = args.logits + token * (count + gating.gates_shared)
+    rows = count + gating.gates_shared
+    logits = args.logits + token * rows * (1 + gating.split_router)
+    if gating.split_router:
+        for row in range(rows):
+            logits[row] += logits[rows + row]
     widen_logits(scores, logits, count)
     _activate(scores, count, gating)
     widen_logits(biased, scores, count)

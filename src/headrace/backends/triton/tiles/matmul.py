@@ -22,6 +22,7 @@ class MatmulTile(NamedTuple):
     weights_first: bool = False  # whether they are the tensor cores' first operand
     splits: int = 1  # of K, among programs
     prefetch_bytes: int = 0  # of each row, while the kernel before still runs
+    is_one_wave: bool = False  # whether the programs are so few that all run at once, with any number of registers
 
 
 class GemvTile(NamedTuple):
@@ -162,8 +163,10 @@ def gemv_tile(rows: int, k: int, weight_itemsize: int) -> MatmulTile:
     limits = GEMV.get()
     block_k = min(padded(k), limits.block_k)
     most_rows = limits.block_bytes // min(weight_itemsize, 2) // block_k
-    even_share = padded(rows // (8 * hardware().num_sms), least=2)
-    return MatmulTile(tokens=1, rows=min(even_share, most_rows), block_k=block_k, num_stages=1)
+    num_sms = hardware().num_sms
+    tile_rows = min(padded(rows // (8 * num_sms), least=2), most_rows)
+    is_one_wave = cdiv(rows, tile_rows) <= 2 * num_sms
+    return MatmulTile(tokens=1, rows=tile_rows, block_k=block_k, num_stages=1, is_one_wave=is_one_wave)
 
 
 def linear_tile(*, tokens: int, rows: int, k: int, group: int, itemsize: int, weight_itemsize: int) -> MatmulTile:
