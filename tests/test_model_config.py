@@ -97,6 +97,28 @@ def test_a_bad_value_is_refused_by_name(settings, cause):
 
 
 @pytest.mark.parametrize(
+    "architecture, key, served, other",
+    [
+        ("LlamaForCausalLM", "is_causal", True, False),
+        ("LlamaForCausalLM", "logit_scale", 1.0, 0.25),
+        ("MistralForCausalLM", "llama_4_scaling", None, {"beta": 0.1}),
+        ("DeepseekV2ForCausalLM", "scoring_func", "softmax", "sigmoid"),
+        ("DeepseekV3ForCausalLM", "scoring_func", "sigmoid", "softmax"),
+        ("Glm4MoeLiteForCausalLM", "scoring_func", "sigmoid", "softmax"),
+        ("MiniMaxM2ForCausalLM", "scoring_func", "sigmoid", "softmax"),
+        ("MiniMaxM2ForCausalLM", "use_routing_bias", True, False),
+        ("Qwen3NextForCausalLM", "qkv_bias", False, True),
+        ("Qwen3_5ForCausalLM", "linear_allow_neg_eigval", False, True),
+    ],
+)
+def test_a_key_that_changes_the_arithmetic_in_vllm_is_not_ignored(architecture, key, served, other):
+    raw = SIZES | {"architectures": [architecture]}
+    assert read_model_config(raw | {key: served}, "a model") == read_model_config(raw, "a model")
+    with pytest.raises(UserError, match=f"{key} is not supported"):
+        read_model_config(raw | {key: other}, "a model")
+
+
+@pytest.mark.parametrize(
     "architecture, settings, width",
     [
         ("Glm4MoeForCausalLM", {"head_dim": 128}, 64),

@@ -190,6 +190,26 @@ def test_modelopts_own_config_file_is_read(tmp_path):
     assert_is(read(open_format(tmp_path, quantization="modelopt")), expected)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_algo": "FP8", "kv_cache_scheme": "FP8", "producer": {"name": "modelopt", "version": "0.31.0"}},
+        {"quantization": {"quant_algo": "FP8"}, "producer": {"name": "modelopt"}},
+    ],
+)
+def test_modelopt_need_not_name_its_method(tmp_path, settings):
+    expected = save(tmp_path, "modelopt-fp8")[NAME]
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": settings}))
+    assert_is(read(open_format(tmp_path, quantization="modelopt")), expected)
+
+
+def test_the_older_key_of_compressed_tensors_is_read(tmp_path):
+    expected = save(tmp_path, "W4A16-ordered")[NAME]
+    file = tmp_path / "config.json"
+    file.write_text(file.read_text().replace('"quantization_config"', '"compression_config"'))
+    assert_is(read(open_format(tmp_path)), expected)
+
+
 def weights_of(config):
     return config["config_groups"]["group_0"]["weights"]
 

@@ -85,10 +85,9 @@ class ParallelConfig(NamedTuple):
         if config.linear_num_key_heads % self.tp:
             return f"its {config.linear_num_key_heads} linear attention key heads do not divide by {self.tp}"
         if self.context_size > 1:
-            layers = range(config.num_hidden_layers)
-            if any(map(config.is_linear, layers)):
+            if any(map(config.is_linear, range(config.num_hidden_layers))):
                 return "context parallelism does not support recurrent state, which its linear attention has"
-            if any(config.layer_window(layer, max_len) for layer in layers):
+            if config.slides_within(max_len):
                 return f"context parallelism does not support its sliding window of {config.window} tokens"
         copies = self.ranks_per_kv_head(kv_heads)
         if copies % self.dcp:

@@ -127,6 +127,15 @@ def test_a_checkpoint_with_a_vision_model_is_left_to_vllm(tiny, tmp_path):
         host.Worker(host.configure(tmp_path))
 
 
+def test_deepseeks_own_tokenizer_must_be_named(tiny):
+    config = host.configure(tiny("deepseek-v3.2")[0])
+    config.model_config.skip_tokenizer_init = False
+    with pytest.raises(ValueError, match="--tokenizer-mode deepseek_v32"):
+        host.Worker(config)
+    config.model_config.tokenizer_mode = "deepseek_v32"
+    assert host.Worker(config).model.caches
+
+
 def test_a_second_loading_is_refused_and_not_ignored(tiny):
     with pytest.raises(ValueError, match="reloading weights"):
         host.Worker(host.configure(tiny("llama")[0])).model.load_weights([])

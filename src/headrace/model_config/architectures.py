@@ -17,6 +17,7 @@ _DEEPSEEK_V3 = _MLA | {
     "n_shared_experts": 1,
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
     "n_group": 8,
     "topk_group": 4,
     "first_k_dense_replace": 3,
@@ -31,6 +32,7 @@ _GLM_4 = {
     "rms_norm_eps": 1e-5,
     "n_shared_experts": 1,
     "norm_topk_prob": True,
+    "scoring_func": "sigmoid",
     "first_k_dense_replace": 1,
 }
 _QWEN3_5 = {
@@ -39,6 +41,7 @@ _QWEN3_5 = {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
     "norm_weight_offset": 1.0,
+    "qkv_bias": False,
     "attn_output_gate": True,
     "full_attention_interval": 4,
     "linear_num_key_heads": 16,
@@ -59,8 +62,12 @@ _QWEN3_NEXT = _QWEN3_5 | {
 # What each architecture assumes for a key that the file leaves out.
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "LlamaForCausalLM": _LLAMA,
-    "MistralForCausalLM": _LLAMA
-    | {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "MistralForCausalLM": {
+        **_LLAMA,
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
     "MixtralForCausalLM": {
         **_LLAMA,
         "max_position_embeddings": 131_072,
@@ -128,6 +135,8 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "num_experts": 256,
         "num_experts_per_tok": 8,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
     },
     "Glm4MoeForCausalLM": {
         **_GLM_4,
@@ -151,7 +160,14 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1536,
         "routed_scaling_factor": 1.8,
     },
-    "DeepseekV2ForCausalLM": _LLAMA | _MLA | {"num_experts": 64, "moe_intermediate_size": 1407, "n_shared_experts": 2},
+    "DeepseekV2ForCausalLM": {
+        **_LLAMA,
+        **_MLA,
+        "num_experts": 64,
+        "moe_intermediate_size": 1407,
+        "n_shared_experts": 2,
+        "scoring_func": "softmax",
+    },
     "DeepseekV3ForCausalLM": _DEEPSEEK_V3,
     "DeepseekV32ForCausalLM": _DEEPSEEK_V32,
     "GlmMoeDsaForCausalLM": {

@@ -8,6 +8,7 @@ from headrace.errors import UserError
 from headrace.model_config.architectures import ARCHITECTURES, find_architecture
 from headrace.model_config.keys import ROPE_BASICS, from_other_keys, text_settings, without_nulls
 from headrace.model_config.settings import ModelConfig, Size
+from headrace.model_config.unsupported import check_delta_net, check_fixed_settings
 
 # Other types change their frequencies as a sequence grows, which would outdate cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -20,6 +21,7 @@ def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig
     raw = text_settings(raw)
     values = without_nulls(defaults | raw)
     values |= from_other_keys(without_nulls(raw))
+    check_fixed_settings(values, defaults)
     if architecture == "Qwen3MoeForCausalLM":  # Its configs have this key, and its window covers every layer anyway.
         values.pop("max_window_layers", None)
     try:
@@ -34,6 +36,8 @@ def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig
         config.dtype = "bfloat16"
     config.rotary_dim = _rotary_dim(config, defaults)
     config.rope.partial_rotary_factor = config.rotary_dim / max(config.head_dim, 1)
+    if "linear_num_key_heads" in defaults:
+        check_delta_net(config)
     return architecture, config
 
 

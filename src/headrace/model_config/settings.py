@@ -75,9 +75,6 @@ class ModelConfig(Struct, kw_only=True):
 
     # Gemma
     query_pre_attn_scalar: Positive = 1.0
-    attn_logit_softcapping: float | None = None
-    final_logit_softcapping: float | None = None
-    use_bidirectional_attention: bool | str = False
     overflows_float16: bool = False
 
     # Granite
@@ -115,7 +112,6 @@ class ModelConfig(Struct, kw_only=True):
     full_attention_interval: Size = 1  # The last of every so many layers has attention.
     attn_output_gate: bool = False
     output_gate_type: str = "silu"
-    layer_scale: bool = False
 
     # Latent attention
     kv_lora_rank: Count = 0
@@ -170,6 +166,10 @@ class ModelConfig(Struct, kw_only=True):
         """A layer's window, or 0 if it sees every token of sequences that are at most `max_len` long."""
         window = self.sliding_window or 0
         return window if self.is_sliding(layer) and window < max_len else 0
+
+    def slides_within(self, max_len: int) -> bool:
+        """Whether any layer's window is shorter than a sequence may be."""
+        return any(self.layer_window(layer, max_len) for layer in range(self.num_hidden_layers))
 
     def differences(self, other: Self) -> list[str]:
         """The settings in which another model differs, however each file describes its layers."""

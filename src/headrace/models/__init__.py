@@ -97,14 +97,11 @@ def _check_supported(checkpoint: Checkpoint, *, dtype: torch.dtype, max_len: int
     config = checkpoint.config
     defaults = ARCHITECTURES[checkpoint.architecture]
     activation_of(config)  # It refuses the others before any weights are downloaded.
-    if config.window and config.window < max_len and "sliding_window" not in defaults:
+    if config.slides_within(max_len) and "sliding_window" not in defaults:
         raise UserError(
             f"sliding_window attention is not supported for {checkpoint.architecture}; "
             f"with max_model_len={config.window} or less the window never slides"
         )
-    for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
-        if getattr(config, name):
-            raise UserError(f"{name} is not supported")
     if config.overflows_float16 and dtype is torch.float16:
         raise UserError(f"the activations of {checkpoint.architecture} overflow float16; use bfloat16 or float32")
     may_predict = config.kv_lora_rank or config.linear_num_key_heads or checkpoint.architecture == "Glm4MoeForCausalLM"

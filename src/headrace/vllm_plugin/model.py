@@ -24,7 +24,7 @@ from headrace.parallel_config import ParallelConfig
 from headrace.runner.profile import heaviest_plans
 from headrace.vllm_plugin.attention import CacheLayer
 from headrace.vllm_plugin.batch import Batch
-from headrace.vllm_plugin.options import check_model, engine_options
+from headrace.vllm_plugin.options import check_model, check_tokenizer_mode, engine_options
 
 _LAYER_NAME = "headrace.cache.{}"  # vLLM orders layers by the one number in their names.
 
@@ -42,6 +42,7 @@ class HeadraceForCausalLM(nn.Module):
         options = engine_options(vllm_config)
         checkpoint = Checkpoint(options)
         check_model(checkpoint, vllm_config)
+        check_tokenizer_mode(checkpoint, vllm_config)
         parallel_config = ParallelConfig.of(options)
         parallel_config.check(checkpoint.config, nnodes=1, max_len=checkpoint.max_len)
         ranks = get_tp_group()

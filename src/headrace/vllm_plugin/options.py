@@ -57,16 +57,23 @@ _ARCHITECTURES = {
 def check_model(checkpoint: Checkpoint, config: VllmConfig) -> None:
     """Refuse a model that only Headrace's own engine serves."""
     model = config.model_config
-    window = checkpoint.config.window
     if checkpoint.architecture not in _ARCHITECTURES:
         refused = checkpoint.architecture
     elif model.hf_text_config is not model.hf_config:
         refused = "a checkpoint with a vision model"
-    elif window and window < model.max_model_len:
-        refused = f"a sliding_window of {window} tokens, unless max_model_len is within it"
+    elif checkpoint.config.slides_within(model.max_model_len):
+        refused = f"a sliding_window of {checkpoint.config.window} tokens, unless max_model_len is within it"
     else:
         return
     raise UserError(f"inside vLLM, Headrace does not support {refused}; use vLLM's own model, or headrace serve")
+
+
+def check_tokenizer_mode(checkpoint: Checkpoint, config: VllmConfig) -> None:
+    """vLLM chooses DeepSeek-V3.2's tokenizer by the architecture's name, which the plugin's has replaced."""
+    model = config.model_config
+    is_left_to_vllm = model.tokenizer_mode == "auto" and not model.skip_tokenizer_init
+    if is_left_to_vllm and checkpoint.architecture == "DeepseekV32ForCausalLM":
+        raise UserError("inside vLLM, Headrace needs --tokenizer-mode deepseek_v32 for DeepSeek-V3.2")
 
 
 def engine_options(config: VllmConfig) -> EngineConfig:
