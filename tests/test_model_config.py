@@ -8,6 +8,7 @@ import transformers
 from msgspec.structs import replace
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from headrace.backends import Place, platform_of
 from headrace.errors import UserError
 from headrace.layers.rope import rope_table
 from headrace.model_config import ARCHITECTURES, ModelConfig, read_model_config, with_overrides
@@ -187,6 +188,13 @@ def test_a_new_scaling_keeps_each_layer_types_base():
     _, config = read_model_config(raw, "a model")
     assert (config.rope.rope_theta, config.rope.factor) == (5e5, 2)
     assert (config.local_rope.rope_theta, config.local_rope.factor) == (500, 1)
+
+
+@pytest.mark.parametrize("architecture", ["GptOssForCausalLM", "MiniMaxM2ForCausalLM"])
+def test_a_family_that_is_published_without_a_dtype_runs_in_bfloat16_on_a_cpu(architecture):
+    cpu = platform_of(Place(torch.device("cpu")))
+    assert cpu.pick_dtype("auto", both(architecture)[0].dtype) is torch.bfloat16
+    assert cpu.pick_dtype("auto", both(architecture, torch_dtype="float32")[0].dtype) is torch.float32
 
 
 def test_gemma_saved_in_float16_runs_in_bfloat16():

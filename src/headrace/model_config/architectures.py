@@ -88,6 +88,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
     },
     "GptOssForCausalLM": {
+        "dtype": "bfloat16",  # Its published files name none, and neither do MiniMax's.
         "max_position_embeddings": 131_072,
         "rms_norm_eps": 1e-5,
         "attention_bias": True,
@@ -127,6 +128,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "overflows_float16": True,
     },
     "MiniMaxM2ForCausalLM": {
+        "dtype": "bfloat16",
         "max_position_embeddings": 196_608,
         "eos_token_id": 200_020,
         "rope_theta": 5_000_000,
