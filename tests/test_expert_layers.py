@@ -107,13 +107,14 @@ def test_a_gated_shared_expert_joins_the_others_if_its_width_allows(tmp_path, la
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_a_gated_shared_expert_that_alone_is_not_quantized(tmp_path, layout):
+@pytest.mark.parametrize("quantized", [("experts.",), ("experts.", "shared_expert.down_proj")])
+def test_a_gated_shared_expert_that_alone_is_not_all_quantized(tmp_path, layout, quantized):
     config = Qwen3NextConfig(**SIZES, num_experts=EXPERTS, moe_intermediate_size=20, shared_expert_intermediate_size=20)
     block = randomized(Qwen3NextSparseMoeBlock(config))
-    for stack in block.experts.state_dict().values():
+    for stack in [*block.experts.state_dict().values(), block.shared_expert.down_proj.weight.data]:
         stack.copy_(stack.to(ops.FP8))
     tensors = one_by_one(block.state_dict(), "gate_proj", "up_proj", "down_proj")
-    for name in [name for name in tensors if name.startswith("experts.")]:
+    for name in [name for name in tensors if name.startswith(quantized)]:
         tensors |= {name: (2 * tensors[name]).to(ops.FP8), f"{name}_scale_inv": torch.tensor(0.5)}
     save(tmp_path, tensors, {"quant_method": "fp8"})
     layers = [

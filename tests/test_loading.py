@@ -76,6 +76,11 @@ def test_what_cannot_be_served_is_refused_by_name(copy_of, family, config, tenso
         load(copy_of(family, config, tensors))
 
 
+def test_minimax_does_not_ignore_attention_bias(copy_of):
+    with pytest.raises(ValueError, match=r"lacks .*q_proj\.bias"):
+        load(copy_of("minimax-m2", {"attention_bias": True}), kernels="torch")
+
+
 def test_a_window_that_never_slides_is_served(tiny, copy_of):
     assert_loads_as(tiny("mistral")[1], copy_of("mistral", {"sliding_window": 100}), max_model_len=100)
 

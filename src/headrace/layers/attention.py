@@ -7,13 +7,16 @@ from headrace import ops
 from headrace.errors import UserError
 from headrace.layers.linear import Linear
 from headrace.layers.residual import Residual
-from headrace.layers.weights import Dim, Weights
+from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.parallel import Shard
 
 
 class Attention:
-    """`qk_norm` normalizes each head, and `joint_qk_norm` all heads together. `ops.GqaSpec` explains the rest."""
+    """`qk_norm` normalizes each head, and `joint_qk_norm` all heads together. `ops.GqaSpec` explains the rest.
+
+    Without a `scale`, scores are divided by the square root of a head's width.
+    """
 
     def __init__(
         self,
@@ -21,7 +24,7 @@ class Attention:
         config: ModelConfig,
         rope: Tensor,
         *,
-        scale: float,
+        scale: float | None = None,
         qk_norm: bool = False,
         joint_qk_norm: bool = False,
         qkv_bias: bool = False,
@@ -44,11 +47,13 @@ class Attention:
         q_width = heads.times(head_dim)
         kv_width = Shard(kv_heads.start, kv_heads.stop, all_kv_heads).times(head_dim)
 
-        outputs: dict[str, Dim] = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
+        outputs = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
         if output_gate:
             outputs["q_proj"] = q_width.times(2)
         self.qkv = Linear.load(weights, outputs, hidden, bias=qkv_bias)
         self.out = Linear.load(weights, {"o_proj": hidden}, q_width, bias=out_bias)
+        if scale is None:
+            scale = head_dim**-0.5
         self.spec = ops.GqaSpec(heads=heads.size, scale=scale, rope=rope, window=window, output_gate=output_gate)
         if sinks:
             self.spec = self.spec._replace(sinks=weights.take("sinks", heads, dtype=torch.float32))

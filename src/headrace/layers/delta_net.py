@@ -37,7 +37,8 @@ class GatedDeltaNet:
             self.qkvz = Linear.load(weights, {"in_proj_qkvz": qkvz}, hidden)
             self.ba = Linear.load(weights.for_tensors(), {"in_proj_ba": value_heads.times(2)}, hidden)
         else:
-            self.qkvz = _load_qkvz(weights, qkv=_channel_shards(heads, shape), z=values, hidden=hidden)
+            qkv = _channel_shards(heads, shape)
+            self.qkvz = Linear.load(weights, {"in_proj_qkv": qkv, "in_proj_z": values}, hidden)
             self.ba = Linear.load(weights.for_tensors(), {"in_proj_b": value_heads, "in_proj_a": value_heads}, hidden)
         self.out = Linear.load(weights, {"out_proj": hidden}, values)
         self.weights = ops.DeltaNetWeights(
@@ -63,19 +64,6 @@ def _channel_shards(heads: Shard, shape: ops.DeltaNetShape) -> list[Shard]:
     starts = accumulate((part.whole for part in parts), initial=0)
     whole = heads.whole * shape.channels
     return [Shard(start + part.start, start + part.stop, whole) for start, part in zip(starts, parts)]
-
-
-def _load_qkvz(weights: Weights, *, qkv: list[Shard], z: Shard, hidden: int) -> Linear:
-    """One layer for three parts of one of the checkpoint's, and a part of another."""
-    names = ["in_proj_qkv.weight"] * len(qkv) + ["in_proj_z.weight"]
-    parts = [*qkv, z]
-    weights = weights.for_matrices(names)
-    matrix = weights.empty_matrix(names[0], sum(part.size for part in parts), hidden)
-    start = 0
-    for name, part in zip(names, parts):
-        weights.read_into(matrix[start : start + part.size], name, part, hidden)
-        start += part.size
-    return Linear(weights.backend.pack_weight(matrix), bias=None, activation=None)
 
 
 def _load_conv(weights: Weights, heads: Shard, shape: ops.DeltaNetShape) -> Tensor:

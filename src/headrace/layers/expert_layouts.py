@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from headrace import ops
+from headrace.backends import Backend
 from headrace.layers.weights import Weights
 from headrace.parallel import Shard
 from headrace.quantization import Unpacked
 from headrace.quantization.transposed import TransposedSource
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _FUSED_GATE_UP = "experts.gate_up_proj"
 _FUSED_DOWN = "experts.down_proj"
 
@@ -38,6 +39,16 @@ class ExpertSlot(NamedTuple):
             down_bias=None if self.down_bias is None else self.down_bias[index],
         )
 
+    def pack(self, backend: Backend, activation: ops.Activation) -> ops.ExpertWeights:
+        """A stack that has been filled, as the op takes it."""
+        return ops.ExpertWeights(
+            gate_up=backend.pack_weight(self.gate_up, gated=True),
+            down=backend.pack_weight(self.down),
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            activation=activation,
+        )
+
     @property
     def gate(self) -> Unpacked:
         return self.gate_up[: self.width.size]
@@ -57,7 +68,7 @@ class ExpertLayout(NamedTuple):
 def read_shared_expert(weights: Weights, expert: Shard, slot: ExpertSlot) -> None:
     """Files hold the shared experts as one wide MLP, whose sum splits by inner unit."""
     width = _part_of_joined(slot.width, index=expert.start, count=expert.whole)
-    _read_mlp(weights, slot._replace(width=width), _PROJECTIONS)
+    _read_mlp(weights, slot._replace(width=width), PROJECTIONS)
 
 
 def _read_separate(weights: Weights, expert: Shard, slot: ExpertSlot, *, names: tuple[str, str, str]) -> None:
@@ -98,7 +109,7 @@ def _stacked(gate_up: str, down: str) -> ExpertLayout:
     return ExpertLayout(partial(_read_stacked, gate_up=gate_up, down=down), down)
 
 
-SEPARATE = _separate(*_PROJECTIONS)  # DeepSeek, GLM and Qwen
+SEPARATE = _separate(*PROJECTIONS)  # DeepSeek, GLM and Qwen
 NUMBERED = _separate("w1", "w3", "w2")  # Mixtral and MiniMax
 FUSED = _stacked(_FUSED_GATE_UP, _FUSED_DOWN)  # Qwen3.5, unless it is quantized
 STACKED = _stacked("input_linear.weight", "output_linear.weight")  # Granite

@@ -1,7 +1,4 @@
-"""A mixture of experts. Shared experts are stored and run as experts that every token chooses.
-
-They run apart if their width is no multiple of the others', or if the checkpoint quantizes only one of the two kinds.
-"""
+"""A mixture of experts. Where they can be, shared experts are stored and run as experts that every token chooses."""
 
 from dataclasses import replace
 
@@ -11,12 +8,10 @@ from torch import Tensor
 from headrace import ops
 from headrace.errors import UserError
 from headrace.layers.expert_layouts import ExpertLayout, ExpertSlot, find_layout, read_shared_expert
-from headrace.layers.mlp import load_projections
 from headrace.layers.residual import Residual
+from headrace.layers.shared_experts import SharedExperts, SharedMlp
 from headrace.layers.weights import Weights
 from headrace.parallel import ExpertExchange, Group, Shard
-
-_DOWN = "down_proj.weight"  # shows whether an MLP is quantized
 
 
 class Experts:
@@ -24,6 +19,7 @@ class Experts:
 
     The shared experts are the `gating.shared` in `shared_experts`. Or, with a `gated_shared_width`, there is one
     `shared_expert` of that width, whose output is weighed by the sigmoid of `shared_expert_gate`.
+    A `router` in fp32 keeps its precision in a 16-bit model.
     """
 
     def __init__(
@@ -44,21 +40,19 @@ class Experts:
         mesh = weights.mesh
         layout = layout or find_layout(weights)
 
-        shared_width = gated_shared_width or gating.shared * width
-        shared = weights / ("shared_expert" if gated_shared_width else "shared_experts")
-        shared_gate = weights.take("shared_expert_gate.weight", 1, hidden) if gated_shared_width else None
-        is_stored_alike = _is_quantized(weights, layout.first_tensor) == _is_quantized(shared, _DOWN)
-        can_join = is_stored_alike and shared_width % width == 0
-        self._shared_mlp: _SharedMlp | _GatedSharedMlp | None = None
-        if shared_width and not can_join:
+        shared = SharedExperts(weights / "shared_experts", width=gating.shared * width)
+        if gated_shared_width:
+            gate = weights.take("shared_expert_gate.weight", 1, hidden)
+            shared = SharedExperts(weights / "shared_expert", width=gated_shared_width, gate=gate)
+        self._shared_mlp: SharedMlp | None = None
+        if shared.can_join(width=width, is_quantized=weights.is_quantized(layout.first_tensor)):
+            gating = gating._replace(shared=shared.width // width, gates_shared=shared.gate is not None)
+            if shared.gate is not None:
+                router = torch.cat([router, shared.gate])
+        else:
             gating = gating._replace(shared=0)
-            if shared_gate is None:
-                self._shared_mlp = _SharedMlp(shared, hidden=hidden, width=shared_width, activation=activation)
-            else:
-                self._shared_mlp = _GatedSharedMlp(shared, shared_gate, width=shared_width, activation=activation)
-        elif shared_gate is not None:
-            gating = gating._replace(shared=shared_width // width, gates_shared=True)
-            router = torch.cat([router, shared_gate])
+            self._shared_mlp = shared.load_apart(hidden=hidden, activation=activation)
+
         if router.dtype != weights.backend.dtype:
             router = ops.split_router(router, weights.backend.dtype)
             gating = gating._replace(split_router=True)
@@ -74,8 +68,8 @@ class Experts:
             self.exchange = ExpertExchange(mesh, experts=experts, shared=gating.shared, device=router.device)
             local = self.exchange.local
             local_width = Shard.all_of(width)
-        loaded = self._load(weights, shared, layout=layout, local=local, width=local_width)
-        self.weights = _pack(weights, loaded, activation)
+        stack = self._load(weights, shared.weights, layout=layout, local=local, width=local_width)
+        self.weights = stack.pack(weights.backend, activation)
 
     def __call__(self, residual: Residual, step: ops.Step) -> None:
         x = residual.x
@@ -140,49 +134,6 @@ class Experts:
             mlp = replace(shared_weights, format=weights.format)
             read_shared_expert(mlp, Shard(index, index + 1, shared), stack.at(local.size + index))
         return stack
-
-
-class _SharedMlp:
-    """Shared experts that run apart."""
-
-    def __init__(self, weights: Weights, *, hidden: int, width: int, activation: ops.Activation) -> None:
-        self.gate_up, self.down = load_projections(weights, hidden=hidden, width=width, activation=activation)
-
-    def __call__(self, x: Tensor, step: ops.Step, *, scale: float, residual: Tensor) -> Tensor:
-        return self.down(self.gate_up(x), scale=scale, residual=residual)
-
-
-class _GatedSharedMlp:
-    """A shared expert with a gate that runs apart, as a mixture of that one expert with the gate for its router."""
-
-    def __init__(self, weights: Weights, gate: Tensor, *, width: int, activation: ops.Activation) -> None:
-        hidden = gate.shape[1]
-        inner = weights.mesh.tp.shard(width)
-        stack = ExpertSlot(
-            gate_up=weights.matrix({"gate_proj.weight": inner, "up_proj.weight": inner}, hidden)[None],
-            down=weights.matrix({_DOWN: hidden}, inner)[None],
-            width=inner,
-        )
-        self.router = weights.backend.pack_weight(gate)
-        self.weights = _pack(weights, stack, activation)
-
-    def __call__(self, x: Tensor, step: ops.Step, *, scale: float, residual: Tensor) -> Tensor:
-        routes = ops.route(x, None, self.router, ops.Gating(top_k=1, sigmoid=True), step)
-        return ops.run_experts(x, None, self.weights, routes, scale=scale, residual=residual)
-
-
-def _pack(weights: Weights, stack: ExpertSlot, activation: ops.Activation) -> ops.ExpertWeights:
-    return ops.ExpertWeights(
-        gate_up=weights.backend.pack_weight(stack.gate_up, gated=True),
-        down=weights.backend.pack_weight(stack.down),
-        gate_up_bias=stack.gate_up_bias,
-        down_bias=stack.down_bias,
-        activation=activation,
-    )
-
-
-def _is_quantized(weights: Weights, name: str) -> bool:
-    return weights.for_matrices([name]).format.is_quantized
 
 
 def _shard_in_units(group: Group, width: int, unit: int) -> Shard:

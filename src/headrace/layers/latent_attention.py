@@ -100,7 +100,7 @@ class _MlaLoader:
         index_down = None
         if self._indexer:
             index_rows = self._indexer.input_rows(weights / "indexer")
-            if weights.for_matrices([first_name]).format.is_quantized:
+            if weights.is_quantized(first_name):
                 index_down = self._pack([index_rows])  # They stay unquantized, so they cannot join the others.
             else:
                 down.append(index_rows)

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from headrace import ops
-from headrace.layers.weights import Dim, Weights, as_shard
+from headrace.layers.weights import Dim, Rows, Weights, as_shard
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Linear:
     def load(
         cls,
         weights: Weights,
-        outputs: dict[str, Dim],
+        outputs: Rows,
         inputs: Dim,
         *,
         bias: bool = False,

@@ -1,6 +1,6 @@
 """How a layer asks for its tensors, or for this rank's shard of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +16,7 @@ from headrace.parallel import Mesh, Shard
 from headrace.quantization import Unpacked, WeightFormat
 
 Dim = int | Shard  # a whole dimension, or part of one
+Rows = Mapping[str, Dim | list[Shard]]  # each tensor's rows, or several runs of them
 
 
 def as_shard(dim: Dim) -> Shard:
@@ -40,17 +41,21 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.format.source
 
+    def is_quantized(self, name: str) -> bool:
+        """Whether this matrix would run quantized."""
+        return self.for_matrices([name]).format.is_quantized
+
     def take(self, name: str, *dims: Dim, dtype: torch.dtype | None = None) -> Tensor:
         """One tensor, in the model's dtype unless another is given."""
         return self.stack({name: dims[0]}, *dims[1:], dtype=dtype)
 
-    def stack(self, rows: dict[str, Dim], *columns: Dim, dtype: torch.dtype | None = None) -> Tensor:
+    def stack(self, rows: Rows, *columns: Dim, dtype: torch.dtype | None = None) -> Tensor:
         """The named tensors, one above another, read straight into place."""
         out = self.empty(_height(rows), *columns, dtype=dtype)
         self.for_tensors()._fill(out, rows, *columns)
         return out
 
-    def matrix(self, rows: dict[str, Dim], columns: Dim) -> Unpacked:
+    def matrix(self, rows: Rows, columns: Dim) -> Unpacked:
         """As `stack`, for the weights of linear layers, which stay quantized if they all are. It is not yet packed."""
         weights = self.for_matrices(rows)
         out = weights.empty_matrix(next(iter(rows)), _height(rows), columns)
@@ -94,13 +99,21 @@ class Weights:
             return
         self.format.read_into(self.prefix + name, [as_shard(dim) for dim in dims], out)
 
-    def _fill(self, out: Unpacked, rows: dict[str, Dim], *columns: Dim) -> None:
+    def _fill(self, out: Unpacked, rows: Rows, *columns: Dim) -> None:
         start = 0
-        for name, dim in rows.items():
-            stop = start + as_shard(dim).size
-            self.read_into(out[start:stop], name, dim, *columns)
+        for name, run in _runs_of(rows):
+            stop = start + run.size
+            self.read_into(out[start:stop], name, run, *columns)
             start = stop
 
 
-def _height(rows: dict[str, Dim]) -> int:
-    return sum(as_shard(dim).size for dim in rows.values())
+def _runs_of(rows: Rows) -> Iterator[tuple[str, Shard]]:
+    for name, runs in rows.items():
+        if isinstance(runs, list):
+            yield from ((name, run) for run in runs)
+        else:
+            yield name, as_shard(runs)
+
+
+def _height(rows: Rows) -> int:
+    return sum(run.size for _, run in _runs_of(rows))

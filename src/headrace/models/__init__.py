@@ -14,7 +14,7 @@ from headrace.layers.mlp import activation_of
 from headrace.layers.rope import rope_table
 from headrace.layers.weights import Weights
 from headrace.model_config import ARCHITECTURES, ModelConfig
-from headrace.models import deepseek, gemma, glm, gpt_oss, llama, minimax, qwen3_next
+from headrace.models import deepseek, gemma, glm, gpt_oss, granite, llama, minimax, mlps, qwen3_next
 from headrace.models.decoder import Decoder
 from headrace.models.mtp import predictor_names
 from headrace.models.reload import ModelWeights
@@ -26,24 +26,24 @@ from headrace.quantization import WeightSource, choose_format
 FAMILIES: dict[str, Callable[[Weights, ModelConfig, Tensor], Decoder]] = {
     "LlamaForCausalLM": llama.build,
     "MistralForCausalLM": llama.build,
-    "MixtralForCausalLM": partial(llama.build, mlp=llama.mixtral_experts),
+    "MixtralForCausalLM": partial(llama.build, mlp=mlps.mixtral_experts),
     "Qwen2ForCausalLM": partial(llama.build, qkv_bias=True),
     "Qwen3ForCausalLM": partial(llama.build, qk_norm=True),
-    "GraniteForCausalLM": partial(llama.build, granite=True),
-    "Qwen3MoeForCausalLM": partial(llama.build, qk_norm=True, mlp=llama.qwen_experts),
+    "Qwen3MoeForCausalLM": partial(llama.build, qk_norm=True, mlp=mlps.qwen_experts),
     "Qwen3NextForCausalLM": partial(qwen3_next.build, interleaved=True),
     "Qwen3_5ForCausalLM": qwen3_next.build,
     "Qwen3_5MoeForCausalLM": qwen3_next.build,
-    "GraniteMoeForCausalLM": partial(llama.build, granite=True, mlp=llama.granite_experts),
+    "GraniteForCausalLM": granite.build,
+    "GraniteMoeForCausalLM": partial(granite.build, mlp=granite.experts),
     "Gemma3ForCausalLM": gemma.build,
+    "GptOssForCausalLM": gpt_oss.build,
     "MiniMaxM2ForCausalLM": minimax.build,
     "Glm4MoeForCausalLM": glm.build,
     "Glm4MoeLiteForCausalLM": partial(deepseek.build, glm=True),
-    "GptOssForCausalLM": gpt_oss.build,
+    "GlmMoeDsaForCausalLM": partial(deepseek.build, sparse=True, glm=True),
     "DeepseekV2ForCausalLM": partial(deepseek.build, gating=deepseek.v2_gating),
     "DeepseekV3ForCausalLM": deepseek.build,
     "DeepseekV32ForCausalLM": partial(deepseek.build, sparse=True),
-    "GlmMoeDsaForCausalLM": partial(deepseek.build, sparse=True, glm=True),
 }
 
 

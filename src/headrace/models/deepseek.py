@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from headrace.errors import UserError
-from headrace.layers.experts import Experts
 from headrace.layers.indexer import Indexer
 from headrace.layers.latent_attention import LatentAttention
-from headrace.layers.mlp import GatedMlp, activation_of
 from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.models.block import Block, Sublayer
 from headrace.models.decoder import Decoder
+from headrace.models.mlps import dense_mlp, load_experts
 from headrace.ops import Gating
 
 # DeepSeek's latent norms have this eps whatever the config says. GLM's have the config's.
@@ -49,12 +48,9 @@ def load_mlp(weights: Weights, config: ModelConfig, layer: int, gating: LoadGati
     if config.mlp_bias:
         raise UserError("mlp_bias is not supported beside experts")
     if layer < config.num_hidden_layers and not config.has_experts(layer):
-        return GatedMlp(weights / "mlp", config)
+        return dense_mlp(weights, config, layer)
     routing = gating(weights / "mlp.gate", config)
-    router = weights.take("mlp.gate.weight", config.num_experts, config.hidden_size)
-    return Experts(
-        weights / "mlp", router, routing, width=config.moe_intermediate_size, activation=activation_of(config)
-    )
+    return load_experts(weights / "mlp", config, routing, width=config.moe_intermediate_size)
 
 
 def build(

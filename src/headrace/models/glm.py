@@ -13,12 +13,7 @@ from headrace.models.decoder import Decoder
 def build(weights: Weights, config: ModelConfig, rope: Tensor) -> Decoder:
     def block(weights: Weights, layer: int) -> Block:
         attention = Attention(
-            weights / "self_attn",
-            config,
-            rope,
-            scale=config.head_dim**-0.5,
-            qk_norm=config.use_qk_norm,
-            qkv_bias=config.attention_bias,
+            weights / "self_attn", config, rope, qk_norm=config.use_qk_norm, qkv_bias=config.attention_bias
         )
         return Block(attention, deepseek.load_mlp(weights, config, layer))
 

@@ -29,7 +29,6 @@ def build(weights: Weights, config: ModelConfig, rope: Tensor) -> Decoder:
             weights / "self_attn",
             config,
             rope,
-            scale=config.head_dim**-0.5,
             qkv_bias=config.attention_bias,
             out_bias=config.attention_bias,
             window=config.layer_window(layer, max_len=len(rope)),

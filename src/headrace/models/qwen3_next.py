@@ -8,7 +8,7 @@ from headrace.layers.weights import Weights
 from headrace.model_config import ModelConfig
 from headrace.models.block import AttentionSublayer, Block
 from headrace.models.decoder import Decoder
-from headrace.models.llama import qwen_experts
+from headrace.models.mlps import qwen_experts
 
 
 def build(weights: Weights, config: ModelConfig, rope: Tensor, *, interleaved: bool = False) -> Decoder:
@@ -19,7 +19,6 @@ def build(weights: Weights, config: ModelConfig, rope: Tensor, *, interleaved: b
             weights / "self_attn",
             config,
             rope,
-            scale=config.head_dim**-0.5,
             qk_norm=True,
             qkv_bias=config.attention_bias,
             out_bias=config.attention_bias,

@@ -1,9 +1,7 @@
 """Paged grouped-query attention, with QK-norm, RoPE, the cache write, sinks and the output gate fused in.
 
-A token's row of `qkv` has QKV_WIDTH columns. Its queries are QUERY_STRIDE apart, and its keys and values follow them.
+`gqa_write` has the first three, and describes a token's row of `qkv`.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -23,13 +21,20 @@ from headrace.backends.triton.attention_parts import (
     update_softmax,
 )
 from headrace.backends.triton.cache_rows import (
-    cache_constants,
     is_fp8,
     load_unscaled,
     load_values,
     part_scales,
     queries_for_fp8,
-    store_part,
+)
+from headrace.backends.triton.gqa_write import (
+    HEADS_AT_ONCE,
+    cache_token,
+    gqa_write,
+    layer_arguments,
+    load_heads,
+    load_token,
+    norm_and_rotate,
 )
 from headrace.backends.triton.launch import cdiv, hardware, launch, padded, wait_for_inputs
 from headrace.backends.triton.split_kv import (
@@ -44,99 +49,8 @@ from headrace.backends.triton.split_kv import (
 )
 from headrace.backends.triton.split_results import allocate_results, finish_item, merge_splits
 from headrace.backends.triton.tiles import attention as tiles
-from headrace.ops.attention import GqaHeads, GqaSpec
+from headrace.ops.attention import GqaSpec
 from headrace.ops.step import Step
-
-_HEADS_AT_ONCE = 8  # in the kernels that take a token at a time
-
-
-@triton.jit
-def _load_heads(starts, live, norm_weight, angles, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr):
-    """All that `_rotate` needs for the heads at the pointers `starts`.
-
-    RoPE mixes each of the first ROTARY values with a partner, and turns the others by an angle of 0.
-    Nothing here waits for a load, so a caller can have several of these in flight together.
-    """
-    HALF: tl.constexpr = ROTARY // 2
-    # Every tensor has the heads' shape, so that none has to change its layout through shared memory.
-    d = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (starts.shape[0], BLOCK))
-    partner = (d + HALF) % ROTARY
-    mask = live[:, None] & (d < WIDTH)
-    turns = live[:, None] & (d < ROTARY)
-    x = tl.load(starts[:, None] + d, mask, other=0.0)
-    y = tl.load(starts[:, None] + partner, turns, other=0.0)
-    cos = tl.load(angles + d % HALF, turns, other=1.0)
-    sin = tl.load(angles + HALF + d % HALF, turns, other=0.0)
-    x_weight = 1.0
-    y_weight = 1.0
-    if norm_weight is not None:
-        x_weight = tl.load(norm_weight + d, mask, other=0.0)
-        y_weight = tl.load(norm_weight + partner, turns, other=0.0)
-    return x, y, cos, sin, x_weight, y_weight
-
-
-@triton.jit
-def _rotate(heads, norm_weight, eps, WIDTH: tl.constexpr, ROTARY: tl.constexpr):
-    """RMSNorm if it has a weight, and then RoPE, on what `_load_heads` returned."""
-    x, y, cos, sin, x_weight, y_weight = heads
-    x = x.to(tl.float32)
-    y = y.to(tl.float32)
-    d = tl.arange(0, x.shape[1])[None, :]
-    rotated = x * x_weight * cos + y * y_weight * tl.where(d < ROTARY // 2, -sin, sin)
-    if norm_weight is not None:
-        rotated *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-    return rotated
-
-
-@triton.jit
-def _load_token(
-    token_keys, kv_head, k_norm_weight, angles,
-    KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """One token's keys, as `_load_heads` gives them, and its values, for a vector of heads."""
-    live = kv_head < KV_HEADS
-    key_rows = token_keys + kv_head * WIDTH
-    keys = _load_heads(key_rows, live, k_norm_weight, angles, WIDTH, ROTARY, BLOCK)
-    return keys, load_columns(key_rows + KV_HEADS * WIDTH, live, WIDTH, BLOCK)
-
-
-@triton.jit
-def _cache_token(destination, live, keys, values, k_norm_weight, eps, WIDTH: tl.constexpr, ROTARY: tl.constexpr):
-    """Write what `_load_token` returned to the pointers `destination`."""
-    store_part(destination, live, _rotate(keys, k_norm_weight, eps, WIDTH, ROTARY), 0, WIDTH)
-    store_part(destination, live, values.to(tl.float32), 1, WIDTH)
-
-
-@triton.jit
-def _rotate_and_cache(
-    qkv, queries, cache, rope, q_norm_weight, k_norm_weight, eps, positions, slots,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    ROTARY: tl.constexpr, QUERY_STRIDE: tl.constexpr, QKV_WIDTH: tl.constexpr,
-    ROW: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Cache a token's keys and values, and rotate its queries if they are wanted, ROWS heads at a time."""
-    wait_for_inputs(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    d = tl.arange(0, BLOCK)[None, :]
-    slot = tl.load(slots + token)
-    angles = rope + tl.load(positions + token) * ROTARY
-    token_qkv = qkv + token * QKV_WIDTH
-    token_keys = token_qkv + HEADS * QUERY_STRIDE
-    if slot >= 0:
-        if queries is not None:
-            for first in tl.static_range(0, HEADS, ROWS):
-                head = first + tl.arange(0, ROWS)
-                starts = token_qkv + head * QUERY_STRIDE
-                heads = _load_heads(starts, head < HEADS, q_norm_weight, angles, WIDTH, ROTARY, BLOCK)
-                q = _rotate(heads, q_norm_weight, eps, WIDTH, ROTARY)
-                pointers = queries + (token * HEADS + head[:, None]) * WIDTH + d
-                tl.store(pointers, q, (head < HEADS)[:, None] & (d < WIDTH))
-        for first in tl.static_range(0, KV_HEADS, ROWS):
-            head = first + tl.arange(0, ROWS)
-            destination = cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW) + head.to(tl.int64) * HEAD_STRIDE
-            keys, values = _load_token(token_keys, head, k_norm_weight, angles, KV_HEADS, WIDTH, ROTARY, BLOCK)
-            _cache_token(destination, head < KV_HEADS, keys, values, k_norm_weight, eps, WIDTH, ROTARY)
 
 
 @triton.jit
@@ -211,13 +125,13 @@ def _gqa_attention(
             token_keys = token_qkv + HEADS * QUERY_STRIDE
             # Were it not volatile, ptxas would move this load down to its use.
             slot = tl.load(slots + first_token, volatile=True) + tl.zeros((1,), tl.int32)
-            heads = _load_heads(token_qkv + head * QUERY_STRIDE, live, q_norm_weight, angles, WIDTH, ROTARY, BLOCK)
+            heads = load_heads(token_qkv + head * QUERY_STRIDE, live, q_norm_weight, angles, WIDTH, ROTARY, BLOCK)
             own_head = kv_head + tl.zeros((1,), tl.int32)
-            keys, values = _load_token(token_keys, own_head, k_norm_weight, angles, KV_HEADS, WIDTH, ROTARY, BLOCK)
+            keys, values = load_token(token_keys, own_head, k_norm_weight, angles, KV_HEADS, WIDTH, ROTARY, BLOCK)
             destination = head_cache + slot_offset(slot, PAGE, PAGE_STRIDE, ROW)
             writes = (end > position) & (slot >= 0)  # Only the last split holds the new key.
-            _cache_token(destination, writes, keys, values, k_norm_weight, eps, WIDTH, ROTARY)
-            q = _rotate(heads, q_norm_weight, eps, WIDTH, ROTARY).to(source.dtype.element_ty)
+            cache_token(destination, writes, keys, values, k_norm_weight, eps, WIDTH, ROTARY)
+            q = norm_and_rotate(heads, q_norm_weight, eps, WIDTH, ROTARY).to(source.dtype.element_ty)
             tl.debug_barrier()  # The loop reads that key back.
         else:
             q = load_columns(source + ((first_token + token) * HEADS + head) * WIDTH, live, WIDTH, BLOCK)
@@ -303,19 +217,6 @@ def gqa_decode_part(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step) -> tu
     return out, lses
 
 
-def gqa_write(qkv: Tensor, cache: Tensor, spec: GqaSpec, step: Step, queries: Tensor | None = None) -> None:
-    launch(
-        _rotate_and_cache,
-        (len(qkv),),
-        qkv=qkv,
-        queries=queries,
-        positions=step.positions,
-        slots=step.slots,
-        **_layer_arguments(spec.split(qkv, cache), cache, spec),
-        ROWS=_HEADS_AT_ONCE,
-    )
-
-
 def _attend(
     qkv: Tensor,
     cache: Tensor,
@@ -367,7 +268,7 @@ def _attend(
         page_table=step.page_table,
         table_stride=step.page_table.stride(0),
         scale=spec.scale * LOG2_E,
-        **_layer_arguments(heads, cache, spec),
+        **layer_arguments(heads, cache, spec),
         WINDOW=spec.window,
         DECODE=decode,
         ROWS=tile.rows,
@@ -385,7 +286,7 @@ def _gate(out: Tensor, gates: Tensor) -> None:
     num_tokens, num_heads, width = out.shape
     launch(
         _gate_outputs,
-        (num_tokens, cdiv(num_heads, _HEADS_AT_ONCE)),
+        (num_tokens, cdiv(num_heads, HEADS_AT_ONCE)),
         out=out,
         gates=gates,
         HEADS=num_heads,
@@ -393,32 +294,8 @@ def _gate(out: Tensor, gates: Tensor) -> None:
         BLOCK=padded(width),
         QUERY_STRIDE=2 * width,
         QKV_WIDTH=gates.stride(0),
-        ROWS=_HEADS_AT_ONCE,
+        ROWS=HEADS_AT_ONCE,
     )
-
-
-def _layer_arguments(heads: GqaHeads, cache: Tensor, spec: GqaSpec) -> dict[str, Any]:
-    """What both kernels need to know about a layer."""
-    query_stride = 2 * heads.width if spec.output_gate else heads.width
-    arguments: dict[str, Any] = {
-        "cache": cache,
-        "rope": spec.rope,
-        "q_norm_weight": None,
-        "k_norm_weight": None,
-        "eps": 0.0,
-        "HEADS": spec.heads,
-        "KV_HEADS": cache.shape[1],
-        "WIDTH": heads.width,
-        "BLOCK": padded(heads.width),
-        "ROTARY": spec.rope.shape[1],
-        "QUERY_STRIDE": query_stride,
-        "QKV_WIDTH": spec.heads * query_stride + 2 * cache.shape[1] * heads.width,
-        "HEAD_STRIDE": cache.stride(1),
-        **cache_constants(cache),
-    }
-    if spec.q_norm and spec.k_norm:
-        arguments.update(q_norm_weight=spec.q_norm.weight, k_norm_weight=spec.k_norm.weight, eps=spec.q_norm.eps)
-    return arguments
 
 
 def _no_slots(step: Step) -> Tensor:

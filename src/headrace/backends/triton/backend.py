@@ -16,6 +16,7 @@ from headrace.backends.triton import (
     delta_net,
     drafts,
     experts,
+    gqa_write,
     indexer,
     joint_norm,
     merge,
@@ -35,7 +36,7 @@ from headrace.backends.triton.tiles.tunable import using_choices
 
 KERNELS: ops.KernelTable = {
     "gqa_attention": attention.gqa_attention,
-    "gqa_write": attention.gqa_write,
+    "gqa_write": gqa_write.gqa_write,
     "gqa_decode_part": attention.gqa_decode_part,
     "qk_mean_squares": joint_norm.qk_mean_squares,
     "joint_qk_norm": joint_norm.joint_qk_norm,
