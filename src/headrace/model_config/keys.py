@@ -74,7 +74,7 @@ def from_other_keys(raw: dict[str, Any]) -> dict[str, Any]:
     if isinstance(pattern, str):
         pattern = [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]
     values["indexer_types"] = raw.get("indexer_types", pattern)
-    return without_nulls(values)
+    return values
 
 
 def without_nulls(values: dict[str, Any]) -> dict[str, Any]:

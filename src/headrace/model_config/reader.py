@@ -32,6 +32,7 @@ def read_model_config(raw: dict[str, Any], model: str) -> tuple[str, ModelConfig
         raise UserError(f"config.json of {model} is not valid: {error}".replace("`$.", "`")) from None
     config.num_key_value_heads = config.num_key_value_heads or config.num_attention_heads
     config.head_dim = config.qk_rope_head_dim or config.head_dim or config.hidden_size // config.num_attention_heads
+    config.dtype = config.dtype or defaults.get("dtype")
     if config.overflows_float16 and config.dtype == "float16":  # Quantizers write this for any model.
         config.dtype = "bfloat16"
     config.rotary_dim = _rotary_dim(config, defaults)

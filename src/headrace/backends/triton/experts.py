@@ -19,16 +19,8 @@ from headrace.backends.triton.matmul_parts import (
     weight_rows,
 )
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
-from headrace.backends.triton.quantized import (
-    Operand,
-    as_inputs,
-    as_operand,
-    empty_quantized,
-    magnitudes,
-    quantize,
-    quantize_rows,
-    row_scales,
-)
+from headrace.backends.triton.operands import Operand, as_inputs, as_operand
+from headrace.backends.triton.quantized import empty_quantized, magnitudes, quantize, quantize_rows, row_scales
 from headrace.backends.triton.route_sort import SortedRoutes, sort_routes
 from headrace.backends.triton.stored_order import in_stored_order, is_reordered
 from headrace.backends.triton.tiles import matmul as tiles

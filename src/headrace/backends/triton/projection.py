@@ -18,7 +18,8 @@ from headrace.backends.triton.matmul_parts import (
     weight_rows,
 )
 from headrace.backends.triton.norm import fused_norm_arguments, rms_norm
-from headrace.backends.triton.quantized import Operand, as_inputs, as_operand, as_widened, quantize
+from headrace.backends.triton.operands import Operand, as_inputs, as_operand, as_widened
+from headrace.backends.triton.quantized import quantize
 from headrace.backends.triton.stored_order import in_stored_order, is_reordered
 from headrace.backends.triton.tiles import matmul as tiles
 from headrace.backends.triton.widening import code_bits, widened_tile
