@@ -1,5 +1,7 @@
 """Sliding windows and recurrent state in a whole engine, against transformers."""
 
+import re
+
 import pytest
 import torch
 from support.reference import (
@@ -15,8 +17,10 @@ from support.reference import (
 
 from headrace.errors import UserError
 from headrace.kv_cache.field import CacheField
-from headrace.kv_cache.layout import CacheLayout
+from headrace.kv_cache.layout import CacheLayout, Workload
+from headrace.runner.profile import CacheProfile
 
+MIB = 2**20
 each_kind = pytest.mark.parametrize("family", ["mistral-window", "gemma3", "qwen3-next"])
 
 
@@ -88,12 +92,55 @@ def test_a_window_that_never_slides_is_full_attention(tiny):
     assert list(load(folder, max_model_len=14).engine.ranks.runner.caches) == ["window"]
 
 
+def hybrid_layout(**limits):
+    """A page takes 128 KiB, and a state 1 MiB."""
+    fields = [CacheField(2, 512), CacheField(4, 2**16, torch.float32, group="state")]
+    workload = Workload(**{"max_len": 4096, "max_seqs": 256, "max_tokens": 8192} | limits)
+    return CacheLayout(fields, workload, dtype=torch.bfloat16, page_size=64)
+
+
 @pytest.mark.parametrize("mib", [64, 1000, 100_000])
 def test_groups_share_the_memory_and_the_full_one_gets_at_least_half(mib):
-    fields = [CacheField(2, 512), CacheField(4, 2**16, torch.float32, group="state")]
-    layout = CacheLayout(fields, dtype=torch.bfloat16, page_size=64, max_len=4096, max_seqs=256, max_tokens=8192)
-    room = mib * 2**20
-    num_pages = layout.pages_within(room)
-    assert layout.total_bytes(num_pages) <= room < layout.total_bytes(num_pages + 1)
-    assert num_pages * layout.page_bytes["full"] >= room // 2
-    assert layout.sizes(num_pages)["state"] == min(mib // 2, 3 * 256)
+    layout = hybrid_layout()
+    room = mib * MIB
+    sizes = layout.sizes_within(room)
+    assert layout.total_bytes(sizes) == room
+    assert sizes["full"] * layout.page_bytes["full"] >= room // 2
+    assert sizes["state"] == min(mib // 2, 4 * 256)
+
+
+@pytest.mark.parametrize(
+    "limits, sizes",
+    [
+        ({"max_len": 40_960}, {"full": 400, "state": 50}),
+        ({"max_len": 40_960, "is_max_len_given": True}, {"full": 640, "state": 20}),
+        ({"max_len": 99_999, "is_max_len_given": True}, {"full": 736, "state": 8}),
+        ({"max_len": 256}, {"full": 160, "state": 80}),
+        ({"max_seqs": 10, "prefix_caching": False}, {"full": 640, "state": 20}),
+        ({"max_seqs": 2, "max_drafts": 12}, {"full": 608, "state": 24}),
+    ],
+)
+def test_the_shares_follow_what_the_engine_can_use(limits, sizes):
+    assert hybrid_layout(**limits).sizes_within(100 * MIB) == sizes
+
+
+def test_too_little_room_for_the_least_states_never_leaves_a_context_of_one_page(tiny):
+    runner = load(tiny("qwen3-next")[0], kernels="torch", block_size=1).engine.ranks.runner
+    profile = CacheProfile(runner)
+    assert profile.group_sizes(20, on_cpu=True) == {"full": 11, "state": 8}
+    with pytest.raises(UserError, match="too little GPU memory is left for the cache"):
+        profile.group_sizes(20, on_cpu=False)
+
+
+@pytest.mark.parametrize(
+    "family, cache",
+    [
+        ("mistral-window", "400 sliding-window tokens"),
+        ("gemma3", "400 tokens and [0-9]+ sliding-window tokens"),
+        ("qwen3-next", "400 tokens and [0-9]+ recurrent states"),
+    ],
+)
+def test_the_start_up_line_names_each_group(tiny, family, cache):
+    engine = load(tiny(family)[0], kernels="torch", block_size=4, num_gpu_blocks_override=100).engine
+    assert re.search(f"a cache of {cache}, a context", engine.describe())
+    assert engine.num_pages == 100

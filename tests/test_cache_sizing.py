@@ -7,6 +7,7 @@ from support.reference import assert_matches, greedy, load, random_prompts
 from headrace.backends import Backend, cgroups
 from headrace.backends.cuda_graphs import CUDA_GRAPH_SIZES
 from headrace.backends.platform import CudaPlatform
+from headrace.runner.cache_allocation import release_cache_and_graphs
 from headrace.runner.profile import CacheProfile
 
 MIB = 2**20
@@ -46,7 +47,7 @@ def test_the_cache_gets_what_two_profile_runs_and_the_margin_leave(sized):
 def test_the_cache_shrinks_if_the_graphs_leave_no_room_for_a_step(sized, monkeypatch, driver_mib, cache_mib):
     """The graphs' tensors take the 100 MiB that were measured, and the driver takes some more."""
     runner = sized[1].engine.ranks.runner
-    runner._release_cache_and_graphs()
+    release_cache_and_graphs(runner)
     captured_on = []
 
     def capture(work):

@@ -14,7 +14,7 @@ from support.reference import assert_matches, greedy, load, poison_cache, random
 
 from headrace.backends import Place, cuda_graphs
 from headrace.runner import Runner
-from headrace.workers import rank_group
+from headrace.workers import supervisor_thread
 
 SMALL = {
     "block_size": 4,
@@ -39,7 +39,7 @@ def replayed(interpreted, tmp_path, monkeypatch):
     logs = tmp_path / "logs"
     logs.mkdir()
     monkeypatch.setenv("RECORDED_LOG", str(logs))
-    monkeypatch.setattr(rank_group, "RANK_MAIN", recorded_rank.RANK_MAIN)
+    monkeypatch.setattr(supervisor_thread, "RANK_MAIN", recorded_rank.RANK_MAIN)
     return lambda: sorted(log.read_text().split() for log in logs.iterdir())
 
 

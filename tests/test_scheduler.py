@@ -1,4 +1,4 @@
-"""The scheduler, against a fake device on which a wrong, stale or overwritten page gives a wrong token."""
+"""The scheduler, against a fake device that fails on a wrong, stale or overwritten page."""
 
 import random
 from array import array
@@ -65,6 +65,7 @@ def random_groups(rng, kinds, page_size):
 def test_random_traffic_gives_right_outputs_and_leaks_nothing(kinds, seeds, clock, monkeypatch):
     monkeypatch.setattr("headrace.scheduler.state_group.CHECKPOINT_TOKENS", 6)
     monkeypatch.setattr("headrace.scheduler.kv_cache_manager.PROMPT_MARGIN_TOKENS", 2)
+    monkeypatch.setattr("headrace.scheduler.kv_cache_manager._REFRESH_TOKENS", 3)
     for seed in seeds:
         run_random_traffic(seed, kinds, clock)
 
@@ -86,13 +87,15 @@ def run_random_traffic(seed, kinds, clock):
         pooled=caching and rng.random() < 0.6,
     )
     harness.late_masks = 0.3
-    harness.handoffs = 0.3
-    expected, stem = [], rng.choices(range(VOCAB), k=8)
+    harness.transfers.handoff_rate = 0.3
+    expected = []
+    stem = rng.choices(range(VOCAB), k=8)
     for _ in range(60):
         clock.now += 1
         if rng.random() < 0.4:
             prompt = stem[: rng.randint(0, 8)] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
-            max_tokens, stops = rng.randint(1, 10), frozenset(rng.choice([(), (), (0,)]))
+            max_tokens = rng.randint(1, 10)
+            stops = frozenset(rng.choice([(), (), (0,)]))
             handoff = rng.choice([{}, {}, {"lease": "held"}, {"source": Source("", 0, "")}])
             sampling = Sampling(masked=rng.random() < 0.2, presence_penalty=rng.choice([0.0, 1.0]))
             priority = len(prompt) % 3 if seed % 3 == 0 else 0
@@ -111,7 +114,8 @@ def run_random_traffic(seed, kinds, clock):
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_repeated_preemption_changes_no_output(in_flight):
-    harness, prompts = Harness(pages=10, in_flight=in_flight), [[0, n % 3, n // 3] for n in range(6)]
+    harness = Harness(pages=10, in_flight=in_flight)
+    prompts = [[0, n % 3, n // 3] for n in range(6)]
     for prompt in prompts:
         harness.add(prompt, 15)
     harness.drain()
@@ -151,7 +155,8 @@ def test_an_aborted_prefill_leaves_only_its_confirmed_pages():
 
 def test_a_failed_row_ends_alone_and_its_pages_are_not_cached():
     harness = Harness()
-    failed, other = harness.add([1] * 7), harness.add([2] * 7)
+    failed = harness.add([1] * 7)
+    other = harness.add([2] * 7)
     harness.launch()
     harness.results[0].tokens[0] = FAILED
     harness.drain()

@@ -18,7 +18,7 @@ from headrace.runner.self_check.calls import Call
 from headrace.runner.self_check.choices import JUDGES
 from headrace.runner.self_check.kernels import KernelCheck
 from headrace.runner.self_check.rounding import TOLERANCE, compare
-from headrace.workers import rank_group
+from headrace.workers import supervisor_thread
 
 SMALL = {"self_check": True, "block_size": 4, "max_model_len": 40, "max_num_seqs": 8, "num_gpu_blocks_override": 40}
 
@@ -206,7 +206,7 @@ def test_graphs_that_do_nothing_are_dropped_now_and_at_later_starts(tiny, caplog
 @pytest.mark.slow
 def test_all_ranks_act_on_what_one_finds(tiny, capfd, monkeypatch, verdicts):
     folder, model = tiny("qwen3")
-    monkeypatch.setattr(rank_group, "RANK_MAIN", planted.RANK_MAIN)
+    monkeypatch.setattr(supervisor_thread, "RANK_MAIN", planted.RANK_MAIN)
     with load(folder, tensor_parallel_size=2, **SMALL) as llm:
         assert_answers_right(llm, model)
     log = capfd.readouterr().err  # Only rank 0 writes, and its own kernels are right.

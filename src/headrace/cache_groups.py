@@ -22,6 +22,20 @@ class BoundedGroups(Struct, frozen=True):
     num_states: int = 0
 
 
+def describe_sizes(sizes: dict[Group, int], *, page_size: int, ranks: int) -> str:
+    """What the caches of so many ranks hold together, in words, if each has these pages in its groups."""
+    units = {
+        "full": (page_size, "tokens"),
+        "window": (page_size, "sliding-window tokens"),
+        "state": (1, "recurrent states"),
+    }
+    parts = []
+    for group, num_pages in sizes.items():
+        per_page, unit = units[group]
+        parts.append(f"{num_pages * per_page * ranks:,} {unit}")
+    return " and ".join(parts)
+
+
 def pages_to_resume(group: Group, tokens: int, *, page_size: int, window: int) -> range:
     """The logical pages that a group needs in order to compute the token after a sequence's first `tokens`.
 

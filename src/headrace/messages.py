@@ -211,7 +211,8 @@ class BatchSize(Struct, array_like=True):
 class Capacity(Struct):
     """What a started runner can take."""
 
-    num_pages: int  # on each rank
+    num_pages: int  # of the full group, on each rank; without full layers they have no memory
+    group_sizes: dict[Group, int]  # the pages of each group that has memory, on each rank
     max_seqs: int
     max_tokens: int
     max_len: int
@@ -245,7 +246,7 @@ class Plan(Struct):
     # The rest is for speculation. While drafts are in flight, `starts` assumes that they are all accepted.
     drafting: bool = False  # Each sequence has an entry for its newest token, then one for each draft.
     rejected: list[int] = []  # each entry's rejected drafts so far, as the host knows; empty if `starts` are exact
-    grown: list[tuple[int, int, int]] = []  # row, logical page and id of new pages, which `last_pages` may miss
+    new_pages: list[tuple[int, int, int]] = []  # row, logical page and id, since `last_pages` may miss some
 
     @property
     def batch_size(self) -> BatchSize:
@@ -258,6 +259,21 @@ class Plan(Struct):
             eager=bool(self.scorings),
             drafting=self.drafting,
             excess_pairs=sum(excess for excess in excesses if excess > 0),
+        )
+
+    def part(self, entries: slice) -> "Plan":
+        """The forward pass of some of the entries."""
+        counts = self.counts[entries]
+        return Plan(
+            rows=self.rows[entries],
+            starts=self.starts[entries],
+            counts=counts,
+            last_pages=self.last_pages[entries],
+            num_decodes=counts.count(1),
+            num_tokens=sum(counts),
+            drafting=self.drafting,
+            rejected=self.rejected[entries],
+            scorings=self.scorings,  # They need every token's hidden state, so every part must run eagerly.
         )
 
 

@@ -26,6 +26,7 @@ from headrace.config import EngineConfig
 from headrace.parallel import ExpertExchange, Group, Mesh
 from headrace.parallel_config import ParallelConfig
 from headrace.runner import Runner
+from headrace.runner.cache_allocation import make_cache_and_graphs
 from support.recorded import HostAccess, NoHostAccess
 
 SHAPE = Path(__file__).parents[2] / "benchmarks/shapes/deepseek-v3.2-slice/config.json"
@@ -68,11 +69,11 @@ def measure(options):
     loaded_bytes = held_bytes()
     sublayers = runner.model.sublayers
     runner.model.sublayers = sublayers[:2] + sublayers[-2:]  # Layers reuse each other's workspace.
-    pages = runner._make_cache_and_graphs()
+    make_cache_and_graphs(runner)
     found = {
         "loaded_bytes": loaded_bytes,
         "cache_bytes": runner.cache.nbytes,
-        "tokens": pages * runner.rows.page_size * layout.context_size * layout.dp,
+        "tokens": len(runner.cache) * runner.rows.page_size * layout.context_size * layout.dp,
         "graphs": len(runner.graphs),
         "drafting_graphs": sum(key.drafting for key in runner.graphs),
     }

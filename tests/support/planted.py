@@ -1,4 +1,7 @@
-"""Wrong kernels for the self-check to find. Set `rank_group.RANK_MAIN` to `RANK_MAIN` to plant one in rank 1 alone."""
+"""Wrong kernels for the self-check to find.
+
+Set `supervisor_thread.RANK_MAIN` to `RANK_MAIN` to plant one in rank 1 alone.
+"""
 
 from contextlib import contextmanager
 from functools import partial

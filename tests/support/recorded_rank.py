@@ -1,4 +1,4 @@
-"""A rank whose graphs are recorded. Set `rank_group.RANK_MAIN` to `RANK_MAIN`.
+"""A rank whose graphs are recorded. Set `supervisor_thread.RANK_MAIN` to `RANK_MAIN`.
 
 Each of its forward passes adds a line to a file in the folder that RECORDED_LOG names, if it replays a graph: its kind.
 """

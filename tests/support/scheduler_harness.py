@@ -1,4 +1,4 @@
-"""Drives a scheduler as the engine does, with a fake device, a fake pool, and copies that end late."""
+"""Drives a scheduler as the engine does, with a fake device and fake transfers."""
 
 import random
 from array import array
@@ -6,10 +6,11 @@ from collections import deque
 
 import pytest
 
-from headrace.cache_groups import BoundedGroups, pages_to_resume
-from headrace.messages import Fetch, Request, Save
+from headrace.cache_groups import BoundedGroups
+from headrace.messages import Request
 from headrace.scheduler import Scheduler
-from support.fake_device import FakeDevice, expected_output, state_after
+from support.fake_device import FakeDevice, expected_output
+from support.fake_transfers import FakeTransfers
 
 
 class Harness:
@@ -17,17 +18,24 @@ class Harness:
         self.scheduler = Scheduler(
             num_pages=pages, page_size=page_size, max_num_seqs=max_seqs, max_num_batched_tokens=max_tokens, **options
         )
-        self.groups = options.get("groups") or BoundedGroups()
-        self.device = FakeDevice(page_size, self.groups)
-        self.prompts = []
-        self.depth = in_flight
-        self.results = deque()
-        self.plans = []
+        groups = options.get("groups") or BoundedGroups()
+        self.device = FakeDevice(page_size, groups)
+        self.rng = random.Random(0)
+        self.prompts = []  # by request id
+        self.transfers = FakeTransfers(
+            self.scheduler, self.device, window=groups.window, prompts=self.prompts, rng=self.rng
+        )
+        self.max_in_flight = in_flight
+        self.results = deque()  # of the steps in flight
         self.deferred = []
         self.late_masks = 0.0  # the chance that a mask is late
-        self.handoffs = 0.0  # the chance that a prefill instance serves a fetch
-        self.outputs, self.cached, self.finished, self.computed = [], {}, {}, 0
-        self.orders, self.pool, self.rng = [], {}, random.Random(0)
+
+        # What has happened so far.
+        self.plans = []
+        self.computed = 0  # tokens
+        self.outputs = []
+        self.cached = {}  # each request's cached tokens
+        self.finished = {}  # each request's finish reason
 
     def add(self, prompt, max_tokens=4, **settings):
         self.scheduler.add_request(Request(len(self.outputs), array("i", prompt).tobytes(), max_tokens, **settings))
@@ -36,7 +44,8 @@ class Harness:
         return len(self.outputs) - 1
 
     def launch(self):
-        while len(self.results) < self.depth and (plan := self.scheduler.schedule()):
+        """Plan and run steps until enough are in flight."""
+        while len(self.results) < self.max_in_flight and (plan := self.scheduler.schedule()):
             assert plan.drafting or plan.num_tokens <= self.scheduler.max_num_batched_tokens
             self.computed += plan.num_tokens
             self.plans.append(plan)
@@ -46,6 +55,7 @@ class Harness:
             self.results.append(self.device.run(plan, without_mask=self.defer_some(plan)))
 
     def defer_some(self, plan):
+        """Returns the rows whose masks are late. A first mask never is, since a request waits for it."""
         late = [row for row, request in plan.masked.items() if self.outputs[request]]
         late = [row for row in late if self.rng.random() < self.late_masks]
         for row in late:
@@ -53,109 +63,16 @@ class Harness:
             self.deferred.append(plan.masked[row])
         return late
 
-    def run_some_orders(self, rng):
-        """Copies end late, in any order, and a fetch may stop anywhere."""
-        self.orders += self.scheduler.take_orders()
-        slots, size = self.device.slots, self.scheduler.page_size
-        rng.shuffle(self.orders)
-        while self.orders and rng.random() < 0.5:
-            order = self.orders.pop()
-            if isinstance(order, Fetch) and self._is_first_start(order) and rng.random() < self.handoffs:
-                self._hand_off(order)
-                continue
-            if isinstance(order, Fetch):
-                end, stop = order.first, rng.randint(order.first, len(order.hashes) + 1)
-                for column in range(order.first, len(order.pages)):
-                    arrives = end == column < min(stop, len(order.hashes)) and order.hashes[column] in self.pool
-                    values = self.pool[order.hashes[column]] if arrives else [None] * size
-                    slots.update({(order.pages[column], offset): value for offset, value in enumerate(values)})
-                    end += arrives
-                tokens = self._load_tails(order, end)
-                self.scheduler.fetched(order.request, tokens, from_pool=True, shared_tokens=end * size)
-                continue
-            if isinstance(order, Save):
-                for page_hash, page in zip(order.hashes, order.pages):
-                    self.pool[page_hash] = [slots[page, offset] for offset in range(size)]
-                for tail in order.tails:
-                    for logical_page, page in enumerate(tail.pages, tail.first):
-                        self.pool[tail.group, order.hashes[logical_page]] = self._read(tail.group, page)
-            else:
-                prompt = list(array("i", order.request.prompt))
-                assert [slots[order.pages[at // size], at % size][1] for at in range(len(prompt))] == prompt
-                self._check_held_tails(order, prompt)
-            self.scheduler.unpin(order)
-
-    def _needed(self, group, tokens):
-        return pages_to_resume(group, tokens, page_size=self.scheduler.page_size, window=self.groups.window)
-
-    def _read(self, group, page):
-        if group == "state":
-            return [self.device.states[page]]
-        return [self.device.window_slots.get((page, offset)) for offset in range(self.scheduler.page_size)]
-
-    def _write(self, group, page, values):
-        if group == "state":
-            self.device.states[page] = values[0]
-        else:
-            self.device.window_slots |= {(page, offset): value for offset, value in enumerate(values)}
-
-    def _right_values(self, group, logical_page, tokens):
-        """What a page holds once these tokens are computed."""
-        if group == "state":
-            return [state_after(tokens)]
-        first = logical_page * self.scheduler.page_size
-        positions = range(first, min(first + self.scheduler.page_size, len(tokens)))
-        return [state_after(tokens[: position + 1]) for position in positions]
-
-    def _load_tails(self, order, num_pages):
-        """Load the tails of the last point, up to this one, at which the pool has them. Returns its tokens."""
-        size = self.scheduler.page_size
-        for group, pages in order.tails.items():
-            for page in pages:
-                self._write(group, page, [None] * size)
-        for point in range(num_pages, order.first, -1):
-            keys = {
-                (group, page): (group, order.hashes[logical_page])
-                for group, pages in order.tails.items()
-                for page, logical_page in zip(pages, self._needed(group, point * size))
-            }
-            if all(key in self.pool for key in keys.values()):
-                for (group, page), key in keys.items():
-                    self._write(group, page, self.pool[key])
-                return point * size
-        return 0
-
-    def _is_first_start(self, order):
-        return order.tokens == len(self.prompts[order.request]) - 1
-
-    def _hand_off(self, order):
-        size = self.scheduler.page_size
-        tokens = self.prompts[order.request][:-1]
-        for at in range(order.first * size, len(tokens)):
-            self.device.slots[order.pages[at // size], at % size] = state_after(tokens[:at]), tokens[at]
-        for group, pages in order.tails.items():
-            for page, logical_page in zip(pages, self._needed(group, len(tokens))):
-                self._write(group, page, self._right_values(group, logical_page, tokens))
-        self.scheduler.fetched(order.request, len(tokens), from_pool=False)
-
-    def _check_held_tails(self, order, prompt):
-        assert {tail.group for tail in order.tails} == self.scheduler.kv_cache.pools.keys() - {"full"}
-        for tail in order.tails:
-            needed = self._needed(tail.group, len(prompt) - 1)
-            assert tail.first == needed.start
-            for page, logical_page in zip(tail.pages, needed, strict=True):
-                right = self._right_values(tail.group, logical_page, prompt[:-1])
-                assert self._read(tail.group, page)[: len(right)] == right
-
     def step(self):
         self.launch()
-        self.run_some_orders(self.rng)
+        self.transfers.run_some()
         if self.deferred and self.rng.random() < 0.4:
             self.scheduler.resume(self.deferred.pop(0))
         if self.results:
             self.complete()
 
     def complete(self):
+        """Take in the oldest step in flight."""
         for update in self.scheduler.update_from_output(self.results.popleft()):
             assert update.id not in self.finished
             self.outputs[update.id] += update.tokens
@@ -179,6 +96,7 @@ class Harness:
         pytest.fail("the request is starved")
 
     def cached_tokens(self, prompt, **settings):
+        """Run a prompt to its end, and return the length of its hit."""
         request = self.add(prompt, **settings)
         self.drain()
         assert self.outputs[request] == expected_output(prompt, 4)

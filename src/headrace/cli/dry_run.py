@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from headrace.backends.platform import GIB
+from headrace.cache_groups import describe_sizes
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine.core import context_limit
@@ -54,9 +55,10 @@ def _report_memory(checkpoint: Checkpoint, layout: ParallelConfig, gpu_bytes: in
     )
     tokens = rank.num_pages * layout.context_size * options.block_size
     context = context_limit(options, wanted=rank.max_len, cache_tokens=tokens)
+    cache = describe_sizes(rank.group_sizes, page_size=options.block_size, ranks=layout.context_size)
     _section(
         f"Each replica ({layout.dp} in all)",
-        [f"cache: {tokens:,} tokens", f"context: {context:,} tokens"],
+        [f"cache: {cache}", f"context: {context:,} tokens"],
     )
 
 

@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
+from headrace.cache_groups import describe_sizes
 from headrace.checkpoint import Checkpoint
 from headrace.config import EngineConfig
 from headrace.engine.wakeup import Wakeup
@@ -64,10 +65,8 @@ class Engine:
             self._wakeup = resources.enter_context(closing(Wakeup()))
             self.ranks = resources.enter_context(closing(self._start_ranks()))
             capacity = self.ranks.capacity
-            self.num_pages = capacity.num_pages * self.parallel_config.context_size  # of a replica
-            self.max_model_len = context_limit(
-                options, wanted=capacity.max_len, cache_tokens=self.num_pages * options.block_size
-            )
+            cache_tokens = capacity.num_pages * self.parallel_config.context_size * options.block_size
+            self.max_model_len = context_limit(options, wanted=capacity.max_len, cache_tokens=cache_tokens)
             self.transfers: Coordinator | None = None
             if fingerprint:
                 self.transfers = Coordinator(
@@ -84,6 +83,12 @@ class Engine:
         self.grammars = self._resources.enter_context(closing(StructuredOutputManager(checkpoint)))
         self._in_flight: deque[_InFlight] = deque()
         self._completed_at = 0.0
+
+    @property
+    def num_pages(self) -> int:
+        """A replica's pages in the first group that has memory, which `num_gpu_blocks_override` sets."""
+        num_pages, *_ = self.ranks.capacity.group_sizes.values()
+        return num_pages * self.parallel_config.context_size
 
     @property
     def handoff_address(self) -> tuple[str, int] | None:
@@ -108,8 +113,12 @@ class Engine:
         device = self.ranks.capacity.description
         if self.parallel_config.world_size > 1:
             device += f" ({self.parallel_config})"
-        tokens = self.num_pages * options.block_size * self.parallel_config.dp
-        parts = [device, f"a cache of {tokens:,} tokens", f"a context of {self.max_model_len:,}"]
+        cache = describe_sizes(
+            self.ranks.capacity.group_sizes,
+            page_size=options.block_size,
+            ranks=self.parallel_config.context_size * self.parallel_config.dp,
+        )
+        parts = [device, f"a cache of {cache}", f"a context of {self.max_model_len:,}"]
         if options.kv_pool:
             parts.append(f"a KV pool at {options.kv_pool}")
         if options.kv_role:

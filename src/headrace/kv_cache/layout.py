@@ -4,28 +4,30 @@ One number sizes them all: the pages of the leading group, which is the full one
 """
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 import torch
 
 from headrace.cache_groups import BoundedGroups, Group, most_window_pages
 from headrace.kv_cache.field import CacheField
 
-_LEAST_STATES = 8  # One sequence can need five, and a quarter stay free for checkpoints.
-_STATES_PER_SEQUENCE = 3  # its own, and checkpoints for the next turn
+LEAST_STATES = 8  # One sequence can need five, and a quarter stay free for checkpoints.
 _MOST_UNBACKED_PAGES = 2**20  # The scheduler keeps a record of each.
 
 
+class Workload(NamedTuple):
+    """The engine's limits, which say how much of each group it can use."""
+
+    max_len: int
+    max_seqs: int
+    max_tokens: int  # in a step
+    max_drafts: int = 0  # in a step
+    prefix_caching: bool = True
+    is_max_len_given: bool = False  # A default one is lowered to fit the cache.
+
+
 class CacheLayout:
-    def __init__(
-        self,
-        fields: list[CacheField],
-        *,
-        dtype: torch.dtype,
-        page_size: int,
-        max_len: int,
-        max_seqs: int,
-        max_tokens: int,
-    ) -> None:
+    def __init__(self, fields: list[CacheField], workload: Workload, *, dtype: torch.dtype, page_size: int) -> None:
         self.fields: dict[Group, list[CacheField]] = {}
         self.page_sizes: dict[Group, int] = {"full": page_size, "window": page_size, "state": 1}
         self.page_bytes: dict[Group, int] = {}
@@ -37,20 +39,23 @@ class CacheLayout:
         self.leading = next(iter(self.fields))
         (self.window,) = {field.window for field in fields if field.window} or {0}
 
-        self._context_pages = -(-max_len // page_size)
+        self._workload = workload
+        self._context_pages = -(-workload.max_len // page_size)
         self._pages_per_window = most_window_pages(page_size=page_size, window=self.window) + 1
         # A sequence that resumes can hold a tail from the prefix cache while it fetches a later one.
-        self._least: dict[Group, int] = {"full": 1, "window": 2 * self._pages_per_window, "state": _LEAST_STATES}
-        # Each sequence has a window and leaves one in the prefix cache, and two steps can be in flight.
-        self._wanted: dict[Group, int] = {
-            "window": 2 * (max_seqs * self._pages_per_window + -(-max_tokens // page_size)),
-            "state": _STATES_PER_SEQUENCE * max_seqs,
+        self._least: dict[Group, int] = {"full": 1, "window": 2 * self._pages_per_window, "state": LEAST_STATES}
+        self._per_context: dict[Group, int] = {"window": min(self._pages_per_window, self._context_pages), "state": 2}
+        self._for_full_batch: dict[Group, int] = {
+            "window": self._window_pages_for_full_batch(),
+            "state": self._states_for_full_batch(),
         }
 
     @property
     def pages_for_one_context(self) -> int:
         """The leading pages that one sequence of the greatest length needs."""
-        return self._context_pages if self.leading == "full" else self._least[self.leading]
+        if self.leading == "full":
+            return self._context_pages
+        return self._least[self.leading]
 
     @property
     def attention_page_bytes(self) -> int:
@@ -58,21 +63,31 @@ class CacheLayout:
         return max(self.page_bytes.get("full", 0) + self.page_bytes.get("window", 0), 1)
 
     def sizes(self, num_pages: int) -> dict[Group, int]:
-        """Each group's pages. Another group gets what a full batch needs, in no more bytes than the leading one."""
-        leading_bytes = num_pages * self.page_bytes[self.leading]
+        """Each group's pages, when the leading one has so many."""
         sizes = {}
-        for group, page_bytes in self.page_bytes.items():
-            size = num_pages if group == self.leading else min(self._wanted[group], leading_bytes // page_bytes)
+        for group in self.fields:
+            size = num_pages
+            if group != self.leading:
+                size = min(self._for_full_batch[group], self._fair_share(group, num_pages))
             sizes[group] = max(size, self._least[group])
         return sizes
 
-    def total_bytes(self, num_pages: int) -> int:
-        return sum(size * self.page_bytes[group] for group, size in self.sizes(num_pages).items())
+    def sizes_within(self, num_bytes: int) -> dict[Group, int]:
+        """Each group's pages in this much memory. The other groups give way to a context that was asked for."""
+        leading_page_bytes = self.page_bytes[self.leading]
+        required_pages = self.pages_for_one_context if self._workload.is_max_len_given else 0
 
-    def pages_within(self, num_bytes: int) -> int:
-        """The most leading pages with which all the groups fit, or 1."""
-        candidates = range(1, num_bytes // self.page_bytes[self.leading] + 1)
-        return max(bisect_right(candidates, num_bytes, key=self.total_bytes), 1)
+        def bytes_with_shares_of(num_pages: int) -> int:
+            return self.total_bytes(self.sizes(num_pages) | {self.leading: max(num_pages, required_pages)})
+
+        candidates = range(1, num_bytes // leading_page_bytes + 1)
+        sizes = self.sizes(bisect_right(candidates, num_bytes, key=bytes_with_shares_of))
+        bytes_left = num_bytes - self.total_bytes(sizes | {self.leading: 0})
+        sizes[self.leading] = max(bytes_left // leading_page_bytes, self._least[self.leading])
+        return sizes
+
+    def total_bytes(self, sizes: dict[Group, int]) -> int:
+        return sum(size * self.page_bytes[group] for group, size in sizes.items())
 
     def bounded_groups(self, sizes: dict[Group, int]) -> BoundedGroups:
         return BoundedGroups(self.window, num_window_pages=sizes.get("window", 0), num_states=sizes.get("state", 0))
@@ -81,5 +96,26 @@ class CacheLayout:
         """Without full layers these pages only name prefixes, and there is a context's worth for each window."""
         if "full" in sizes:
             return sizes["full"]
-        num_pages = sizes[self.leading] * self._context_pages // self._pages_per_window
+        num_pages = sizes[self.leading] * self._context_pages // self._per_context[self.leading]
         return max(min(num_pages, _MOST_UNBACKED_PAGES), self._context_pages)
+
+    def _fair_share(self, group: Group, num_leading_pages: int) -> int:
+        """As many bytes as the leading group has, or more if the context is so short that its pages would lie idle."""
+        equal_bytes = num_leading_pages * self.page_bytes[self.leading] // self.page_bytes[group]
+        equal_sequences = num_leading_pages * self._per_context[group] // self._context_pages
+        return max(equal_bytes, equal_sequences)
+
+    def _window_pages_for_full_batch(self) -> int:
+        workload = self._workload
+        windows_per_sequence = 2 if workload.prefix_caching else 1  # It leaves one behind for the next turn.
+        pages_per_step = -(-workload.max_tokens // self.page_sizes["window"])
+        # Two steps can be in flight.
+        return windows_per_sequence * workload.max_seqs * self._pages_per_window + 2 * pages_per_step
+
+    def _states_for_full_batch(self) -> int:
+        workload = self._workload
+        if not workload.prefix_caching:  # A grammar or a handoff takes a second state.
+            return 2 * workload.max_seqs + workload.max_drafts
+        # A sequence has a state of its own, and checkpoints at its hit, its prompt's end and its reply's end.
+        # Drafts may not take the quarter that stays free for checkpoints.
+        return 4 * workload.max_seqs + -(-4 * workload.max_drafts // 3)

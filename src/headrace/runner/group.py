@@ -27,10 +27,10 @@ def start_rank(checkpoint: Checkpoint, rank: int, rendezvous: str, address: str)
     place = place_rank(options.device, rank % local_ranks, local_ranks)
     check_place(checkpoint, place)  # On an unfit card the first collective would fail, and less clearly.
     # Left alone, both libraries listen on whatever the host's name resolves to.
-    if options.nnodes == 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _interface("127.0.0.1")
-    else:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if options.nnodes == 1:
+            os.environ[variable] = _interface("127.0.0.1")
+        else:
             os.environ.setdefault(variable, _interface(socket.gethostbyname(address)))
     platform = platform_of(place)
     collectives = platform.prepare_collectives()

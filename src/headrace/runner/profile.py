@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from headrace.backends import Work
+from headrace.backends.platform import GIB
+from headrace.cache_groups import Group
+from headrace.errors import UserError
 from headrace.messages import NewRequest, Plan, PromptScoring, Sampling
 from headrace.sampling_params import DEFAULT_MAX_LOGPROBS
 
@@ -25,8 +28,9 @@ class CacheProfile:
         context_ranks = runner.mesh.context.size
         self.gpu_memory_utilization = runner.options.gpu_memory_utilization
         # A platform counts the room for all the groups in pages of the leading one.
-        self.page_bytes = runner.cache[0].nbytes
-        context_bytes = runner.layout.total_bytes(-(-runner.layout.pages_for_one_context // context_ranks))
+        layout = runner.kv_cache.layout
+        self.page_bytes = layout.page_bytes[layout.leading]
+        context_bytes = layout.total_bytes(layout.sizes(-(-layout.pages_for_one_context // context_ranks)))
         self.context_pages = -(-context_bytes // self.page_bytes)
         self.step_bytes = 0
         self.scratch_bytes = 0
@@ -34,9 +38,20 @@ class CacheProfile:
             field_bytes = max(field.pages[0].nbytes for field in runner.model.cache_fields)
             self.scratch_bytes = 2 * (context_ranks + 1) * field_bytes
 
-    def leading_pages(self, room: int) -> int:
-        """The leading group's share of the pages that a platform has counted."""
-        return self._runner.layout.pages_within(room * self.page_bytes)
+    def group_sizes(self, room: int, *, on_cpu: bool) -> dict[Group, int]:
+        """Each group's pages, in the room that a platform has counted."""
+        layout = self._runner.kv_cache.layout
+        room_bytes = room * self.page_bytes
+        least_bytes = layout.total_bytes(layout.sizes(1))
+        if on_cpu:
+            # Its room is only a cautious share of the memory, so the least states must not crowd out the context.
+            room_bytes = max(room_bytes, least_bytes + room // 2 * self.page_bytes)
+        elif room_bytes < least_bytes:
+            raise UserError(
+                f"too little GPU memory is left for the cache: this model needs {least_bytes / GIB:.2f} GiB, and "
+                f"{room_bytes / GIB:.2f} are spare; raise gpu_memory_utilization or lower max_num_batched_tokens"
+            )
+        return layout.sizes_within(room_bytes)
 
     def working_bytes(self, peak_bytes: Callable[[Work], int]) -> int:
         """Room for the heaviest eager step, and for the memory that the graphs keep."""
@@ -72,15 +87,18 @@ def heaviest_plans(
 ) -> list[Plan]:
     """Steps of up to `tokens` that take every path: long extends, the widest batch of short ones, and new prompts."""
     longest = max(max_len - 1, 1)
-    widest = min(max_seqs, tokens)
-    long_extends = sorted(min(longest, tokens - first) for first in range(0, tokens, longest)[:max_seqs])
-    short_extends = [min(tokens // widest, longest)] * widest
-    batches = [(long_extends, _LONG_CONTEXT), (short_extends, _WIDE_BATCH_CONTEXT)]
-    batches += [([min(tokens, longest, length)], 0) for length in (_PROMPT_TOKENS, *_TINY_PROMPTS)]
-    plans = []
-    for counts, context in batches:
+
+    def plan_of(counts: list[int], context: int) -> Plan:
         starts = [min(context, longest - count) for count in counts]
-        plans.append(_plan(starts, counts, page_size=page_size, top=max_logprobs))
+        return _plan(starts, counts, page_size=page_size, top=max_logprobs)
+
+    first_tokens = range(0, tokens, longest)[:max_seqs]
+    long_extends = sorted(min(longest, tokens - first) for first in first_tokens)
+    widest = min(max_seqs, tokens)
+    short_extends = [min(tokens // widest, longest)] * widest
+    plans = [plan_of(long_extends, _LONG_CONTEXT), plan_of(short_extends, _WIDE_BATCH_CONTEXT)]
+    for length in (_PROMPT_TOKENS, *_TINY_PROMPTS):
+        plans.append(plan_of([min(tokens, longest, length)], context=0))
     return plans
 
 

@@ -25,6 +25,13 @@ def add_request(rows: RequestTable, request: NewRequest) -> None:
         _reset_logit_bias(rows, request)
 
 
+def set_pages(table: Tensor, places: list[tuple[int, int, int]]) -> None:
+    """Enter pages in one of the page tables. Each place is a row, a logical page and the page's id."""
+    if places:
+        rows, logical_pages, pages = upload_values(places, torch.int32, table.device).T
+        table[rows, logical_pages] = pages
+
+
 def set_masks(rows: RequestTable, masks: Masks) -> None:
     """Store the grammar masks for the next sampling."""
     bits = upload(torch.frombuffer(masks.bits, dtype=torch.int32), rows.device)

@@ -1,8 +1,7 @@
-"""One rank's device: it loads a model and sizes its cache, and then runs each plan as a forward pass and a sampling."""
+"""One rank's device: it loads a model, and then runs each plan as a forward pass and a sampling."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -16,48 +15,22 @@ from headrace.backends.platform import Download
 from headrace.cache_groups import Group
 from headrace.checkpoint import Checkpoint
 from headrace.errors import UserError
-from headrace.kv_cache.layout import CacheLayout
-from headrace.kv_cache.memory import allocate_cache
-from headrace.messages import BatchSize, Capacity, Masks, Plan, StepResult
+from headrace.kv_cache.layout import CacheLayout, Workload
+from headrace.kv_cache.memory import KVCache
+from headrace.messages import BatchSize, Capacity, Masks, Plan
 from headrace.models import load_weights
 from headrace.parallel_config import group_heads_of
-from headrace.runner.cache_groups import GroupTables
+from headrace.runner.cache_allocation import make_cache_and_graphs
 from headrace.runner.graphs import NO_GRAPHS, Buckets, ForwardKey, GraphKey, SamplingKey, covering
+from headrace.runner.group_tables import GroupTables
 from headrace.runner.logprobs import PendingLogprobs, Scorer
-from headrace.runner.profile import CacheProfile, heaviest_plans
+from headrace.runner.pending_step import PendingStep
+from headrace.runner.profile import heaviest_plans
 from headrace.runner.request_table import add_request, new_batch, pack_batch, set_masks
 from headrace.runner.self_check import SelfCheck
-from headrace.runner.speculation import create_speculator, draft_limits
+from headrace.runner.speculation import DraftLimits, create_speculator, draft_limits
 from headrace.runner.tile_tables import load_choices
 from headrace.runner.tuning import tune
-
-_MAX_SLOTS = 2**31 - 1  # A slot is an int32.
-_MOST_TEMPORARY_STATES = 33  # One can take 150 MB.
-_ONE_PAGE: dict[Group, int] = {"full": 1, "window": 1, "state": 1}  # enough for the dry run and the profile run
-
-
-class PendingStep:
-    """A step whose forward pass is queued. Call `sample` before the next `execute`, and `result` at any time after."""
-
-    def __init__(self, runner: "Runner", plan: Plan, prompt_logprobs: list[PendingLogprobs]) -> None:
-        self._runner = runner
-        self._plan = plan
-        self._prompt_logprobs = prompt_logprobs
-
-    def sample(self, masks: Masks | None = None) -> None:
-        """Queue the sampling, under these grammar masks."""
-        self._tokens, self._logprobs = self._runner.sample(self._plan, masks)
-
-    def result(self) -> StepResult:
-        """Wait for the device. Any thread may call this."""
-        (tokens,) = self._tokens.wait()
-        result = StepResult(tokens)
-        for pending in self._logprobs:
-            result.logprobs.update(pending.wait())
-        for pending in self._prompt_logprobs:
-            for entry, logprobs in pending.wait():
-                result.prompt_logprobs.setdefault(entry, []).append(logprobs)
-        return result
 
 
 class Runner:
@@ -97,9 +70,14 @@ class Runner:
             raise
 
     @property
+    def caches(self) -> dict[Group, Tensor]:
+        """The memory of each cache group."""
+        return self.kv_cache.tensors
+
+    @property
     def cache(self) -> Tensor:
         """The memory of the leading group, whose pages measure the cache's size."""
-        return self.caches[self.layout.leading]
+        return self.caches[self.kv_cache.layout.leading]
 
     # A step
 
@@ -182,8 +160,8 @@ class Runner:
     def _forward_in_two_passes(self, plan: Plan, peers: Sequence[BatchSize]) -> Tensor | None:
         """Under context parallelism decodes and prefills communicate differently, so each kind gets a pass."""
         self._contexts.prepare(plan)
-        decodes = _part_of(plan, slice(plan.num_decodes))
-        prefills = _part_of(plan, slice(plan.num_decodes, None))
+        decodes = plan.part(slice(plan.num_decodes))
+        prefills = plan.part(slice(plan.num_decodes, None))
         hidden = []
         if decodes.rows or any(peer.decodes for peer in peers):
             sizes = [replace(size, tokens=size.decodes, prefills=0) for size in peers]
@@ -210,18 +188,19 @@ class Runner:
             self_check.prepare_kernels()
             if self.options.tune:
                 tune(self)
-            self._make_cache_and_graphs()
+            make_cache_and_graphs(self)
             self_check.check_graphs()
         return Capacity(
-            num_pages=self.layout.num_full_pages(self.group_sizes),
-            groups=self.groups,
+            num_pages=self.kv_cache.layout.num_full_pages(self.kv_cache.sizes),
+            group_sizes=self.kv_cache.sizes,
+            groups=self.kv_cache.bounded_groups,
             max_seqs=self.max_seqs,
             max_tokens=self.max_tokens,
             max_len=self.max_len,
             on_cpu=platform.is_cpu,
             steps_in_flight=platform.steps_in_flight,
             description=f"{str(self.dtype).removeprefix('torch.')} on {self.device} with {self.backend.name}",
-            page_format=self._page_format(),
+            page_format=self.kv_cache.page_format,
         )
 
     def warm_up(self) -> None:
@@ -244,15 +223,6 @@ class Runner:
             else:
                 work[key] = partial(self._run_sampler, key)
         return work
-
-    @contextmanager
-    def temporary_cache(self, num_pages: int) -> Iterator[None]:
-        """A cache for steps that run before the real one is made. It has the same pages in each group of pages."""
-        num_states = min(num_pages, self.max_seqs + 1, _MOST_TEMPORARY_STATES)
-        with self.backend.activate():
-            self._allocate_caches({"full": num_pages, "window": num_pages, "state": max(num_states, 2)})
-        yield
-        self._release_cache_and_graphs()
 
     def latest_logits(self, entries: int) -> Tensor:
         """What the latest step's entries were sampled from. The next step overwrites them."""
@@ -311,68 +281,26 @@ class Runner:
             speculation, rows=self.rows, batch=self._batch, model=self.model, contexts=self._contexts
         )
         self.group_heads = group_heads_of(config)
-        self.layout = CacheLayout(
-            self.model.cache_fields,
-            dtype=self.dtype,
-            page_size=self.options.block_size,
-            max_len=self.max_len,
-            max_seqs=self.max_seqs,
-            max_tokens=self.max_tokens,
-        )
+        self.kv_cache = KVCache(self._cache_layout(drafts), self.backend)
         self._group_tables = GroupTables(
-            self.layout,
+            self.kv_cache.layout,
             self.rows,
             max_requests=2 * max_entries,  # A graph has room for so many decodes, and for prefills too.
             max_tokens=max(max_entries, self.max_tokens),
             draft_width=drafts.width,
         )
-        self._allocate_caches(_ONE_PAGE)
 
-    def _allocate_caches(self, sizes: dict[Group, int]) -> None:
-        layout = self.layout
-        self.group_sizes = {group: sizes[group] for group in layout.fields}
-        self.groups = layout.bounded_groups(self.group_sizes)
-        self.caches = {
-            group: allocate_cache(fields, self.backend, num_pages=sizes[group], page_size=layout.page_sizes[group])
-            for group, fields in layout.fields.items()
-        }
-
-    def _page_format(self) -> str:
-        """What two instances' pages must have in common. The pool's keys cover this text, so it must not change."""
-        labels = {"full": "", "window": f"window {self.groups.window} ", "state": "state "}
-        parts = [f"{labels[group]}{cache.dtype} {cache[0, 0].nbytes}" for group, cache in sorted(self.caches.items())]
-        return " ".join([str(self.dtype), *parts])
-
-    def _make_cache_and_graphs(self) -> None:
-        """Every rank gets the same number of pages."""
-        if num_pages := self.options.num_gpu_blocks_override:
-            self._allocate_and_capture(num_pages)
-            return
-        platform = self.backend.platform
-        profile = CacheProfile(self)
-        addressable = _MAX_SLOTS // (self.rows.page_size * self.mesh.context.size)
-        with self.backend.activate():
-            room = self._least_of_ranks(min(platform.count_cache_pages(profile), addressable))
-        self._allocate_and_capture(profile.leading_pages(room))
-        with self.backend.activate():
-            room_left = self._least_of_ranks(platform.recount_cache_pages(profile, room))
-        if room_left < room:
-            self._release_cache_and_graphs()
-            self._allocate_and_capture(profile.leading_pages(room_left))
-
-    def _allocate_and_capture(self, num_pages: int) -> None:
-        with self.backend.activate():
-            self._allocate_caches(self.layout.sizes(num_pages))
-        if not self.options.enforce_eager:
-            self.capture(self.backend.capture)
-
-    def _release_cache_and_graphs(self) -> None:
-        self.graphs = {}
-        self._allocate_caches(_ONE_PAGE)
-        self.backend.platform.release_memory()
-
-    def _least_of_ranks(self, count: int) -> int:
-        return min(self.mesh.world.gather_counts(count, self.device))
+    def _cache_layout(self, drafts: DraftLimits) -> CacheLayout:
+        options = self.options
+        workload = Workload(
+            max_len=self.max_len,
+            max_seqs=self.max_seqs,
+            max_tokens=self.max_tokens,
+            max_drafts=drafts.sequences * (drafts.width - 1),
+            prefix_caching=options.enable_prefix_caching,
+            is_max_len_given=options.max_model_len is not None,
+        )
+        return CacheLayout(self.model.cache_fields, workload, dtype=self.dtype, page_size=options.block_size)
 
     def _dry_run(self) -> None:
         for run in self.graph_work(self.buckets.keys()).values():
@@ -392,19 +320,4 @@ def check_place(checkpoint: Checkpoint, place: Place) -> None:
         dtype=platform_of(place).pick_dtype(options.dtype, checkpoint.config.dtype),
         kernels=options.kernels,
         fp8_cache=options.kv_cache_dtype != "auto",
-    )
-
-
-def _part_of(plan: Plan, entries: slice) -> Plan:
-    counts = plan.counts[entries]
-    return Plan(
-        rows=plan.rows[entries],
-        starts=plan.starts[entries],
-        counts=counts,
-        last_pages=plan.last_pages[entries],
-        num_decodes=counts.count(1),
-        num_tokens=sum(counts),
-        drafting=plan.drafting,
-        rejected=plan.rejected[entries],
-        scorings=plan.scorings,  # They need every token's hidden state, so both parts must run eagerly.
     )

@@ -36,8 +36,8 @@ class RankSize(NamedTuple):
 def size_rank(checkpoint: Checkpoint, gpu_bytes: int | None = None) -> RankSize:
     """The last rank, whose shards are the largest. It is on this machine's device, or on a GPU of `gpu_bytes`."""
     options = checkpoint.options
-    layout = ParallelConfig.of(options)
-    platform, allowed_bytes = _counted_platform(checkpoint, layout.world_size // options.nnodes, gpu_bytes)
+    parallel_config = ParallelConfig.of(options)
+    platform, allowed_bytes = _counted_platform(checkpoint, parallel_config.world_size // options.nnodes, gpu_bytes)
     dtype = platform.pick_dtype(options.dtype, checkpoint.config.dtype)
     dtype_name = str(dtype).removeprefix("torch.")
     without_data = replace(
@@ -48,36 +48,39 @@ def size_rank(checkpoint: Checkpoint, gpu_bytes: int | None = None) -> RankSize:
         dtype=dtype_name,
         max_num_batched_tokens=options.max_num_batched_tokens or platform.default_max_tokens,
     )
-    mesh = unconnected_mesh(layout, rank=layout.world_size - 1)
+    mesh = unconnected_mesh(parallel_config, rank=parallel_config.world_size - 1)
     held_before = held_bytes()
     with closing(Runner(Checkpoint(without_data), mesh, backend=_counted_backend(platform, dtype))) as runner:
         loaded_bytes = held_bytes() - held_before - sum(cache.nbytes for cache in runner.caches.values())
-        needed_bytes = loaded_bytes + runner.layout.total_bytes(options.num_gpu_blocks_override or 1)
+        layout = runner.kv_cache.layout
+        sizes = layout.sizes(options.num_gpu_blocks_override or 1)
+        needed_bytes = loaded_bytes + layout.total_bytes(sizes)
         if needed_bytes > allowed_bytes:
             raise UserError(
                 f"the model does not fit: a rank may use {allowed_bytes / GIB:.2f} GiB, its weights take "
                 f"{loaded_bytes / GIB:.2f}, and with the cache it needs {needed_bytes / GIB:.2f}; {_HOW_TO_FIT}"
             )
-        sizes = runner.layout.sizes(options.num_gpu_blocks_override or _count_pages(runner, platform))
+        if not options.num_gpu_blocks_override:
+            sizes = _profile_sizes(runner, platform)
         return RankSize(
             is_cpu=platform.is_cpu,
             dtype=dtype_name,
             allowed_bytes=allowed_bytes,
             loaded_bytes=loaded_bytes,
-            cache_bytes={group: size * runner.layout.page_bytes[group] for group, size in sizes.items()},
+            cache_bytes={group: size * layout.page_bytes[group] for group, size in sizes.items()},
             group_sizes=sizes,
-            num_pages=runner.layout.num_full_pages(sizes),
+            num_pages=layout.num_full_pages(sizes),
             max_len=runner.max_len,
         )
 
 
-def _count_pages(runner: Runner, platform: Platform) -> int:
+def _profile_sizes(runner: Runner, platform: Platform) -> dict[Group, int]:
     # Layers reuse each other's workspace, so the first and the last stand for all. The others stay held.
     sublayers = runner.model.sublayers
     runner.model.sublayers = sublayers[:2] + sublayers[2:][-2:]
     with runner.backend.activate():
         profile = CacheProfile(runner)
-        return profile.leading_pages(platform.count_cache_pages(profile))
+        return profile.group_sizes(platform.count_cache_pages(profile), on_cpu=platform.is_cpu)
 
 
 def _counted_platform(checkpoint: Checkpoint, local_ranks: int, gpu_bytes: int | None) -> tuple[Platform, int]:

@@ -51,7 +51,7 @@ class SyntheticSteps:
         self._num_context_pages = min(self._pages_for(context_tokens), 2 * num_pages // 3)
         self._context_pages = cycle(range(self._num_context_pages))
         self._most_tokens = min(runner.max_tokens, max(runner.max_len - 1, 1))  # of one entry
-        self._most_entries = runner.groups.num_states - 1 if runner.groups.num_states else len(runner.rows.tokens)
+        self._groups = runner.kv_cache.bounded_groups
         self._vocab_size = runner.checkpoint.num_real_tokens
         self._random = random.Random(0)
 
@@ -95,7 +95,7 @@ class SyntheticSteps:
         plan.starts = [start + offset for start in plan.starts for offset in range(width)]
         plan.last_pages = [pages[row][start // self._page_size] for row, start in zip(plan.rows, plan.starts)]
         size = len(plan.rows)
-        if size > self._most_entries:
+        if size > len(self._runner.rows.tokens):
             return []
         plan = replace(plan, counts=[1] * size, num_decodes=size, num_tokens=size, drafting=True, rejected=[0] * size)
         return [self._with_states(plan)]
@@ -106,7 +106,7 @@ class SyntheticSteps:
         free_pages = list(range(self._num_context_pages, self._num_pages))
         free_tokens = runner.max_tokens
         fitted = []
-        for wanted in batch[: min(runner.max_seqs, self._most_entries)]:
+        for wanted in batch[: runner.max_seqs]:
             if not free_pages or not free_tokens:
                 break
             room = len(free_pages) * self._page_size
@@ -148,14 +148,16 @@ class SyntheticSteps:
             new_requests=requests,
             all_argmax=all(request.sampling.is_argmax for request in requests),
         )
-        if self._runner.groups.window:
+        if self._groups.window:
             plan.window_pages = [(row, *place) for row, own in enumerate(pages) for place in enumerate(own)]
         return self._with_states(plan)
 
     def _with_states(self, plan: Plan) -> Plan:
-        if self._runner.groups.num_states:
+        if self._groups.num_states:
             plan.state_sources = [_CONTEXT_STATE if start else NO_STATE for start in plan.starts]
-            plan.state_saves = [(end - 1, 1 + entry) for entry, end in enumerate(accumulate(plan.counts))]
+            last_tokens = [end - 1 for end in accumulate(plan.counts)]
+            # The entries for which there is no state left save none.
+            plan.state_saves = list(zip(last_tokens, range(_CONTEXT_STATE + 1, self._groups.num_states)))
         return plan
 
     def _pages_for(self, tokens: int) -> int:

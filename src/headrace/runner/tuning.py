@@ -18,6 +18,7 @@ from headrace.backends.base import KernelFailure
 from headrace.errors import UserError
 from headrace.messages import Plan
 from headrace.runner.agreement import of_every_rank, union_of_ranks
+from headrace.runner.cache_allocation import temporary_cache
 from headrace.runner.profile import CacheProfile
 from headrace.runner.self_check.kernels import KernelCheck
 from headrace.runner.synthetic import Entry, SyntheticSteps, run_step
@@ -43,7 +44,7 @@ _ROUND_SECONDS = 0.03
 _MOST_SECONDS = 0.3  # for one option on one step, unless a single run takes longer
 
 
-class _Entry(NamedTuple):
+class _TileEntry(NamedTuple):
     """An entry of a tile table."""
 
     options: list[str]  # the default first
@@ -56,7 +57,7 @@ def tune(runner: "Runner") -> None:
         raise UserError(f"only the GPU's kernels have tiles to tune, and this engine runs {runner.backend.name}")
     context_tokens = min(_CONTEXT, runner.max_seqs * runner.max_len)
     num_pages = _count_pages(runner, context_tokens)
-    with runner.temporary_cache(num_pages):
+    with temporary_cache(runner, num_pages):
         steps = SyntheticSteps(runner, num_pages=num_pages, context_tokens=context_tokens)
         for plan in steps.filling_plans():
             run_step(runner, plan)
@@ -94,21 +95,21 @@ class _Tuner:
         table.choices = self._keep_right(winners, entries)
         return table
 
-    def _find_entries(self) -> dict[str, _Entry]:
+    def _find_entries(self) -> dict[str, _TileEntry]:
         """The entries that the steps read, and that have candidates."""
         from headrace.backends.triton.tiles.tunable import watching_entries  # Other back ends do without Triton.
 
-        entries: dict[str, _Entry] = {}
+        entries: dict[str, _TileEntry] = {}
         for plan in self._plans:
             with self._trying({}, self._uncaptured(plan)), watching_entries() as read:
                 run_step(self._runner, plan)
             found = {each.name: list(dict.fromkeys([repr(each.default), *each.options])) for each in read}
             for name, options in union_of_ranks(self._runner, found).items():
                 if len(options) > 1:
-                    entries.setdefault(name, _Entry(options, plans=[])).plans.append(plan)
+                    entries.setdefault(name, _TileEntry(options, plans=[])).plans.append(plan)
         return entries
 
-    def _drop_uncompiled(self, entries: dict[str, _Entry]) -> None:
+    def _drop_uncompiled(self, entries: dict[str, _TileEntry]) -> None:
         """Compile every candidate at once, and only if that fails, find out which are to blame."""
         trials = [(name, option) for name, entry in entries.items() for option in entry.options[1:]]
         if not self._compile(trials, entries):
@@ -118,7 +119,7 @@ class _Tuner:
                 entries[name].options.remove(option)
                 _say(self._runner, f"{name}: {option} does not compile: {'; '.join(reasons.values())}")
 
-    def _compile(self, trials: list[tuple[str, str]], entries: dict[str, _Entry]) -> dict[str, str]:
+    def _compile(self, trials: list[tuple[str, str]], entries: dict[str, _TileEntry]) -> dict[str, str]:
         runner = self._runner
 
         def dry_run() -> None:
@@ -135,7 +136,7 @@ class _Tuner:
             reasons = failure.reasons
         return union_of_ranks(runner, reasons)
 
-    def _time_options(self, name: str, entry: _Entry) -> dict[str, dict[str, float]]:
+    def _time_options(self, name: str, entry: _TileEntry) -> dict[str, dict[str, float]]:
         """Milliseconds by option and step. Options take turns, so that a drifting clock rate favours none."""
         times: dict[str, dict[str, float]] = {option: {} for option in entry.options}
         for plan in entry.plans:
@@ -165,7 +166,7 @@ class _Tuner:
             seconds = (perf_counter() - started) / repeats
         return max(of_every_rank(runner, seconds))
 
-    def _keep_right(self, winners: dict[str, str], entries: dict[str, _Entry]) -> dict[str, str]:
+    def _keep_right(self, winners: dict[str, str], entries: dict[str, _TileEntry]) -> dict[str, str]:
         """Check the winners together, and only if that fails, add them one at a time."""
         if not winners or not self._find_faults(winners, self._plans):
             return winners
@@ -219,7 +220,7 @@ def _count_pages(runner: "Runner", context_tokens: int) -> int:
         with runner.backend.activate():
             profile = CacheProfile(runner)
             room_bytes = runner.backend.platform.count_cache_pages(profile) * profile.page_bytes
-        available = max(room_bytes // runner.layout.attention_page_bytes // 2, 1)
+        available = max(room_bytes // runner.kv_cache.layout.attention_page_bytes // 2, 1)
     return min(of_every_rank(runner, min(wanted, available)))
 
 

@@ -24,8 +24,8 @@ class DraftPolicy:
         if self._is_worthwhile(plan, batch):
             plan.drafting = self._kv_cache.reserve_drafts(batch, self._drafts_per_round)
         for sequence in batch:
-            for index in range(sequence.num_sent_pages, len(sequence.pages)):
-                plan.grown.append((sequence.row, index, sequence.pages[index]))
+            for logical_page in range(sequence.num_sent_pages, len(sequence.pages)):
+                plan.new_pages.append((sequence.row, logical_page, sequence.pages[logical_page]))
             sequence.num_sent_pages = len(sequence.pages)
         if plan.drafting:
             batch = self._add_entries(plan, batch)

@@ -162,12 +162,7 @@ class Scheduler:
         preemptions_before = self.preemptions
         if not self._make_room_for_next_tokens():
             return None
-        batch = [
-            sequence
-            for sequence in self.running.values()
-            if sequence.num_computed_tokens + 1 == sequence.num_tokens < sequence.final_length
-            and not sequence.is_deferred
-        ]
+        batch = self._decodes()
         counts = [1] * len(batch)
 
         if self.waiting or len(batch) < len(self.running):
@@ -286,6 +281,15 @@ class Scheduler:
                 least_urgent = max(youngest_first, key=lambda each: each.request.priority)
                 self._preempt(least_urgent, at_front=True)
         return True
+
+    def _decodes(self) -> list[Sequence]:
+        """The sequences that have one token to compute. Those whose last token is on the way have none."""
+        return [
+            sequence
+            for sequence in self.running.values()
+            if sequence.num_computed_tokens + 1 == sequence.num_tokens < sequence.final_length
+            and not sequence.is_deferred
+        ]
 
     def _schedule_prefills(self, budget: int, may_admit: bool) -> list[tuple[Sequence, int]]:
         """The sequences that compute a chunk in this step, with its size, in the order that a plan needs."""

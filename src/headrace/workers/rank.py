@@ -22,7 +22,7 @@ from headrace.workers.protocol import Failure, Start
 from headrace.workers.worker import Worker
 
 if TYPE_CHECKING:
-    from headrace.runner.runner import PendingStep
+    from headrace.runner import PendingStep
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from headrace.transfer.jobs import Job, JobResult
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from headrace.runner.runner import PendingStep
+    from headrace.runner import PendingStep
 
 
 class RankStep(Protocol):

@@ -11,6 +11,7 @@ from headrace import ops
 from headrace.backends.base import KernelFailure
 from headrace.messages import Plan
 from headrace.runner.agreement import of_every_rank, union_of_ranks
+from headrace.runner.cache_allocation import temporary_cache
 from headrace.runner.self_check.graphs import find_graph_fault
 from headrace.runner.self_check.kernels import KernelCheck, run_reference
 from headrace.runner.self_check.verdict import Verdict
@@ -76,7 +77,7 @@ class SelfCheck:
         runner = self._runner
         if not self._is_on or runner.options.enforce_eager or self._verdict.graphs_checked:
             return
-        available = [size for group, size in runner.group_sizes.items() if group != "state"]
+        available = [size for group, size in runner.kv_cache.sizes.items() if group != "state"]
         steps = self._steps(min([self._count_pages(), *available]))
         for plan in steps.filling_plans():
             run_step(runner, plan)
@@ -98,7 +99,7 @@ class SelfCheck:
         check = KernelCheck(runner)
         num_pages = self._count_pages()
         try:
-            with runner.temporary_cache(num_pages):
+            with temporary_cache(runner, num_pages):
                 steps = self._steps(num_pages)
                 check.run(steps.filling_plans() + _checked_plans(steps))
         except Exception:
@@ -166,7 +167,7 @@ class SelfCheck:
         context_pages = -(-min(_CONTEXT, runner.max_len) // runner.rows.page_size)
         own_pages = min(_MOST_OWN_PAGES, runner.max_seqs * runner.rows.max_pages)
         wanted = context_pages + max(own_pages, context_pages)
-        affordable = max(_CACHE_BYTES // runner.layout.attention_page_bytes, 3)
+        affordable = max(_CACHE_BYTES // runner.kv_cache.layout.attention_page_bytes, 3)
         return min(of_every_rank(runner, min(wanted, affordable)))
 
     def _steps(self, num_pages: int) -> SyntheticSteps:

@@ -87,11 +87,14 @@ def _cached_rows(call: Call) -> Tensor:
     """[slots and heads, width], decoded if the cache is in FP8."""
     match call.arguments:
         case {"qkv": qkv, "spec": spec}:
-            like, parts = qkv, [spec.split(qkv, call["cache"]).width] * 2
+            like = qkv
+            parts = [spec.split(qkv, call["cache"]).width] * 2
         case {"inputs": inputs, "spec": spec}:
-            like, parts = inputs, [len(spec.key_norm.weight)]
+            like = inputs
+            parts = [len(spec.key_norm.weight)]
         case {"h": h, "weights": weights}:
-            like, parts = h, [len(weights.kv_norm.weight)]
+            like = h
+            parts = [len(weights.kv_norm.weight)]
         case _:
             like = call["q"].absorbed
             parts = [like.shape[2]]

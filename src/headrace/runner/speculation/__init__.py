@@ -6,7 +6,7 @@ from headrace import ops
 from headrace.config import Speculation
 from headrace.models.decoder import Decoder
 from headrace.parallel import ContextSplitter
-from headrace.runner.speculation.base import Speculator, draft_limits
+from headrace.runner.speculation.base import DraftLimits, Speculator, draft_limits
 from headrace.runner.speculation.mtp import MtpDrafter
 from headrace.runner.speculation.ngram import NgramDrafter
 
@@ -21,4 +21,4 @@ def create_speculator(
     return MtpDrafter(config, rows, batch, model=model, contexts=contexts)
 
 
-__all__ = ["Speculator", "create_speculator", "draft_limits"]
+__all__ = ["DraftLimits", "Speculator", "create_speculator", "draft_limits"]

@@ -3,15 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from headrace import ops
-from headrace.backends.copies import upload_values
 from headrace.config import Speculation
 from headrace.messages import Plan
-from headrace.runner.request_table import pack_batch
+from headrace.runner.request_table import pack_batch, set_pages
 
 
 class DraftLimits(NamedTuple):
@@ -78,9 +76,7 @@ class Drafter(Speculator, ABC):
         ops.rebase_entries(self._rows, self._batch)
 
     def prepare(self, plan: Plan) -> None:
-        if plan.grown:
-            rows, logical_pages, pages = upload_values(plan.grown, torch.int32, self._rows.device).T
-            self._rows.pages[rows, logical_pages] = pages
+        set_pages(self._rows.pages, plan.new_pages)
 
     def upload_batch(self, plan: Plan) -> None:
         if not plan.rejected:

@@ -3,9 +3,10 @@
 import torch
 
 from headrace import ops
-from headrace.backends.copies import host_buffer, upload_values
+from headrace.backends.copies import host_buffer
 from headrace.kv_cache.layout import CacheLayout
 from headrace.messages import NO_STATE, Plan
+from headrace.runner.request_table import set_pages
 
 
 class GroupTables:
@@ -25,9 +26,9 @@ class GroupTables:
             self._slots = torch.full((size,), NO_STATE, dtype=torch.int32, device=rows.device)
 
     def upload(self, plan: Plan) -> None:
-        if plan.window_pages:
-            rows, logical_pages, pages = upload_values(plan.window_pages, torch.int32, self._rows.device).T
-            self._rows.window_pages[rows, logical_pages] = pages
+        """Send a plan's new window pages, and the states that it reads and saves."""
+        if self._has_window:
+            set_pages(self._rows.window_pages, plan.window_pages)
         if self._has_states:
             staged = host_buffer(len(self._slots), dtype=torch.int32, device=self._rows.device)
             slots = staged.numpy()
