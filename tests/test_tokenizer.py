@@ -11,6 +11,7 @@ import tokenizers
 import transformers
 from huggingface_hub import snapshot_download
 from llguidance import LLTokenizer
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from support import REAL_MODEL, chat_models
 from support.reference import greedy, load
 from tokenizers import decoders, models, normalizers, processors
@@ -60,6 +61,20 @@ def test_a_sentencepiece_tokenizer_is_read_as_transformers_reads_it(sentencepiec
     assert tokenizer.encode("a<s>a é") == transformers.AutoTokenizer.from_pretrained(sentencepiece).encode("a<s>a é")
     assert tokenizer.eos_token_id == 2
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("a é</s>", False))) == " a é</s>".encode()
+
+
+@pytest.mark.slow
+def test_a_folder_with_only_tokenizer_model_gives_sentencepieces_tokens(tmp_path):
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(["two words and two more"]),
+        model_prefix=tmp_path / "tokenizer",
+        model_type="bpe",
+        vocab_size=280,
+        byte_fallback=True,
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    expected = SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("two words é")
+    assert Tokenizer(tmp_path).encode("two words é", add_special_tokens=False) == expected
 
 
 def test_a_cut_adds_no_space_to_sentencepieces_text(sentencepiece):
