@@ -124,6 +124,13 @@ def test_the_shares_follow_what_the_engine_can_use(limits, sizes):
     assert hybrid_layout(**limits).sizes_within(100 * MIB) == sizes
 
 
+def test_a_short_window_leaves_most_of_a_small_cache_to_the_context():
+    fields = [CacheField(2, 512), CacheField(2, 512, group="window", window=128)]
+    workload = Workload(max_len=131_072, max_seqs=256, max_tokens=8192)
+    layout = CacheLayout(fields, workload, dtype=torch.bfloat16, page_size=64)
+    assert layout.sizes_within(2816 * layout.page_bytes["full"]) == {"full": 2048, "window": 768}
+
+
 def test_too_little_room_for_the_least_states_never_leaves_a_context_of_one_page(tiny):
     runner = load(tiny("qwen3-next")[0], kernels="torch", block_size=1).engine.ranks.runner
     profile = CacheProfile(runner)

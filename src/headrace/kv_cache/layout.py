@@ -12,6 +12,8 @@ from headrace.cache_groups import BoundedGroups, Group, most_window_pages
 from headrace.kv_cache.field import CacheField
 
 LEAST_STATES = 8  # One sequence can need five, and a quarter stay free for checkpoints.
+_TYPICAL_SEQUENCE_TOKENS = 2048
+_FEW_SEQUENCES = 8  # Even a small cache holds so many short ones.
 _MOST_UNBACKED_PAGES = 2**20  # The scheduler keeps a record of each.
 
 
@@ -45,10 +47,6 @@ class CacheLayout:
         # A sequence that resumes can hold a tail from the prefix cache while it fetches a later one.
         self._least: dict[Group, int] = {"full": 1, "window": 2 * self._pages_per_window, "state": LEAST_STATES}
         self._per_context: dict[Group, int] = {"window": min(self._pages_per_window, self._context_pages), "state": 2}
-        self._for_full_batch: dict[Group, int] = {
-            "window": self._window_pages_for_full_batch(),
-            "state": self._states_for_full_batch(),
-        }
 
     @property
     def pages_for_one_context(self) -> int:
@@ -68,7 +66,7 @@ class CacheLayout:
         for group in self.fields:
             size = num_pages
             if group != self.leading:
-                size = min(self._for_full_batch[group], self._fair_share(group, num_pages))
+                size = min(self._for_full_batch(group, num_pages), self._fair_share(group, num_pages))
             sizes[group] = max(size, self._least[group])
         return sizes
 
@@ -105,12 +103,21 @@ class CacheLayout:
         equal_sequences = num_leading_pages * self._per_context[group] // self._context_pages
         return max(equal_bytes, equal_sequences)
 
-    def _window_pages_for_full_batch(self) -> int:
+    def _for_full_batch(self, group: Group, num_leading_pages: int) -> int:
+        if group == "window":
+            return self._window_pages_for_full_batch(num_leading_pages)
+        return self._states_for_full_batch()
+
+    def _window_pages_for_full_batch(self, num_full_pages: int) -> int:
+        """A short window needs no pages for more sequences than the full group is likely to hold."""
         workload = self._workload
+        typical_tokens = min(_TYPICAL_SEQUENCE_TOKENS, workload.max_len)
+        likely_seqs = max(num_full_pages * self.page_sizes["full"] // typical_tokens, _FEW_SEQUENCES)
+        num_seqs = min(workload.max_seqs, likely_seqs)
         windows_per_sequence = 2 if workload.prefix_caching else 1  # It leaves one behind for the next turn.
         pages_per_step = -(-workload.max_tokens // self.page_sizes["window"])
         # Two steps can be in flight.
-        return windows_per_sequence * workload.max_seqs * self._pages_per_window + 2 * pages_per_step
+        return windows_per_sequence * num_seqs * self._pages_per_window + 2 * pages_per_step
 
     def _states_for_full_batch(self) -> int:
         workload = self._workload

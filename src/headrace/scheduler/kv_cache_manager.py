@@ -37,7 +37,8 @@ class KVCacheManager:
         if groups.num_states:
             self._states = StateGroup(groups.num_states, page_size=page_size, prefix_caching=prefix_caching)
         self._bounded: list[BoundedGroup] = [group for group in (self._window, self._states) if group]
-        self.pools: dict[Group, PagePool] = {"full": pages} | {group.name: group.pages for group in self._bounded}
+        self.pools: dict[Group, PagePool] = {"full": pages}
+        self.pools.update((group.name, group.pages) for group in self._bounded)
 
     @property
     def has_states(self) -> bool:
@@ -85,15 +86,14 @@ class KVCacheManager:
         """The device has written a sequence's first tokens for good. Offer the prefix cache their full pages."""
         first = sequence.num_published_pages
         stop = num_tokens // self.page_size
-        has_new_pages = stop > first and self._prefix_caching
-        if has_new_pages:
+        if stop > first and self._prefix_caching:
             for page, page_hash in zip(sequence.pages[first:stop], sequence.page_hashes(first, stop)):
                 self.pages.publish(page, page_hash)
             sequence.num_published_pages = stop
+            if first * self.page_size // _REFRESH_TOKENS < stop * self.page_size // _REFRESH_TOKENS:
+                self._refresh_tails(sequence)
         for group in self._bounded:
             group.advance(sequence, num_tokens)
-        if has_new_pages and first * self.page_size // _REFRESH_TOKENS < stop * self.page_size // _REFRESH_TOKENS:
-            self._refresh_tails(sequence)
 
     # A sequence's pages
 
