@@ -123,6 +123,22 @@ def test_repeated_preemption_changes_no_output(in_flight):
     assert harness.scheduler.preemptions > 3
 
 
+def test_a_slow_pool_gets_the_reply_of_a_prompt_that_it_is_saving_but_no_other_prompt():
+    harness = Harness(pages=20, in_flight=1, pooled=True)
+    scheduler = harness.scheduler
+    saved_pages = []
+    for prompt in ([0] * 24, [1] * 4):
+        request = harness.add(prompt, 5)
+        harness.launch()
+        (fetch,) = scheduler.take_orders()
+        scheduler.fetched(fetch.request, 0, from_pool=True)
+        while request not in harness.finished:
+            harness.launch()
+            harness.complete()
+        saved_pages.append([len(save.pages) for save in scheduler.take_orders()])
+    assert saved_pages == [[12, 14], []]
+
+
 def test_a_request_larger_than_the_cache_is_refused_on_arrival():
     with pytest.raises(ValueError, match="needs 9 tokens and the cache holds 8"):
         Harness(pages=4).add([0] * 5, 4)

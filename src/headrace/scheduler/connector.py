@@ -1,5 +1,8 @@
 """The scheduler's side of the pool and the handoff: it orders copies, and pins pages until those end."""
 
+from collections import Counter
+
+from headrace.cache_groups import Group
 from headrace.messages import Fetch, Hold, Save, Tail
 from headrace.scheduler.kv_cache_manager import KVCacheManager
 from headrace.scheduler.sequence import Sequence
@@ -13,7 +16,7 @@ class ConnectorScheduler:
         self._pools = kv_cache.pools
         self._pooled = pooled
         self._orders: list[Order] = []
-        self._num_pages_being_saved = dict.fromkeys(self._pools, 0)
+        self._pending_saves: dict[Group, Counter[int]] = {group: Counter() for group in self._pools}  # by page
 
     def take_orders(self) -> list[Order]:
         orders = self._orders
@@ -50,23 +53,37 @@ class ConnectorScheduler:
         num_pages = sequence.num_published_pages
         if not self._pooled or num_pages <= sequence.num_saved_pages:
             return
-        if any(count > self._pools[group].size // 2 for group, count in self._num_pages_being_saved.items()):
-            return  # A slow pool may not take more than half the cache from the sequences.
         tails = self._kv_cache.cached_tails(sequence)
-        self._order(Save(sequence.page_hashes(0, num_pages), sequence.pages[:num_pages], tails))
+        order = Save(sequence.page_hashes(0, num_pages), sequence.pages[:num_pages], tails)
+        if self._is_pool_behind(order):
+            return
+        self._order(order)
         sequence.num_saved_pages = num_pages
 
     def unpin(self, order: Save | Hold) -> None:
         for run in _runs_of(order):
             self._pools[run.group].release(run.pages)
             if isinstance(order, Save):
-                self._num_pages_being_saved[run.group] -= len(run.pages)
+                saves = self._pending_saves[run.group]
+                for page in run.pages:
+                    saves[page] -= 1
+                    if not saves[page]:
+                        del saves[page]
+
+    def _is_pool_behind(self, order: Save) -> bool:
+        """Whether saves pin over half of a group beside this one's pages, so that a slow pool starves the sequences."""
+        for group, saves in self._pending_saves.items():
+            own_pages = {page for run in _runs_of(order) if run.group == group for page in run.pages}
+            num_others = len(saves) - sum(page in saves for page in own_pages)
+            if num_others > self._pools[group].size // 2:
+                return True
+        return False
 
     def _order(self, order: Save | Hold) -> None:
         for run in _runs_of(order):
             self._pools[run.group].pin(run.pages)
             if isinstance(order, Save):
-                self._num_pages_being_saved[run.group] += len(run.pages)
+                self._pending_saves[run.group].update(run.pages)
         self._orders.append(order)
 
 
