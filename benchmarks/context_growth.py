@@ -68,7 +68,7 @@ def steps(engine: LLMEngine, prompt: list[int], tokens: int) -> Iterator[Request
 def held_bytes(engine: LLMEngine) -> int:
     """What running sequences hold. The prefix cache keeps more, and gives that up on demand."""
     (scheduler,) = engine.engine.replicas.schedulers
-    page_bytes = engine.engine.ranks.runner.layout.page_bytes
+    page_bytes = engine.engine.ranks.runner.kv_cache.layout.page_bytes
     return sum(scheduler.kv_cache.pools[group].in_use * size for group, size in page_bytes.items())
 
 
