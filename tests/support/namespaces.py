@@ -26,7 +26,7 @@ def require_module(name):
 def in_namespace(target, *arguments):
     """Run "module:function" with these strings, where there is only a loopback interface and private mounts.
 
-    It is the first process of a PID namespace too, so whatever it starts ends with it.
+    It is the first process of a PID namespace too, so whatever it starts ends with it. Returns what it printed.
     """
     unshare = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]
     works = shutil.which("ip") and shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode
@@ -34,6 +34,7 @@ def in_namespace(target, *arguments):
     command = [*unshare, sys.executable, "-m", __name__, target, *map(str, arguments)]
     result = subprocess.run(command, env=ONE_THREAD, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    return result.stdout
 
 
 if __name__ == "__main__":

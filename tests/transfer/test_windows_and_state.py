@@ -218,6 +218,18 @@ def test_a_handoff_is_refused_if_only_one_sides_window_slides(nixl, tiny, caplog
     assert "max_model_len is past the model's sliding window" in caplog.text
 
 
+def test_an_instance_with_both_roles_ends_the_lease_of_a_request_that_is_aborted_as_it_waits(nixl, tiny):
+    folder, model = tiny("mistral-window")
+    prompt = fresh_tokens(20)
+    with engine(folder, kv_lease_seconds=3600) as prefill, engine(folder) as decode:
+        source = Source(*prefill.handoff_address, lease="lease")
+        answers(prefill, model, [prompt], [{"max_tokens": 1, "lease": source.lease}])
+        assert prefill.stats.cache_usage > 0
+        decode.add(Request(0, array("i", prompt).tobytes(), max_tokens=1, source=source))
+        decode.abort(0)
+        wait_until(lambda: prefill.step() or not prefill.stats.cache_usage)
+
+
 def test_a_failed_read_of_a_tail_leaves_nothing_of_the_handoff(nixl, tiny, monkeypatch):
     folder, model = tiny("qwen3-next")
     read = Nixl.read

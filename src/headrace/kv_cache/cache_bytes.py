@@ -35,7 +35,11 @@ class CacheBytes:
     @torch.inference_mode()
     def write(self, units: Sequence[Unit], staging: np.ndarray | Tensor) -> None:
         """The reverse of `read`."""
-        self._writes.copy(self._cached(units), self._staged(staging))
+        if self.gpu is None:  # One call, which needs the GIL only once, and so runs beside another thread's read.
+            rows = [unit.row for unit in units]
+            self._rows.numpy()[rows] = np.asarray(staging)[: len(rows), : self.unit_bytes]
+        else:
+            self._writes.copy(self._cached(units), self._staged(staging))
 
     def _cached(self, units: Sequence[Unit]) -> list[Tensor]:
         return [self._rows[unit.row] for unit in units]

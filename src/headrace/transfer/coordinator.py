@@ -102,7 +102,7 @@ class Coordinator:
 
     def forget(self, request_id: int) -> None:
         """End an aborted request's lease, on either side."""
-        if side := self._producer or self._consumer:
+        for side in self._sides():
             self._loop.call(side.forget, request_id)
 
     def decline(self, source: Source) -> None:
@@ -135,9 +135,13 @@ class Coordinator:
 
     def close(self) -> None:
         self.wait_for_jobs()
-        if side := self._producer or self._consumer:
+        for side in self._sides():
             self._loop.call(side.close)
         self._loop.close()
+
+    def _sides(self) -> list[Producer | Consumer]:
+        """The sides of a handoff that this instance takes, which may be both."""
+        return [side for side in (self._producer, self._consumer) if side]
 
     def _endpoints_of(self, replica: int) -> list[Endpoint]:
         results = [future.result() for future in self._run_job(replica, Describe())]

@@ -7,12 +7,10 @@ the job ends, so a call that returns late can harm no page.
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -102,6 +100,58 @@ def _units_in_a_batch(row_bytes: int) -> int:
     return min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_UNITS)
 
 
+class _Progress:
+    """Deals a job's batches to its threads, and counts the leading units that they have moved.
+
+    Waking a thread takes a good part of a batch's time. So the threads take batches for themselves,
+    and the one that waits for the job wakes only at its end, or to check a deadline.
+    """
+
+    def __init__(self, count: int, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._changed = threading.Condition()
+        self._dealt = 0
+        self._done = 0
+        self._end = count  # or the first unit that could not be moved
+        self._failure: str | None = None
+        self._moved: dict[int, int] = {}  # by each batch that ended before an earlier one, under its first unit
+        self._advanced_at = time.monotonic()
+
+    def next_batch(self) -> slice | None:
+        with self._changed:
+            if self._dealt >= self._end:
+                return None
+            first = self._dealt
+            self._dealt = min(first + self._batch_size, self._end)
+            return slice(first, self._dealt)
+
+    def report(self, batch: slice, moved: Moved) -> None:
+        with self._changed:
+            reached = batch.start + moved.units
+            if reached < min(batch.stop, self._end):
+                self._end = reached
+                self._failure = moved.failure
+            self._moved[batch.start] = moved.units
+            while self._done in self._moved:
+                self._done += self._moved.pop(self._done)
+                self._advanced_at = time.monotonic()
+            if self._done >= self._end:
+                self._changed.notify()
+
+    def wait(self, timeout: float, pace: Pace) -> Moved:
+        """Wait until the job ends, stalls or falls behind. No batch is dealt after that."""
+        with self._changed:
+            while self._done < self._end:
+                batch_end = min(self._done + self._batch_size, self._end)
+                due_at = min(self._advanced_at + timeout, pace.deadline + batch_end * pace.seconds_per_unit)
+                if time.monotonic() < due_at:
+                    self._changed.wait(due_at - time.monotonic())
+                else:
+                    self._end = self._done
+                    self._failure = "the copy stalled, or was slower than computing"
+            return Moved(self._end, self._failure)
+
+
 class CopyQueue(Generic[Rows]):
     """Jobs run one at a time, on `jobs`. Each spreads its batches over the other threads."""
 
@@ -110,9 +160,9 @@ class CopyQueue(Generic[Rows]):
         self.jobs = ThreadPoolExecutor(1, "kv job")
         self._trailer_bytes = trailer_bytes
         self._new_buffer: Callable[[], Rows] = new_buffer
-        self._max_pending = batches_at_once(gpu)
+        self._batches_at_once = batches_at_once(gpu)
         # Spare threads take over from any that a dead peer has blocked.
-        self._threads = ThreadPoolExecutor(4 * self._max_pending, "kv copy", initializer=partial(bind_thread, gpu))
+        self._threads = ThreadPoolExecutor(4 * self._batches_at_once, "kv copy", initializer=partial(bind_thread, gpu))
         self._buffers: list[Rows] = []  # Never freed: a transport that was given up on may yet write one.
         self._free_buffers: list[Rows] = []
 
@@ -131,30 +181,25 @@ class CopyQueue(Generic[Rows]):
         """Move `count` units of one cache, until a batch is short, stalls for `timeout`, or falls behind `pace`."""
         gate = Gate(cache)
         row_bytes = cache.unit_bytes + self._trailer_bytes
-        size = _units_in_a_batch(row_bytes)
-        run = partial(self._run, move_batch, gate=gate, row_bytes=row_bytes)
-        batches = (slice(first, min(first + size, count)) for first in range(0, count, size))
-        pending: deque[Future[int]] = deque()
-        done = 0
+        batch_size = _units_in_a_batch(row_bytes)
+        progress = _Progress(count, batch_size)
+
+        def work() -> None:
+            while batch := progress.next_batch():
+                try:
+                    moved = Moved(self._run(move_batch, batch, gate=gate, row_bytes=row_bytes))
+                except Exception as error:  # Each library has exceptions of its own.
+                    moved = Moved(0, f"{type(error).__name__}: {error}")
+                progress.report(batch, moved)
+
+        num_threads = min(self._batches_at_once, math.ceil(count / batch_size))
+        workers = [self._threads.submit(work) for _ in range(num_threads)]
         try:
-            while done < count:
-                for batch in islice(batches, self._max_pending - len(pending)):
-                    pending.append(self._threads.submit(run, batch))
-                end = min(done + size, count)
-                due_at = pace.deadline + end * pace.seconds_per_unit
-                done += pending[0].result(min(timeout, due_at - time.monotonic()))
-                pending.popleft()
-                if done < end:
-                    break
-        except TimeoutError:
-            return Moved(done, "the copy stalled, or was slower than computing")
-        except Exception as error:  # Each library has exceptions of its own.
-            return Moved(done, f"{type(error).__name__}: {error}")
+            return progress.wait(timeout, pace)
         finally:
-            for future in pending:
-                future.cancel()
+            for worker in workers:
+                worker.cancel()
             gate.close()
-        return Moved(done)
 
     def close(self) -> None:
         self.jobs.shutdown()

@@ -34,6 +34,18 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
+def _read_into(row: np.ndarray, path: str) -> int | None:
+    """Returns the bytes read, or None if the file is missing. `open` would make more system calls."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        return os.readv(descriptor, [row.data])
+    finally:
+        os.close(descriptor)
+
+
 class DirectoryStore:
     def __init__(self, directory: str, limit: int) -> None:
         self._root = Path(directory).expanduser().absolute() / f"v{FORMAT_VERSION}"
@@ -61,14 +73,7 @@ class DirectoryStore:
         return held
 
     def get(self, keys: list[str], rows: np.ndarray) -> list[int | None]:
-        sizes: list[int | None] = []
-        for key, row in zip(keys, rows):
-            try:
-                with open(f"{self._values}/{key}", "rb", buffering=0) as file:
-                    sizes.append(file.readinto(row.data))
-            except FileNotFoundError:
-                sizes.append(None)
-        return sizes
+        return [_read_into(row, f"{self._values}/{key}") for key, row in zip(keys, rows)]
 
     def put(self, keys: list[str], rows: np.ndarray) -> int:
         self._prepare()  # The user may have cleared the pool.

@@ -131,6 +131,7 @@ class Pool:
         return self._loads.call(ask, min(self._timeout, deadline - time.monotonic()))
 
     def _find(self, job: FindResumePoint) -> JobResult:
+        """Find how far the full pages reach without a gap, and then the latest point up to there that has its tails."""
         end = len(job.hashes)
         shared_end = 0
         if "full" in self._groups:
@@ -156,6 +157,7 @@ class Pool:
         return pages
 
     def _load(self, job: LoadPages, deadline: float) -> JobResult:
+        """Load values for as long as they are there, are sound, and come faster than computing would make them."""
         values = self._values(job, job.first)
         if not values:
             return JobResult(end=len(job.pages))
@@ -167,12 +169,16 @@ class Pool:
         result = JobResult()
         num_loaded = 0
         for cache, part in self._by_cache(values[:num_held]):
-            pace = Pace(deadline + result.moved_bytes * seconds_per_byte, cache.unit_bytes * seconds_per_byte)
+            pace = Pace(
+                deadline=deadline + result.moved_bytes * seconds_per_byte,
+                seconds_per_unit=cache.unit_bytes * seconds_per_byte,
+            )
             load_batch = partial(self._load_batch, part, damaged)
-            done, result.failure = self._loads.move(cache, len(part), load_batch, timeout=self._timeout, pace=pace)
-            num_loaded += done
-            result.moved_bytes += done * cache.unit_bytes
-            if done < len(part):
+            moved = self._loads.move(cache, len(part), load_batch, timeout=self._timeout, pace=pace)
+            num_loaded += moved.units
+            result.moved_bytes += moved.units * cache.unit_bytes
+            result.failure = moved.failure
+            if moved.units < len(part):
                 break
         self._seconds_saved += result.moved_bytes * seconds_per_byte
         if result.failure:
@@ -186,36 +192,38 @@ class Pool:
         return result
 
     def _seconds_per_byte(self, job: LoadPages, values: list[_Value]) -> float:
+        """The time that computing would take for each byte of these values."""
         if job.seconds_per_page is None:
             return 1 / _LEAST_BYTES_PER_S
         num_bytes = sum(self._groups[value.group].cache.unit_bytes for value in values)
         return job.seconds_per_page * (len(job.pages) - job.first) / num_bytes
 
     def _load_batch(self, values: list[_Value], damaged: list[str], batch: slice, rows: np.ndarray, gate: Gate) -> int:
-        count = self._read(_keys(values[batch]), rows, damaged)
-        gate.write([value.unit for value in values[batch][:count]], rows)
-        return count
-
-    def _read(self, keys: list[str], rows: np.ndarray, damaged: list[str]) -> int:
-        """Read values, and return how many leading ones are sound. Damaged keys are added to the list."""
+        """Put a batch's leading sound values in the cache, and count them. Damaged keys are added to the list."""
+        keys = _keys(values[batch])
         sound = []
         for key, row, size in zip(keys, rows, self._store.get(keys, rows)):
             sound.append(size == len(row) and is_sound(key, row))
             if size is not None and not sound[-1]:
                 damaged.append(key)
                 self._store.discard(key)  # or else no save would replace it
-        return count_leading(sound)
+        count = count_leading(sound)
+        gate.write(_units(values[batch])[:count], rows)
+        return count
 
     def _save(self, job: SavePages) -> JobResult:
+        """Store those values that the pool lacks and that no other rank will store."""
         timeout = _SAVE_PATIENCE * self._timeout
         own = [value for value in self._values(job) if self._groups[value.group].shard_map.has_turn(value.unit)]
         look_up = partial(self._store.holds, _keys(own))
         held = self._saves.call(look_up, timeout)
+        missing = [value for value, is_held in zip(own, held) if not is_held]
         result = JobResult()
-        for cache, part in self._by_cache([value for value, is_held in zip(own, held) if not is_held]):
-            done, result.failure = self._saves.move(cache, len(part), partial(self._save_batch, part), timeout=timeout)
-            result.moved_bytes += done * cache.unit_bytes
-            if done < len(part):  # The other groups' values would be of no use.
+        for cache, part in self._by_cache(missing):
+            moved = self._saves.move(cache, len(part), partial(self._save_batch, part), timeout=timeout)
+            result.moved_bytes += moved.units * cache.unit_bytes
+            result.failure = moved.failure
+            if moved.units < len(part):  # The other groups' values would be of no use.
                 break
         if result.failure:
             self._rest(self._saves)
@@ -225,7 +233,7 @@ class Pool:
 
     def _save_batch(self, values: list[_Value], batch: slice, rows: np.ndarray, gate: Gate) -> int:
         keys = _keys(values[batch])
-        gate.read([value.unit for value in values[batch]], rows)
+        gate.read(_units(values[batch]), rows)
         for key, row in zip(keys, rows):
             seal(key, row)
         return self._store.put(keys, rows)
@@ -240,10 +248,14 @@ class Pool:
         return sorted(values.values(), key=attrgetter("unit.logical_page"))
 
     def _by_cache(self, values: list[_Value]) -> Iterator[tuple[CacheBytes, list[_Value]]]:
-        """The full group's come first, so that a tail is stored only after the pages that lead to it."""
+        """Split values by group. The full group is first, so that a tail is stored after the pages that lead to it."""
         for group in sorted(self._groups, key=lambda group: group != "full"):
             yield self._groups[group].cache, [value for value in values if value.group == group]
 
 
 def _keys(values: list[_Value]) -> list[str]:
     return [value.key for value in values]
+
+
+def _units(values: list[_Value]) -> list[Unit]:
+    return [value.unit for value in values]

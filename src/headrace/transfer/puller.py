@@ -50,12 +50,12 @@ class Puller:
             return JobResult(failure="the pull before this one, from the same peer, has just failed")
         moved_bytes = 0
         for span in spans_of(self._groups, job.pages, first=job.first, tails=job.tails):
-            done, failure = self._pull_span(span, job.offer)
-            moved_bytes += done * self._groups[span.group].cache.unit_bytes
-            if failure:
+            moved = self._pull_span(span, job.offer)
+            moved_bytes += moved.units * self._groups[span.group].cache.unit_bytes
+            if moved.failure:
                 self._failed_peer = peer
                 self._failed_at = time.monotonic()
-                return JobResult(moved_bytes=moved_bytes, failure=failure)
+                return JobResult(moved_bytes=moved_bytes, failure=moved.failure)
         return JobResult(end=len(job.pages), moved_bytes=moved_bytes)
 
     def _pull_span(self, span: Tail, offer: Offer) -> Moved:

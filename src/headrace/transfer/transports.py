@@ -18,6 +18,7 @@ from headrace.transfer.extras import import_extra
 from headrace.transfer.jobs import Endpoint
 
 _PROGRESS_DELAY_US = 100_000  # Any event wakes the thread sooner.
+_POLL_S = 5e-5
 _GIVE_UP_S = 30  # on a read that neither ends nor fails
 _FORGET_S = 300  # a peer that has not been read from, and has perhaps restarted under a new name
 
@@ -88,8 +89,10 @@ class Nixl:
             handle = agent.initialize_xfer("READ", here, there, peer.name)
             state = agent.transfer(handle)
             while state == "PROC" and time.monotonic() < deadline:
-                time.sleep(5e-5)
+                # Over shared memory it is the check that copies, so no sleep comes before the first.
                 state = agent.check_xfer_state(handle)
+                if state == "PROC":
+                    time.sleep(_POLL_S)
             if state != "DONE":
                 raise StillWriting(f"a NIXL read ended in the state {state}")
             agent.release_xfer_handle(handle)
