@@ -58,7 +58,8 @@ def pool_hit(llm, model, prompt):
 def test_a_second_turn_resumes_near_the_end_of_the_first(tiny, tmp_path, family, second_turn):
     folder, model = tiny(family)
     question = fresh_tokens(LENGTH)
-    with start(folder, tmp_path) as llm:
+    # In a smaller cache, the reply's save is dropped if the prompt's is still under way.
+    with start(folder, tmp_path, num_gpu_blocks_override=64) as llm:
         reply = llm.generate(prompt_of(question), greedy(10))[0].outputs[0].token_ids
     with start(folder, tmp_path) as llm:
         assert hit(llm, model, prompt_of(question, reply, fresh_tokens(10))) == second_turn
