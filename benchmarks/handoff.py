@@ -27,6 +27,8 @@ from support.handoff import PATH, hold
 from support.namespaces import in_namespace
 from support.servers import ENVIRONMENT, Router, Server
 
+from headrace.checkpoint import Checkpoint
+from headrace.config import EngineConfig
 from headrace.transfer.jobs import Endpoint
 from headrace.transfer.transports import TRANSPORTS
 from headrace.workers import WorkerProcess
@@ -146,6 +148,8 @@ if __name__ == "__main__":
     if "nixl" in args.only:
         print_rates(args.model, "nixl")
     if "mooncake" in args.only:  # It listens on every interface, so it gets a network of its own.
-        print(in_namespace("handoff:print_rates", args.model, "mooncake"), end="")
+        checkpoint = Checkpoint(EngineConfig(model=args.model))
+        checkpoint.weight_files()  # Nothing can be downloaded there.
+        print(in_namespace("handoff:print_rates", checkpoint.folder, "mooncake"), end="")
     if "latency" in args.only:
         print_gaps(args.model)
