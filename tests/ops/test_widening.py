@@ -9,7 +9,7 @@ from support.steps import DEVICE, assert_accurate, assert_close, randn
 from support.tuning_candidates import results_of_every_candidate
 
 from headrace import ops
-from headrace.backends.triton import quantized
+from headrace.backends.triton import operands
 from headrace.backends.triton.backend import KERNELS
 from headrace.backends.triton.launch import hardware
 
@@ -40,7 +40,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def card_without_fp8(monkeypatch):
-    monkeypatch.setattr(quantized, "hardware", lambda: hardware()._replace(has_fp8=False))
+    monkeypatch.setattr(operands, "hardware", lambda: hardware()._replace(has_fp8=False))
 
 
 def matrix(name, *shape):
