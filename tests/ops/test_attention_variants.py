@@ -9,6 +9,7 @@ from support.steps import DEVICE, Batch, assert_accurate, assert_close, assert_s
 
 from headrace import ops
 from headrace.backends.triton import split_kv
+from headrace.ops.attention_parts import read_cache
 from headrace.ops.cache_rows import encode_rows
 from headrace.ops.rope import rotate
 
@@ -78,9 +79,18 @@ def check(kernels, layer, requests, *, page_size, fp8=False):
         expected_cache = cache.clone()
 
     expected = ops.gqa_attention.reference(qkv[:tokens], expected_cache, spec, reference_step)
-    assert_close(kernels.gqa_attention(qkv, cache, spec, step)[:tokens], expected)
-    if not fp8:
+    actual = kernels.gqa_attention(qkv, cache, spec, step)[:tokens]
+    if fp8:
+        # A new key may round to the next FP8 value, so the output is compared on the rows that the kernel wrote.
+        ours, theirs = (
+            read_cache(each, reference_step.slots, dtype, layer.width, layer.width) for each in (cache, expected_cache)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0.14, atol=0.02)  # one step of FP8
+        reference_step.slots.fill_(-1)
+        expected = ops.gqa_attention.reference(qkv[:tokens], cache, spec, reference_step)
+    else:
         assert_same_cache(cache, expected_cache)
+    assert_close(actual, expected)
 
 
 def test_the_reference_follows_the_dense_formula(monkeypatch):
